@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.25)
+project(backflow VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Differentiates and trains nets with branches and loops, on the CPU")
+
+option(BACKFLOW_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(BACKFLOW_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Tables of operators name only the fields that they need.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
+                    $<$<BOOL:${BACKFLOW_WERROR}>:-Werror>)
+
+find_package(fmt REQUIRED)
+
+add_library(backflow)
+add_library(backflow::backflow ALIAS backflow)
+target_compile_features(backflow PUBLIC cxx_std_20)
+target_include_directories(backflow PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                    PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(backflow PRIVATE fmt::fmt)
+
+# For the project's own programs, which also reach the headers that are not installed.
+add_library(backflow_internal INTERFACE)
+target_include_directories(backflow_internal INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(backflow_internal INTERFACE backflow fmt::fmt)
+
+add_subdirectory(runtime)
+
+if(BACKFLOW_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include <backflow/tensor.h>
+
+namespace backflow {
+
+struct Net;
+
+/// A named setting of an operator: `{"axis", 1}`, `{"scale", 0.5}`, `{"axes", {0, 2}}`, `{"order", "NHWC"}`.
+struct Argument {
+  /// `monostate` is an empty list. The last alternative holds exactly one subnet.
+  using Value = std::variant<std::monostate, int64_t, float, std::string, std::vector<int64_t>, std::vector<float>,
+                             std::vector<std::string>, Tensor, std::vector<Net>>;
+
+  Argument();
+  Argument(std::string key, Value content);
+  Argument(std::string key, std::integral auto number) : Argument(std::move(key), Value(int64_t(number))) {}
+  Argument(std::string key, std::floating_point auto number) : Argument(std::move(key), Value(float(number))) {}
+  Argument(std::string key, const char* text);
+  Argument(std::string key, std::initializer_list<int64_t> numbers);
+  Argument(std::string key, Net subnet);
+  Argument(const Argument& other);
+  Argument(Argument&& other) noexcept;
+  Argument& operator=(const Argument& other);
+  Argument& operator=(Argument&& other) noexcept;
+  ~Argument();
+
+  /// The subnet, or null.
+  const Net* net() const;
+  Net* net();
+
+  std::string name;
+  Value value;
+  std::string opaque;  ///< Fields of a file that Backflow does not use, kept so that saving loses nothing.
+};
+
+using Arguments = std::vector<Argument>;
+
+/// One step of a net: it reads blobs by name, and then writes blobs by name.
+struct Operator {
+  /// The subnet in the argument of that name, or null.
+  const Net* subnet(std::string_view argument) const;
+  Net* subnet(std::string_view argument);
+
+  std::string type;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  Arguments arguments;
+  std::string name;          ///< For messages only.
+  std::string domain;        ///< Empty for Caffe2's operators, "backflow" for primitives.
+  int64_t version = 0;       ///< The version of the domain, where it has versions.
+  bool is_gradient = false;  ///< Part of a backward pass.
+  int line = 0;              ///< Where the operator starts in a text file, or 0.
+  std::string opaque;        ///< As in Argument.
+};
+
+/// Operators that run in order. Plain data: edit the fields, or use the builder functions.
+struct Net {
+  using Body = std::function<void(Net&)>;
+
+  /// Appends an operator. The reference holds until the next one is added.
+  Operator& add(std::string type, std::vector<std::string> reads, std::vector<std::string> writes,
+                Arguments arguments = {});
+  /// Appends an If. Each body adds its operators to the subnet that it is given.
+  Operator& add_if(const std::string& condition, const Body& then_body, const Body& else_body = {});
+  /// Appends a While that repeats `loop_body` for as long as the blob `condition` is true.
+  Operator& add_while(const std::string& condition, const Body& loop_body);
+  /// The same, with `condition_body` run before every test of the condition.
+  Operator& add_while(const std::string& condition, const Body& condition_body, const Body& loop_body);
+
+  std::string name;
+  std::vector<Operator> operators;
+  std::vector<std::string> inputs;   ///< Declared inputs, if any: a NetDef's `external_input`.
+  std::vector<std::string> outputs;  ///< Declared outputs, if any: a NetDef's `external_output`.
+  std::string source;                ///< The file that the net came from, for messages.
+  std::string opaque;                ///< As in Argument.
+};
+
+}  // namespace backflow

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <backflow/workspace.h>
+
+namespace backflow::detail {
+
+/// The inside of tensors and blobs, for the code that manages their memory.
+struct Access {
+  static const Buffer& buffer(const Tensor& tensor) { return tensor.buffer_; }
+  static const Buffer& buffer(const Blob& blob) { return blob.tensor_.buffer_; }
+
+  /// A blob of another kind than a tensor.
+  static Blob make_blob(Blob::Kind kind, Buffer contents = {}) {
+    Blob blob;
+    blob.kind_ = kind;
+    blob.tensor_.buffer_ = std::move(contents);
+    return blob;
+  }
+
+  /// Makes `blob` a tensor of the type and shape of `layout`, on the given memory.
+  static void assign(Blob& blob, const Tensor& layout, Buffer memory) {
+    blob.kind_ = Blob::Kind::kTensor;
+    blob.tensor_.size_ = layout.size_;
+    blob.tensor_.shape_ = layout.shape_;
+    blob.tensor_.dtype_ = layout.dtype_;
+    blob.tensor_.buffer_ = std::move(memory);
+  }
+
+  /// A tensor with a type and a shape but no memory, for assign().
+  static Tensor layout(DType dtype, const Shape& shape) {
+    Tensor tensor;
+    tensor.size_ = shape.size();
+    tensor.shape_ = shape;
+    tensor.dtype_ = dtype;
+    return tensor;
+  }
+
+  /// Leaves the blob unset, and returns its memory.
+  static Buffer take(Blob& blob) {
+    blob.kind_ = Blob::Kind::kUnset;
+    return std::move(blob.tensor_.buffer_);
+  }
+};
+
+}  // namespace backflow::detail

@@ -1,0 +1,11 @@
+find_package(GTest REQUIRED)
+
+# One program for each folder under tests/. Tests are not timed, so they are built for a quick compile.
+function(backflow_test name)
+  add_executable(${name}_test ${ARGN})
+  target_compile_options(${name}_test PRIVATE -O0)
+  target_link_libraries(${name}_test PRIVATE backflow_internal GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+endfunction()
+
+backflow_test(runtime runtime/runtime_test.cc)
