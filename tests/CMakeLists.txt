@@ -9,3 +9,8 @@ function(backflow_test name)
 endfunction()
 
 backflow_test(runtime runtime/runtime_test.cc)
+
+add_library(test_scratch OBJECT support/scratch.cc)
+target_compile_options(test_scratch PRIVATE -O0)
+target_link_libraries(test_scratch PRIVATE backflow_internal)
+backflow_test(proto proto/netdef_test.cc $<TARGET_OBJECTS:test_scratch>)

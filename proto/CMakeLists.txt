@@ -1,0 +1,17 @@
+find_package(Protobuf REQUIRED)
+
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/netdef.pb.cc ${CMAKE_CURRENT_BINARY_DIR}/netdef.pb.h)
+# protoc registers a schema under its path, which must not clash with another library's: hence proto/netdef.proto.
+add_custom_command(OUTPUT ${generated}
+                   COMMAND protobuf::protoc --proto_path=${PROJECT_SOURCE_DIR} --cpp_out=${PROJECT_BINARY_DIR}
+                           proto/netdef.proto
+                   DEPENDS netdef.proto)
+
+# A target of its own, so that the rest of the library does not wait for protoc.
+add_library(backflow_proto OBJECT ${generated} formats.cc net_files.cc netdef.cc)
+target_include_directories(backflow_proto PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include
+                                                  ${PROJECT_BINARY_DIR})
+target_link_libraries(backflow_proto PRIVATE fmt::fmt protobuf::libprotobuf)
+
+target_sources(backflow PRIVATE $<TARGET_OBJECTS:backflow_proto>)
+target_link_libraries(backflow PRIVATE protobuf::libprotobuf)

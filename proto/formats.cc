@@ -1,0 +1,190 @@
+#include "proto/formats.h"
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+#include <limits>
+
+#include "runtime/fail.h"
+#include "runtime/limits.h"
+#include "runtime/text.h"
+
+namespace backflow::proto {
+namespace {
+
+namespace pb = google::protobuf;
+using Field = pb::FieldDescriptor;
+
+// A subnet is three messages down from its parent: operator, argument, net.
+constexpr int kMaxMessageDepth = 3 * (kMaxNesting + 2);
+
+int checked_size(size_t bytes) {
+  if (bytes > std::numeric_limits<int>::max()) fail("protobuf cannot hold a model of {} bytes, only 2 GiB", bytes);
+  return static_cast<int>(bytes);
+}
+
+class FirstError : public pb::io::ErrorCollector {
+ public:
+  void AddError(int line, pb::io::ColumnNumber /*column*/, const std::string& message) override {
+    if (!error) error = SyntaxError{.line = line + 1, .message = message};
+  }
+
+  std::optional<SyntaxError> error;
+};
+
+// Rewords protobuf's `Message type "T" has no field named "F".`, and adds the nearest field.
+std::string with_suggestion(const std::string& complaint, const pb::DescriptorPool& pool) {
+  constexpr std::string_view kStart = "Message type \"";
+  constexpr std::string_view kMiddle = "\" has no field named \"";
+  const size_t middle = complaint.find(kMiddle);
+  if (!complaint.starts_with(kStart) || middle == std::string::npos) return complaint;
+  const pb::Descriptor* type = pool.FindMessageTypeByName(complaint.substr(kStart.size(), middle - kStart.size()));
+  if (type == nullptr) return complaint;
+  const size_t begin = middle + kMiddle.size();
+  const std::string name = complaint.substr(begin, complaint.rfind('"') - begin);
+  std::vector<std::string> fields(type->field_count());
+  for (int i = 0; i < type->field_count(); ++i) fields[i] = type->field(i)->name();
+  return fmt::format("{} has no field {}.{}", type->name(), quote(name), did_you_mean(name, fields));
+}
+
+// Protobuf's own printer spends a line on every field, and indents without bound.
+class TextPrinter {
+ public:
+  explicit TextPrinter(const pb::Descriptor* block_type) : block_type_(block_type) {}
+
+  std::string print(const Message& message) && {
+    print_fields(message);
+    if (!text_.empty()) text_ += '\n';
+    return std::move(text_);
+  }
+
+ private:
+  static constexpr int kMaxIndent = 16;  // So that the size of the text is linear in the depth.
+
+  void start_line() {
+    if (!text_.empty()) text_ += '\n';
+    text_.append(2 * std::min(depth_, kMaxIndent), ' ');
+  }
+
+  void print_fields(const Message& message) {
+    const pb::Descriptor* type = message.GetDescriptor();
+    const pb::Reflection& reflection = *message.GetReflection();
+    if (const pb::UnknownFieldSet& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+      fail("field {} of a {} is unknown to Backflow and has no text form; a .pb file would keep it",
+           unknown.field(0).number(), type->name());
+    }
+    for (int i = 0; i < type->field_count(); ++i) {
+      const Field* field = type->field(i);
+      const int count = field->is_repeated() ? reflection.FieldSize(message, field)
+                                             : static_cast<int>(reflection.HasField(message, field));
+      const bool as_list = count > 1 && field->is_packable();
+      for (int index = 0; index < count; ++index) {
+        if (as_list && index > 0) {
+          text_ += ", ";
+        } else {
+          type == block_type_ ? start_line() : text_.push_back(' ');
+          text_ += field->name();
+          text_ += field->message_type() != nullptr ? " " : as_list ? ": [" : ": ";
+        }
+        print_value(message, field, index);
+      }
+      if (as_list) text_ += ']';
+    }
+  }
+
+  void print_value(const Message& message, const Field* field, int index) {
+    const pb::Reflection& from = *message.GetReflection();
+    const bool repeated = field->is_repeated();
+    std::string value;
+    switch (field->cpp_type()) {
+      case Field::CPPTYPE_MESSAGE:
+        return print_message(repeated ? from.GetRepeatedMessage(message, field, index)
+                                      : from.GetMessage(message, field));
+      case Field::CPPTYPE_STRING:
+        return print_string(repeated ? from.GetRepeatedStringReference(message, field, index, &value)
+                                     : from.GetStringReference(message, field, &value));
+      case Field::CPPTYPE_FLOAT:
+        return print_float(repeated ? from.GetRepeatedFloat(message, field, index) : from.GetFloat(message, field));
+      default:
+        scalars_.PrintFieldValueToString(message, field, repeated ? index : -1, &value);
+        text_ += value;
+    }
+  }
+
+  void print_message(const Message& message) {
+    const bool is_block = message.GetDescriptor() == block_type_;
+    text_ += '{';
+    depth_ += static_cast<int>(is_block);
+    print_fields(message);
+    depth_ -= static_cast<int>(is_block);
+    is_block ? start_line() : text_.push_back(' ');
+    text_ += '}';
+  }
+
+  void print_string(std::string_view bytes) {
+    const unsigned last_plain = is_utf8(bytes) ? 0xff : 0x7e;
+    text_ += '"';
+    for (const char c : bytes) {
+      const auto byte = static_cast<uint8_t>(c);
+      if (byte < ' ' || byte == 0x7f || byte > last_plain) {
+        fmt::format_to(std::back_inserter(text_), "\\{:03o}", byte);
+        continue;
+      }
+      if (c == '"' || c == '\\') text_ += '\\';
+      text_ += c;
+    }
+    text_ += '"';
+  }
+
+  // The parser reads a double and narrows it, so the shortest digits of a float do not always come back as that
+  // float: the largest becomes infinity. The digits of the double always do.
+  void print_float(float value) {
+    const std::string digits = fmt::format("{}", value);
+    bool exact = !std::isfinite(value);
+    if (!exact) {
+      const double parsed = pb::io::Tokenizer::ParseFloat(digits.substr(std::signbit(value) ? 1 : 0));
+      exact = parsed <= std::numeric_limits<float>::max() && static_cast<float>(parsed) == std::abs(value);
+    }
+    text_ += exact ? digits : fmt::format("{}", static_cast<double>(value));
+  }
+
+  const pb::Descriptor* block_type_;
+  pb::TextFormat::Printer scalars_;
+  std::string text_;
+  int depth_ = 0;
+};
+
+}  // namespace
+
+bool parse_binary(std::string_view bytes, Message& message) {
+  pb::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()), checked_size(bytes.size()));
+  stream.SetRecursionLimit(kMaxMessageDepth);
+  return message.MergePartialFromCodedStream(&stream) && stream.ConsumedEntireMessage();
+}
+
+std::optional<SyntaxError> parse_text(std::string_view text, Message& message, Locations& locations) {
+  pb::io::ArrayInputStream stream(text.data(), checked_size(text.size()));
+  FirstError first;
+  pb::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&first);
+  parser.WriteLocationsTo(&locations);
+  parser.SetRecursionLimit(kMaxMessageDepth);
+  if (parser.Parse(&stream, &message) && !first.error) return std::nullopt;
+  SyntaxError error = first.error.value_or(SyntaxError{.message = "The text cannot be parsed."});
+  error.message = with_suggestion(error.message, *message.GetDescriptor()->file()->pool());
+  return error;
+}
+
+std::string print_binary(const Message& message) {
+  std::string bytes(checked_size(message.ByteSizeLong()), '\0');
+  message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(bytes.data()));
+  return bytes;
+}
+
+std::string print_text(const Message& message) { return TextPrinter(message.GetDescriptor()).print(message); }
+
+}  // namespace backflow::proto

@@ -1,0 +1,318 @@
+// Reading takes each field that a Net models out of its message. What remains is the `opaque` part, and writing
+// starts from it. A field that is present with its default value remains too, so its presence is not lost.
+#include "proto/netdef.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "proto/formats.h"
+#include "proto/netdef.pb.h"
+#include "runtime/fail.h"
+#include "runtime/limits.h"
+
+namespace backflow::proto {
+namespace {
+
+namespace pb = google::protobuf;
+using netdef::NetDef;
+using netdef::OperatorDef;
+using netdef::TensorProto;
+using ArgumentDef = netdef::Argument;
+
+struct ElementType {
+  DType dtype;
+  TensorProto::DataType code;
+  DType stored_as;  // Which of the four lists holds the elements.
+};
+
+constexpr ElementType kElementTypes[] = {
+    {DType::kFloat32, TensorProto::FLOAT, DType::kFloat32}, {DType::kFloat64, TensorProto::DOUBLE, DType::kFloat64},
+    {DType::kInt8, TensorProto::INT8, DType::kInt32},       {DType::kInt16, TensorProto::INT16, DType::kInt32},
+    {DType::kInt32, TensorProto::INT32, DType::kInt32},     {DType::kInt64, TensorProto::INT64, DType::kInt64},
+    {DType::kUint8, TensorProto::UINT8, DType::kInt32},     {DType::kUint16, TensorProto::UINT16, DType::kInt32},
+    {DType::kUint32, TensorProto::UINT32, DType::kInt64},   {DType::kUint64, TensorProto::UINT64, DType::kInt64},
+    {DType::kBool, TensorProto::BOOL, DType::kInt32},
+};
+
+// Calls `function` with the list of `def` that holds elements of that type.
+template <class Function>
+auto with_list(TensorProto& def, DType stored_as, const Function& function) {
+  if (stored_as == DType::kFloat32) return function(*def.mutable_float_data());
+  if (stored_as == DType::kFloat64) return function(*def.mutable_double_data());
+  if (stored_as == DType::kInt32) return function(*def.mutable_int32_data());
+  return function(*def.mutable_int64_data());
+}
+
+void check_depth(int depth) {
+  if (depth > kMaxNesting) fail("subnets nest more than {} deep, which is the limit", kMaxNesting);
+}
+
+void check_nesting(const NetDef& def, int depth) {
+  check_depth(depth);
+  const auto check_arguments = [&](const pb::RepeatedPtrField<ArgumentDef>& arguments) {
+    for (const ArgumentDef& argument : arguments) {
+      if (argument.has_n()) check_nesting(argument.n(), depth + 1);
+      for (const NetDef& subnet : argument.nets()) check_nesting(subnet, depth + 1);
+    }
+  };
+  check_arguments(def.arg());
+  for (const OperatorDef& op : def.op()) check_arguments(op.arg());
+}
+
+template <class T>
+std::vector<T> take(pb::RepeatedField<T>& list) {
+  std::vector<T> values(list.begin(), list.end());
+  list.Clear();
+  return values;
+}
+
+std::vector<std::string> take(pb::RepeatedPtrField<std::string>& list) {
+  std::vector<std::string> values(std::make_move_iterator(list.begin()), std::make_move_iterator(list.end()));
+  list.Clear();
+  return values;
+}
+
+Tensor take_raw_elements(TensorProto& def, DType dtype, const Shape& shape) {
+  const std::string& raw = def.raw_data();
+  if (raw.size() != shape.size() * size_of(dtype)) fail("{} bytes do not make {}", raw.size(), describe(dtype, shape));
+  // A bool must be 0 or 1, whatever the file holds.
+  Tensor tensor = Tensor::uninitialized(dtype == DType::kBool ? DType::kUint8 : dtype, shape);
+  std::memcpy(tensor.mutable_bytes(), raw.data(), raw.size());
+  def.clear_raw_data();
+  return tensor.cast(dtype);
+}
+
+Tensor take_listed_elements(TensorProto& def, const ElementType& type, const Shape& shape) {
+  const Tensor stored = with_list(def, type.stored_as, [&](auto& list) { return Tensor::from(shape, take(list)); });
+  Tensor tensor = stored.cast(type.dtype);
+  if (tensor.cast(type.stored_as) != stored) fail("a value does not fit in {}", to_string(type.dtype));
+  return tensor;
+}
+
+// A tensor that a Tensor cannot hold, such as one of strings, stays in the opaque part.
+Argument::Value take_tensor(ArgumentDef& argument) {
+  TensorProto& def = *argument.mutable_t();
+  const ElementType* type = std::ranges::find(kElementTypes, def.data_type(), &ElementType::code);
+  // An element type that the schema lacks is among the unknown fields, and would otherwise pass for FLOAT.
+  const bool is_plain = def.data_format() == 0 && !def.has_segment() && def.unknown_fields().empty();
+  if (type == std::end(kElementTypes) || !is_plain) return {};
+  const Shape shape(take(*def.mutable_dims()));
+  Tensor tensor =
+      def.has_raw_data() ? take_raw_elements(def, type->dtype, shape) : take_listed_elements(def, *type, shape);
+  def.clear_data_type();
+  if (def.ByteSizeLong() == 0) argument.clear_t();
+  return tensor;
+}
+
+const Locations* inside(const Locations* locations, const Message& parent, int field, int index) {
+  if (locations == nullptr) return nullptr;
+  return locations->GetTreeForNested(parent.GetDescriptor()->FindFieldByNumber(field), index);
+}
+
+Net take_net(NetDef& def, const Locations* locations);
+
+Argument::Value take_value(ArgumentDef& def, const Locations* locations) {
+  Argument::Value value;
+  if (def.has_n()) {
+    value.emplace<std::vector<Net>>().push_back(
+        take_net(*def.mutable_n(), inside(locations, def, ArgumentDef::kNFieldNumber, -1)));
+    def.clear_n();
+  } else if (def.has_f()) {
+    value = def.f();
+    def.clear_f();
+  } else if (def.has_i()) {
+    value = def.i();
+    def.clear_i();
+  } else if (def.has_s()) {
+    value = def.s();
+    def.clear_s();
+  } else if (!def.floats().empty()) {
+    value = take(*def.mutable_floats());
+  } else if (!def.ints().empty()) {
+    value = take(*def.mutable_ints());
+  } else if (!def.strings().empty()) {
+    value = take(*def.mutable_strings());
+  } else if (def.has_t()) {
+    value = take_tensor(def);
+  }
+  return value;
+}
+
+Argument take_argument(ArgumentDef& def, const Locations* locations, const Operator& op) {
+  Argument argument;
+  argument.name = def.name();
+  if (!argument.name.empty()) def.clear_name();
+  const bool is_subnet = def.has_n();
+  try {
+    argument.value = take_value(def, locations);
+  } catch (const Error& error) {
+    if (is_subnet) throw;
+    fail("{}argument {} of {}: {}", op.line > 0 ? fmt::format("line {}: ", op.line) : "", quote(argument.name),
+         quote(op.type), error.what());
+  }
+  argument.opaque = print_binary(def);
+  return argument;
+}
+
+Operator take_operator(OperatorDef& def, const Locations* locations, int line) {
+  Operator op{.type = def.type(),
+              .inputs = take(*def.mutable_input()),
+              .outputs = take(*def.mutable_output()),
+              .name = def.name(),
+              .domain = def.domain(),
+              .version = def.op_version(),
+              .is_gradient = def.is_gradient_op(),
+              .line = line};
+  if (!op.type.empty()) def.clear_type();
+  if (!op.name.empty()) def.clear_name();
+  if (!op.domain.empty()) def.clear_domain();
+  if (op.version != 0) def.clear_op_version();
+  if (op.is_gradient) def.clear_is_gradient_op();
+  op.arguments.reserve(def.arg_size());
+  for (int i = 0; i < def.arg_size(); ++i) {
+    op.arguments.push_back(
+        take_argument(*def.mutable_arg(i), inside(locations, def, OperatorDef::kArgFieldNumber, i), op));
+  }
+  def.clear_arg();
+  op.opaque = print_binary(def);
+  return op;
+}
+
+Net take_net(NetDef& def, const Locations* locations) {
+  Net net{.name = def.name(),
+          .inputs = take(*def.mutable_external_input()),
+          .outputs = take(*def.mutable_external_output())};
+  if (!net.name.empty()) def.clear_name();
+  const pb::FieldDescriptor* field = NetDef::descriptor()->FindFieldByNumber(NetDef::kOpFieldNumber);
+  net.operators.reserve(def.op_size());
+  for (int i = 0; i < def.op_size(); ++i) {
+    const int line = locations == nullptr ? 0 : locations->GetLocation(field, i).line + 1;
+    net.operators.push_back(take_operator(*def.mutable_op(i), inside(locations, def, field->number(), i), line));
+  }
+  def.clear_op();
+  net.opaque = print_binary(def);
+  return net;
+}
+
+void put_opaque(const std::string& opaque, Message& def) {
+  if (!opaque.empty() && !parse_binary(opaque, def)) {
+    fail("the opaque bytes of a {} are not fields of one", def.GetDescriptor()->name());
+  }
+}
+
+template <class Values, class List>
+void put(const Values& values, List& list) {
+  list.Assign(values.begin(), values.end());
+}
+
+// Text has no way to tell one NaN from another.
+bool holds_nan(const Tensor& tensor) {
+  const auto any_nan = [](auto values) { return std::ranges::any_of(values, [](auto x) { return std::isnan(x); }); };
+  if (tensor.dtype() == DType::kFloat32) return any_nan(tensor.values<float>());
+  return tensor.dtype() == DType::kFloat64 && any_nan(tensor.values<double>());
+}
+
+void put_tensor(const Tensor& tensor, TensorProto& def) {
+  const ElementType& type = *std::ranges::find(kElementTypes, tensor.dtype(), &ElementType::dtype);
+  def.set_data_type(type.code);
+  put(tensor.shape(), *def.mutable_dims());
+  if (holds_nan(tensor)) return def.set_raw_data(tensor.bytes(), tensor.byte_size());
+  const Tensor stored = tensor.cast(type.stored_as);
+  with_list(def, type.stored_as, [&]<class T>(pb::RepeatedField<T>& list) { put(stored.values<T>(), list); });
+}
+
+void put_net(const Net& net, NetDef& def, int depth);
+
+struct PutValue {
+  void operator()(std::monostate) const {}
+  void operator()(int64_t value) const { def.set_i(value); }
+  void operator()(float value) const { def.set_f(value); }
+  void operator()(const std::string& value) const { def.set_s(value); }
+  void operator()(const std::vector<int64_t>& values) const { put(values, *def.mutable_ints()); }
+  void operator()(const std::vector<float>& values) const { put(values, *def.mutable_floats()); }
+  void operator()(const std::vector<std::string>& values) const { put(values, *def.mutable_strings()); }
+  void operator()(const Tensor& tensor) const { put_tensor(tensor, *def.mutable_t()); }
+  void operator()(const std::vector<Net>& nets) const {
+    if (nets.size() != 1) fail("the argument {} holds {} subnets, not one", quote(def.name()), nets.size());
+    put_net(nets.front(), *def.mutable_n(), depth + 1);
+  }
+
+  ArgumentDef& def;
+  int depth;
+};
+
+void put_operator(const Operator& op, OperatorDef& def, int depth) {
+  put_opaque(op.opaque, def);
+  if (!op.type.empty()) def.set_type(op.type);
+  if (!op.name.empty()) def.set_name(op.name);
+  if (!op.domain.empty()) def.set_domain(op.domain);
+  if (op.version != 0) def.set_op_version(op.version);
+  if (op.is_gradient) def.set_is_gradient_op(true);
+  put(op.inputs, *def.mutable_input());
+  put(op.outputs, *def.mutable_output());
+  for (const Argument& argument : op.arguments) {
+    ArgumentDef& argument_def = *def.add_arg();
+    put_opaque(argument.opaque, argument_def);
+    if (!argument.name.empty()) argument_def.set_name(argument.name);
+    std::visit(PutValue{argument_def, depth}, argument.value);
+  }
+}
+
+void put_net(const Net& net, NetDef& def, int depth) {
+  check_depth(depth);
+  put_opaque(net.opaque, def);
+  if (!net.name.empty()) def.set_name(net.name);
+  put(net.inputs, *def.mutable_external_input());
+  put(net.outputs, *def.mutable_external_output());
+  for (const Operator& op : net.operators) put_operator(op, *def.add_op(), depth);
+}
+
+template <class Read>
+Net read_netdef(const std::string& source, const Read& read) {
+  pb::Arena arena;
+  try {
+    Net net = read(*pb::Arena::CreateMessage<NetDef>(&arena));
+    net.source = source;
+    return net;
+  } catch (const Error& error) {
+    if (source.empty()) throw;
+    fail("{}: {}", source, error.what());
+  }
+}
+
+std::string write_netdef(const Net& net, std::string (*print)(const Message&)) {
+  pb::Arena arena;
+  NetDef& def = *pb::Arena::CreateMessage<NetDef>(&arena);
+  put_net(net, def, 0);
+  return print(def);
+}
+
+}  // namespace
+
+Net read_text_netdef(std::string_view text, const std::string& source) {
+  return read_netdef(source, [&](NetDef& def) {
+    Locations locations;
+    const std::optional<SyntaxError> error = parse_text(text, def, locations);
+    check_nesting(def, 0);
+    if (error) fail("line {}: {}", error->line, error->message);
+    return take_net(def, &locations);
+  });
+}
+
+Net read_binary_netdef(std::string_view bytes, const std::string& source) {
+  return read_netdef(source, [&](NetDef& def) {
+    const bool parsed = parse_binary(bytes, def);
+    check_nesting(def, 0);
+    // Many a file is valid in the wire format by chance.
+    if (def.op().empty() && (!parsed || !def.unknown_fields().empty())) fail("the file is not a NetDef");
+    if (!parsed) fail("the binary NetDef is cut short or damaged, in or after operator {}", def.op_size());
+    return take_net(def, nullptr);
+  });
+}
+
+std::string write_text_netdef(const Net& net) { return write_netdef(net, print_text); }
+
+std::string write_binary_netdef(const Net& net) { return write_netdef(net, print_binary); }
+
+}  // namespace backflow::proto

@@ -1,0 +1,133 @@
+#include "runtime/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <system_error>
+
+#include "runtime/fail.h"
+
+namespace backflow {
+namespace {
+
+// With its final slash.
+std::string folder_of(const std::string& path) {
+  const size_t slash = path.rfind('/');
+  return slash == std::string::npos ? "./" : path.substr(0, slash + 1);
+}
+
+// Makes a rename survive a power cut. Some file systems cannot, and the file is whole either way.
+void sync_folder(const std::string& folder) {
+  const int descriptor = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  ::fsync(descriptor);
+  ::close(descriptor);
+}
+
+}  // namespace
+
+void fail_on_file(const std::string& path, std::string_view action) {
+  fail("{}: cannot {} the file: {}", path, action, std::generic_category().message(errno));
+}
+
+std::string read_file(const std::string& path) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
+  struct stat status{};
+  if (file == nullptr || ::fstat(::fileno(file.get()), &status) != 0) fail_on_file(path, "open");
+  // A pipe has no size, so the size is only the first guess.
+  std::string bytes(S_ISREG(status.st_mode) ? status.st_size + 1 : BUFSIZ, '\0');
+  size_t used = 0;
+  while ((used += std::fread(bytes.data() + used, 1, bytes.size() - used, file.get())) == bytes.size()) {
+    bytes.resize(2 * used);
+  }
+  if (std::ferror(file.get()) != 0) fail_on_file(path, "read");
+  bytes.resize(used);
+  return bytes;
+}
+
+std::string file_ending(std::string_view path) {
+  const size_t dot = path.find_last_of("./");
+  if (dot == std::string_view::npos || path[dot] == '/') return {};
+  std::string ending(path.substr(dot));
+  for (char& c : ending) {
+    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
+  }
+  return ending;
+}
+
+std::string_view recognise_file(std::string_view start) {
+  static constexpr std::pair<std::string_view, std::string_view> kSignatures[] = {
+      {"version https://git-lfs", "a Git LFS pointer (`git lfs pull` fetches the real file)"},
+      {"\x89PNG", "a PNG image"},
+      {"\xff\xd8\xff", "a JPEG image"},
+      {"%PDF-", "a PDF document"},
+      {"<!DOCTYPE", "a web page"},
+      {"<!doctype", "a web page"},
+      {"<html", "a web page"},
+      {"PK\x03\x04", "a zip archive"},
+      {"\x1f\x8b", "compressed with gzip"},
+      {"\x89HDF", "an HDF5 file"},
+      {"\x93NUMPY", "a NumPy array"},
+  };
+  if (start.empty()) return "empty";
+  for (const auto& [signature, kind] : kSignatures) {
+    if (start.starts_with(signature)) return kind;
+  }
+  return {};
+}
+
+OutputFile::OutputFile(std::string path) : path_(std::move(path)), target_(path_) {
+  struct stat older{};
+  const bool exists = ::stat(path_.c_str(), &older) == 0;
+  if (exists && !S_ISREG(older.st_mode)) {
+    descriptor_ = ::open(path_.c_str(), O_WRONLY | O_CLOEXEC);
+    if (descriptor_ < 0) fail_on_file(path_, "write");
+    return;
+  }
+  if (char resolved[PATH_MAX]; exists && ::realpath(path_.c_str(), resolved) != nullptr) target_ = resolved;
+  static std::atomic<unsigned> serial = 0;
+  do {
+    temporary_ = fmt::format("{}.backflow-{}-{}.tmp", folder_of(target_), ::getpid(), serial++);
+    descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  } while (descriptor_ < 0 && errno == EEXIST);
+  if (descriptor_ < 0) fail_on_file(path_, "write");
+  if (exists) ::fchmod(descriptor_, older.st_mode & 0777);
+}
+
+OutputFile::~OutputFile() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+  if (!temporary_.empty()) ::unlink(temporary_.c_str());
+}
+
+void OutputFile::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) fail_on_file(path_, "write");
+    if (written > 0) bytes.remove_prefix(written);
+  }
+}
+
+void OutputFile::commit() {
+  if (temporary_.empty()) return;
+  if (::fsync(descriptor_) != 0 || ::close(std::exchange(descriptor_, -1)) != 0 ||
+      ::rename(temporary_.c_str(), target_.c_str()) != 0) {
+    fail_on_file(path_, "write");
+  }
+  temporary_.clear();
+  sync_folder(folder_of(target_));
+}
+
+void write_file(const std::string& path, std::string_view bytes) {
+  OutputFile file(path);
+  file.write(bytes);
+  file.commit();
+}
+
+}  // namespace backflow

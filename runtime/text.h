@@ -1,0 +1,17 @@
+// Text as editors save it.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace backflow {
+
+/// Drops a byte-order mark, and turns UTF-16 of either byte order into UTF-8. Other bytes come back as they are.
+std::string to_utf8(std::string bytes);
+
+bool is_utf8(std::string_view bytes);
+
+/// True if no byte is a control character other than white space.
+bool is_text(std::string_view bytes);
+
+}  // namespace backflow
