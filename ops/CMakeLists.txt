@@ -1,0 +1,23 @@
+find_package(Eigen3 3.4 REQUIRED NO_MODULE)
+
+target_sources(backflow PRIVATE
+  primitives.cc
+  reference.cc
+  registry.cc
+  type_rules.cc
+
+  primitives/adjoint.cc
+  primitives/binary.cc
+  primitives/indexing.cc
+  primitives/matrix.cc
+  primitives/random.cc
+  primitives/reduction.cc
+  primitives/shape.cc
+  primitives/slicing.cc
+  primitives/softmax.cc
+  primitives/unary.cc
+  primitives/update.cc
+
+  caffe2/elementwise.cc
+)
+target_link_libraries(backflow PRIVATE Eigen3::Eigen)

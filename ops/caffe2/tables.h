@@ -1,0 +1,19 @@
+// Caffe2's operators, by family.
+#pragma once
+
+#include <array>
+
+#include "ops/lowering.h"
+
+namespace backflow::caffe2 {
+
+OperatorTable elementwise_operators();
+
+inline constexpr std::array kTables{
+    elementwise_operators,
+};
+
+/// Arguments that Caffe2's own tools put on any operator, and that change no result where the operator ignores them.
+inline constexpr std::string_view kHarmlessArguments = "order use_cudnn cudnn_exhaustive_search";
+
+}  // namespace backflow::caffe2

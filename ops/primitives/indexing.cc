@@ -1,0 +1,177 @@
+// Reading by index, and its transpose.
+#include <cstring>
+
+#include "ops/primitives.h"
+#include "ops/reference.h"
+#include "ops/type_rules.h"
+
+namespace backflow {
+namespace {
+
+int axis_of(Args args, const Shape& table) { return checked_axis(args.integer("axis", 0), table.rank()); }
+
+int64_t checked_index(int64_t index, int64_t length, bool wrap) {
+  if (index >= length || index < (wrap ? -length : 0))
+    fail("the index {} is out of range for {} entries", index, length);
+  return index < 0 ? index + length : index;
+}
+
+// Each way of indexing gives the shape of what it reads, and calls `visit(offset in that, offset in the table, count)`.
+struct BySlices {
+  static Shape shape(Args args, const Shape& table, const Shape& indices) {
+    const int axis = axis_of(args, table);
+    return sub_shape(table, 0, axis) + indices + sub_shape(table, axis + 1, table.rank());
+  }
+
+  template <class Visit>
+  static void for_each(Args args, const Shape& table, const Tensor& given, Visit visit) {
+    const Around dims(table, axis_of(args, table));
+    const Elements<int64_t> indices(given);
+    const bool wrap = args.flag("wrap");
+    for (int64_t outer = 0; outer < dims.outer; ++outer) {
+      for (int64_t i = 0; i < indices.size(); ++i) {
+        const int64_t index = checked_index(indices[i], dims.length, wrap);
+        visit((outer * indices.size() + i) * dims.inner, (outer * dims.length + index) * dims.inner, dims.inner);
+      }
+    }
+  }
+};
+
+struct ByElements {
+  static Shape shape(Args args, const Shape& table, const Shape& indices) {
+    const int along = axis_of(args, table);
+    bool fits = indices.rank() == table.rank();
+    for (int axis = 0; fits && axis < table.rank(); ++axis) {
+      fits = axis == along || table[axis] == kUnknownDim || indices[axis] <= table[axis];
+    }
+    if (!fits) fail("indices of shape {} do not fit a tensor of shape {}", to_string(indices), to_string(table));
+    return indices;
+  }
+
+  template <class Visit>
+  static void for_each(Args args, const Shape& table, const Tensor& given, Visit visit) {
+    const int axis = axis_of(args, table);
+    const Elements<int64_t> indices(given);
+    const bool wrap = args.flag("wrap");
+    Strided part(table);
+    part.shape = given.shape();
+    const int64_t stride = std::exchange(part.strides[axis], 0);
+    int64_t i = 0;
+    for_each_offset(part, [&](int64_t offset) {
+      visit(i, offset + stride * checked_index(indices[i], table[axis], wrap), 1);
+      ++i;
+    });
+  }
+};
+
+template <class By>
+void infer_gather(Inference& node) {
+  require_integer(node, 1, "indices");
+  node.set(node.dtype(0), By::shape(node.args, node.shape(0), node.shape(1)));
+}
+
+template <class By>
+void gather(Evaluation& node) {
+  Tensor result = Tensor::uninitialized(node.dtype(), node.shape());
+  auto* to = static_cast<char*>(result.mutable_bytes());
+  const auto* from = static_cast<const char*>(node.input(0).bytes());
+  const size_t bytes = size_of(node.dtype());
+  By::for_each(node.args, node.input(0).shape(), node.input(1), [&](int64_t at, int64_t source, int64_t count) {
+    std::memcpy(to + at * bytes, from + source * bytes, count * bytes);
+  });
+  node.set(result);
+}
+
+template <class By>
+void infer_scatter(Inference& node) {
+  require_integer(node, 1, "indices");
+  const std::optional<Shape> table = shape_operand(node, 2);
+  if (!table) return;
+  const Shape needed = By::shape(node.args, *table, node.shape(1));
+  if (!shapes_agree(needed, node.shape(0))) {
+    fail("these indices need values of shape {}, not {}", to_string(needed), to_string(node.shape(0)));
+  }
+  node.set(node.dtype(0), *table);
+}
+
+template <class By>
+void scatter(Evaluation& node) {
+  const auto add_up = [&]<class T>(T) {
+    const Elements<T> values(node.input(0));
+    Result<T> result(node.shape());
+    By::for_each(node.args, node.shape(), node.input(1), [&](int64_t at, int64_t target, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) result[target + i] = kWrappingAdd(result[target + i], values[at + i]);
+    });
+    node.set(result);
+  };
+  // A table may be too large to hold a second time in doubles.
+  if (node.dtype() == DType::kFloat32) return add_up(float{});
+  dispatch_wide(node.dtype(), add_up);
+}
+
+template <const Primitive& Scatter>
+void gather_gradient(Backward& back) {
+  back.give(0, emit(Scatter, {back.grad(), back.input(1), shape_of(back.input(0))}, back.args.all()));
+}
+
+template <const Primitive& Gather>
+void scatter_gradient(Backward& back) {
+  back.give(0, emit(Gather, {back.grad(), back.input(1)}, back.args.all()));
+}
+
+}  // namespace
+
+constinit const Primitive kGather{
+    .name = "Gather",
+    .doc = "(table, indices): the slices along `axis` at those places. With `wrap`, negative ones count from the end.",
+    .inputs = 2,
+    .arguments = "axis wrap",
+    .traits = kFallible,
+    .infer = infer_gather<BySlices>,
+    .reference = gather<BySlices>,
+    .differentiable = 1,
+    .gradient = gather_gradient<kScatterAdd>,
+};
+
+constinit const Primitive kScatterAdd{
+    .name = "ScatterAdd",
+    .doc = "(slices, indices, shape): zeros of that shape, with each slice added where Gather would find it.",
+    .inputs = 3,
+    .arguments = "axis wrap",
+    .traits = kFallible,
+    .infer = infer_scatter<BySlices>,
+    .reference = scatter<BySlices>,
+    .differentiable = 1,
+    .gradient = scatter_gradient<kGather>,
+};
+
+constinit const Primitive kGatherElements{
+    .name = "GatherElements",
+    .doc = "(x, indices): for each index, the element of x at the index's own place, but at that index along `axis`.",
+    .inputs = 2,
+    .arguments = "axis wrap",
+    .traits = kFallible,
+    .infer = infer_gather<ByElements>,
+    .reference = gather<ByElements>,
+    .differentiable = 1,
+    .gradient = gather_gradient<kScatterAddElements>,
+};
+
+constinit const Primitive kScatterAddElements{
+    .name = "ScatterAddElements",
+    .doc = "(values, indices, shape): zeros of that shape, with each value added where GatherElements would find it.",
+    .inputs = 3,
+    .arguments = "axis wrap",
+    .traits = kFallible,
+    .infer = infer_scatter<ByElements>,
+    .reference = scatter<ByElements>,
+    .differentiable = 1,
+    .gradient = scatter_gradient<kGatherElements>,
+};
+
+PrimitiveTable indexing_primitives() {
+  static constexpr std::array kTable{&kGather, &kScatterAdd, &kGatherElements, &kScatterAddElements};
+  return kTable;
+}
+
+}  // namespace backflow

@@ -1,0 +1,154 @@
+// Matrix products.
+#include <Eigen/Core>
+
+#include "ops/primitives.h"
+#include "ops/reference.h"
+#include "ops/type_rules.h"
+
+namespace backflow {
+namespace {
+
+struct Product {
+  Product(const Shape& a, const Shape& b, bool transpose_left, bool transpose_right)
+      : transpose_a(transpose_left), transpose_b(transpose_right) {
+    if (a.rank() < 2 || b.rank() < 2) fail("it takes matrices, not the shapes {} and {}", to_string(a), to_string(b));
+    m = a[a.rank() - (transpose_a ? 1 : 2)];
+    k = a[a.rank() - (transpose_a ? 2 : 1)];
+    n = b[b.rank() - (transpose_b ? 2 : 1)];
+    const int64_t k_of_b = b[b.rank() - (transpose_b ? 1 : 2)];
+    if (!dims_agree(k, k_of_b)) fail("the inner dimensions {} and {} must match", k, k_of_b);
+    batch_a = sub_shape(a, 0, a.rank() - 2);
+    batch_b = sub_shape(b, 0, b.rank() - 2);
+    batch = broadcast_shapes(batch_a, batch_b);
+  }
+  Product(const Shape& a, const Shape& b, Args args)
+      : Product(a, b, args.flag("transpose_a"), args.flag("transpose_b")) {}
+
+  Shape shape() const { return batch + Shape{m, n}; }
+
+  bool transpose_a;
+  bool transpose_b;
+  int64_t m, n, k;
+  Shape batch_a, batch_b, batch;
+};
+
+template <class T>
+void multiply_add(const Product& product, const T* a, const T* b, T* c) {
+  using Stride = Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>;
+  using Matrix = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  const auto view = [](const T* data, int64_t rows, int64_t columns, bool transposed) {
+    return Eigen::Map<const Matrix, 0, Stride>(data, rows, columns, transposed ? Stride(1, rows) : Stride(columns, 1));
+  };
+  Eigen::Map<Matrix> result(c, product.m, product.n);
+  const auto left = view(a, product.m, product.k, product.transpose_a);
+  const auto right = view(b, product.k, product.n, product.transpose_b);
+  if constexpr (std::is_floating_point_v<T>) {
+    result.noalias() += left * right;
+  } else {
+    result.noalias() += left.lazyProduct(right);
+  }
+}
+
+// The result has the wide type. Integers are multiplied as unsigned, which wraps around.
+Tensor multiply(const Product& product, const Tensor& a, const Tensor& b) {
+  const auto compute = [&]<class T>(T) {
+    const auto spread = [&](const Tensor& x) {
+      return broadcast_to(x.cast(dtype_of<T>()), product.batch + sub_shape(x.shape(), x.rank() - 2, x.rank()));
+    };
+    const Tensor left = spread(a);
+    const Tensor right = spread(b);
+    Tensor result = Tensor::zeros(dtype_of<T>(), product.shape());
+    for (int64_t i = 0; i < product.batch.size() && result.size() > 0; ++i) {
+      multiply_add(product, left.data<T>() + i * product.m * product.k, right.data<T>() + i * product.k * product.n,
+                   result.mutable_data<T>() + i * product.m * product.n);
+    }
+    return result;
+  };
+  return is_float(a.dtype()) ? compute(double{}) : compute(uint64_t{});
+}
+
+void matmul_gradient(Backward& back) {
+  const auto [a, b] = back.inputs<2>();
+  const Value g = back.grad();
+  const bool ta = back.args.flag("transpose_a");
+  const bool tb = back.args.flag("transpose_b");
+  if (back.wants(0)) back.give(0, sum_to(ta ? matmul(b, g, tb, true) : matmul(g, b, false, !tb), shape_of(a)));
+  if (back.wants(1)) back.give(1, sum_to(tb ? matmul(g, a, true, ta) : matmul(a, g, !ta, false), shape_of(b)));
+}
+
+int split_axis(Args args, const char* name, const Shape& shape) {
+  return checked_axis(args.integer(name, 1), shape.rank());
+}
+
+Shape as_matrix(const Shape& shape, int axis) { return {product(shape, 0, axis), product(shape, axis, shape.rank())}; }
+
+void infer_linear(Inference& node) {
+  require_float(node, 0);
+  require_same_dtype(node, 3);
+  const int axis = split_axis(node.args, "axis", node.shape(0));
+  const Shape x = as_matrix(node.shape(0), axis);
+  const Shape w = as_matrix(node.shape(1), split_axis(node.args, "axis_w", node.shape(1)));
+  if (!dims_agree(x[1], w[1]))
+    fail("each row of the input has {} elements, but each row of the weight has {}", x[1], w[1]);
+  if (!shapes_agree(node.shape(2), {w[0]}))
+    fail("the bias must be a vector of {}, one for each row of the weight", w[0]);
+  node.set(node.dtype(0), sub_shape(node.shape(0), 0, axis) + Shape{w[0]});
+}
+
+void linear_elements(Evaluation& node) {
+  const auto matrix = [&](size_t i, const char* axis) {
+    const Shape& shape = node.input(i).shape();
+    return node.input(i).reshaped(as_matrix(shape, split_axis(node.args, axis, shape)));
+  };
+  const Tensor x = matrix(0, "axis");
+  const Tensor w = matrix(1, "axis_w");
+  const Tensor y = multiply(Product(x.shape(), w.shape(), false, true), x, w);
+  node.set(combine(y, node.input(2), y.shape(), kWrappingAdd));
+}
+
+void linear_gradient(Backward& back) {
+  const auto [x, w, b] = back.inputs<3>();
+  const Value g = flatten(back.grad(), -1);
+  if (back.wants(0)) back.give(0, reshape(matmul(g, flatten(w, back.args.integer("axis_w", 1))), shape_of(x)));
+  if (back.wants(1)) back.give(1, reshape(matmul(g, flatten(x, back.args.integer("axis", 1)), true), shape_of(w)));
+  if (back.wants(2)) back.give(2, sum_to(g, shape_of(b)));
+}
+
+}  // namespace
+
+constinit const Primitive kMatMul{
+    .name = "MatMul",
+    .doc = "Multiplies the matrices in the last two axes. The other axes broadcast.",
+    .inputs = 2,
+    .arguments = "transpose_a transpose_b",
+    .infer =
+        [](Inference& node) {
+          require_same_dtype(node, 2);
+          node.set(node.dtype(0), Product(node.shape(0), node.shape(1), node.args).shape());
+        },
+    .reference =
+        [](Evaluation& node) {
+          const Tensor& a = node.input(0);
+          const Tensor& b = node.input(1);
+          node.set(multiply(Product(a.shape(), b.shape(), node.args), a, b));
+        },
+    .gradient = matmul_gradient,
+};
+
+constinit const Primitive kLinear{
+    .name = "Linear",
+    .doc =
+        "(x, w, b): x times w transposed, plus b. The axes of x from `axis` on, and of w from `axis_w` on, are a row.",
+    .inputs = 3,
+    .arguments = "axis axis_w",
+    .infer = infer_linear,
+    .reference = linear_elements,
+    .gradient = linear_gradient,
+};
+
+PrimitiveTable matrix_primitives() {
+  static constexpr std::array kTable{&kMatMul, &kLinear};
+  return kTable;
+}
+
+}  // namespace backflow

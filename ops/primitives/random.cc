@@ -1,0 +1,106 @@
+// Random numbers as pure functions of a key: a seed, and how many draws came before.
+#include <cmath>
+#include <numbers>
+
+#include "ops/primitives.h"
+#include "ops/reference.h"
+#include "ops/type_rules.h"
+
+namespace backflow {
+namespace {
+
+// SplitMix64, which can jump to any place in its sequence.
+class Stream {
+ public:
+  explicit Stream(const int64_t* key) : start_(mix(mix(key[0] + kStep) + key[1] * kStep)) {}
+
+  // In [0, 1), with no more bits than T holds, so that rounding cannot reach 1.
+  template <class T>
+  T uniform(int64_t place) const {
+    constexpr int kBits = std::numeric_limits<T>::digits;
+    return static_cast<T>(static_cast<int64_t>(mix(start_ + place * kStep) >> (64 - kBits))) / (int64_t{1} << kBits);
+  }
+
+ private:
+  static constexpr uint64_t kStep = 0x9e3779b97f4a7c15;
+
+  static uint64_t mix(uint64_t z) {
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
+    return z ^ (z >> 31);
+  }
+
+  uint64_t start_;
+};
+
+void require_key(const Type& key) {
+  if (key.dtype != DType::kInt64 || !shapes_agree(key.shape, {2}))
+    fail("a random key is int64[2], not {}", to_string(key));
+}
+
+void infer_draw(Inference& node) {
+  require_key(node.input(0));
+  require_float(node, 2);
+  if (const auto shape = shape_operand(node, 1)) node.set(node.dtype(2), *shape);
+}
+
+template <class T>
+void draw_uniform(Evaluation& node) {
+  const Stream stream(node.input(0).data<int64_t>());
+  Result<T> result(node.shape());
+  for (int64_t i = 0; i < result.size(); ++i) result[i] = stream.uniform<T>(i);
+  node.set(result);
+}
+
+void draw_normal(Evaluation& node) {
+  const Stream stream(node.input(0).data<int64_t>());
+  Result<double> result(node.shape());
+  for (int64_t i = 0; i < result.size(); ++i) {
+    const double radius = std::sqrt(-2 * std::log1p(-stream.uniform<double>(2 * i)));
+    result[i] = radius * std::cos(2 * std::numbers::pi * stream.uniform<double>(2 * i + 1));
+  }
+  node.set(result);
+}
+
+}  // namespace
+
+constinit const Primitive kNextRandom{
+    .name = "NextRandom",
+    .doc = "The key after this one. An unset key stands for the seed 0.",
+    .traits = kTakesUnset,
+    .infer = [](Inference& node) { node.set(DType::kInt64, {2}); },
+    .apply =
+        [](Args, std::span<Blob> in, std::span<Blob> out) {
+          Tensor key = in[0].is_set() ? in[0].tensor() : Tensor::zeros(DType::kInt64, {2});
+          require_key(Type::of(key));
+          int64_t& draws = key.mutable_data<int64_t>()[1];
+          draws = kWrappingAdd(draws, int64_t{1});
+          out[0] = std::move(key);
+        },
+};
+
+constinit const Primitive kRandomUniform{
+    .name = "RandomUniform",
+    .doc = "(key, shape, like): uniform in [0, 1), in the element type of `like`.",
+    .inputs = 3,
+    .infer = infer_draw,
+    .reference =
+        [](Evaluation& node) {
+          node.dtype() == DType::kFloat32 ? draw_uniform<float>(node) : draw_uniform<double>(node);
+        },
+};
+
+constinit const Primitive kRandomNormal{
+    .name = "RandomNormal",
+    .doc = "(key, shape, like): standard normal, in the element type of `like`.",
+    .inputs = 3,
+    .infer = infer_draw,
+    .reference = draw_normal,
+};
+
+PrimitiveTable random_primitives() {
+  static constexpr std::array kTable{&kNextRandom, &kRandomUniform, &kRandomNormal};
+  return kTable;
+}
+
+}  // namespace backflow

@@ -1,0 +1,270 @@
+// Constants, measurements, and the same elements in another arrangement.
+#include <cmath>
+
+#include "ops/primitives.h"
+#include "ops/reference.h"
+#include "ops/type_rules.h"
+
+namespace backflow {
+namespace {
+
+Tensor dims_of(const Shape& shape) {
+  Result<int64_t> dims({shape.rank()});
+  for (int axis = 0; axis < shape.rank(); ++axis) dims[axis] = shape[axis];
+  return dims;
+}
+
+void reshape_back(Backward& back) { back.give(0, reshape(back.grad(), shape_of(back.input(0)))); }
+
+void infer_reshape(Inference& node) {
+  const std::optional<int64_t> rank = list_length(node, 1, "dimensions");
+  const Tensor* dims = node.value(1);
+  if (dims == nullptr) {
+    if (rank) node.set(node.dtype(0), unknown_shape(*rank));
+    return;
+  }
+  const Shape asked = small_integers(*dims);
+  const auto refuse = [&] { fail("{} cannot be reshaped to {}", to_string(node.input(0)), to_string(asked)); };
+  Shape shape = asked;
+  int free_axis = -1;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    if (asked[axis] == 0 && node.args.flag("copy_zeros")) {
+      if (axis >= node.rank(0)) refuse();
+      shape[axis] = node.shape(0)[axis];
+    } else if (asked[axis] < 0) {
+      if (asked[axis] != -1 || free_axis >= 0) refuse();
+      free_axis = axis;
+      shape[axis] = 1;
+    }
+  }
+  const int64_t total = product(node.shape(0), 0, node.rank(0));
+  const int64_t given = product(shape, 0, shape.rank());
+  const bool known = total != kUnknownDim && given != kUnknownDim;
+  if (free_axis >= 0) shape[free_axis] = !known ? kUnknownDim : given == 0 ? 0 : total / given;
+  if (known && shape.size() != total) refuse();
+  node.set(node.dtype(0), shape);
+}
+
+void infer_flatten(Inference& node) {
+  const int64_t given = node.args.integer("axis");
+  const int axis = given == node.rank(0) ? node.rank(0) : checked_axis(given, node.rank(0));
+  node.set(node.dtype(0), {product(node.shape(0), 0, axis), product(node.shape(0), axis, node.rank(0))});
+}
+
+void infer_squeeze(Inference& node) {
+  AxisSet dropped;
+  if (node.input_count() == 1) {
+    if (!node.input(0).is_static()) return;
+    for (int axis = 0; axis < node.rank(0); ++axis) dropped[axis] = node.shape(0)[axis] == 1;
+  } else if (const auto count = list_length(node, 1, "axes"); const Tensor* axes = node.value(1)) {
+    dropped = checked_axes(*axes, node.rank(0));
+  } else {
+    if (count) node.set(node.dtype(0), unknown_shape(node.rank(0) - *count));
+    return;
+  }
+  Shape shape;
+  for (int axis = 0; axis < node.rank(0); ++axis) {
+    const int64_t dim = node.shape(0)[axis];
+    if (dropped[axis] && !dims_agree(dim, 1)) fail("axis {} has {} elements, so it cannot be dropped", axis, dim);
+    if (!dropped[axis]) shape.push_back(dim);
+  }
+  node.set(node.dtype(0), shape);
+}
+
+void infer_unsqueeze(Inference& node) {
+  const std::optional<int64_t> count = list_length(node, 1, "axes");
+  if (!count) return;
+  Shape shape = unknown_shape(node.rank(0) + *count);
+  if (const Tensor* axes = node.value(1)) {
+    const AxisSet added = checked_axes(*axes, shape.rank());
+    for (int axis = 0, from = 0; axis < shape.rank(); ++axis) shape[axis] = added[axis] ? 1 : node.shape(0)[from++];
+  }
+  node.set(node.dtype(0), shape);
+}
+
+Shape permutation(Args args, int rank) {
+  Shape order(args.integers("axes"));
+  if (order.rank() == 0) {
+    for (int axis = rank - 1; axis >= 0; --axis) order.push_back(axis);
+  }
+  AxisSet seen;
+  for (int i = 0; i < order.rank(); ++i) seen[order[i] = checked_axis(order[i], rank)] = true;
+  if (order.rank() != rank || static_cast<int>(seen.count()) != rank) {
+    fail("the axes {} are no permutation for a tensor of rank {}", to_string(order), rank);
+  }
+  return order;
+}
+
+void transpose_elements(Evaluation& node) {
+  const Strided source(node.input(0).shape());
+  const Shape order = permutation(node.args, source.shape.rank());
+  Strided part(node.shape());
+  for (int axis = 0; axis < order.rank(); ++axis) part.strides[axis] = source.strides[order[axis]];
+  node.set(read_strided(node.input(0), part));
+}
+
+void transpose_back(Backward& back) {
+  const Shape order = permutation(back.args, static_cast<int>(back.args.integers("axes").size()));
+  std::vector<int64_t> inverse(order.rank());
+  for (int axis = 0; axis < order.rank(); ++axis) inverse[order[axis]] = axis;
+  back.give(0, emit(kTranspose, {back.grad()}, {{"axes", inverse}}));
+}
+
+void infer_range(Inference& node) {
+  require_same_dtype(node, 3);
+  int64_t count = kUnknownDim;
+  if (node.value(0) != nullptr && node.value(1) != nullptr && node.value(2) != nullptr) {
+    const auto number = [&](size_t i) -> long double {
+      return is_float(node.dtype(i)) ? static_cast<long double>(node.value(i)->item<double>())
+                                     : node.value(i)->item<int64_t>();
+    };
+    const double steps = std::ceil(static_cast<double>((number(1) - number(0)) / number(2)));
+    if (number(2) == 0 || !(steps < 0x1p62)) fail("the range has no end");
+    count = static_cast<int64_t>(std::max(steps, 0.0));
+  }
+  node.set(node.dtype(0), {count});
+}
+
+void range_elements(Evaluation& node) {
+  dispatch_wide(node.dtype(), [&]<class T>(T) {
+    const T start = node.input(0).item<T>();
+    const T step = node.input(2).item<T>();
+    Result<T> result(node.shape());
+    for (int64_t i = 0; i < result.size(); ++i) result[i] = kWrappingAdd(start, kWrappingMul(static_cast<T>(i), step));
+    node.set(result);
+  });
+}
+
+void range_gradient(Backward& back) {
+  const Value g = back.grad();
+  const auto give_total = [&](size_t i, Value terms) {
+    back.give(i, reshape(emit(kReduceSum, {terms}), shape_of(back.input(i))));
+  };
+  if (back.wants(0)) give_total(0, g);
+  if (back.wants(2)) {
+    const Value count = shape_of(back.output());
+    give_total(2, g * cast_like(emit(kRange, {scalar_like(count, 0), count, scalar_like(count, 1)}), g));
+  }
+}
+
+}  // namespace
+
+constinit const Primitive kConstant{
+    .name = "Constant",
+    .doc = "The tensor `value`.",
+    .inputs = 0,
+    .arguments = "value",
+    .infer = [](Inference& node) { node.set(Type::constant(node.args.tensor("value"))); },
+    .reference = [](Evaluation& node) { node.set(node.args.tensor("value")); },
+};
+
+constinit const Primitive kScalarLike{
+    .name = "ScalarLike",
+    .doc = "The scalar `value`, in the element type of the input.",
+    .arguments = "value",
+    .traits = kMeasures,
+    .infer =
+        [](Inference& node) { node.set(Type::constant(Tensor::full(node.dtype(0), {}, node.args.real("value")))); },
+    .reference = [](Evaluation& node) { node.set(Tensor::scalar(node.args.real("value"))); },
+};
+
+constinit const Primitive kShape{
+    .name = "Shape",
+    .doc = "The dimensions of the input, as an int64 vector.",
+    .traits = kMeasures,
+    .infer =
+        [](Inference& node) {
+          node.set(node.input(0).is_static() ? Type::constant(dims_of(node.shape(0)))
+                                             : Type::tensor(DType::kInt64, {node.rank(0)}));
+        },
+    .reference = [](Evaluation& node) { node.set(dims_of(node.input(0).shape())); },
+};
+
+constinit const Primitive kReshape{
+    .name = "Reshape",
+    .doc = "(x, shape). One dimension may be -1. With `copy_zeros`, a 0 stands for x's dimension at that place.",
+    .inputs = 2,
+    .arguments = "copy_zeros",
+    .traits = kView,
+    .infer = infer_reshape,
+    .reference = pass_on,
+    .differentiable = 1,
+    .gradient = reshape_back,
+};
+
+constinit const Primitive kFlatten{
+    .name = "Flatten",
+    .doc = "A matrix: the axes before `axis` by the others.",
+    .arguments = "axis",
+    .traits = kView,
+    .infer = infer_flatten,
+    .reference = pass_on,
+    .gradient = reshape_back,
+};
+
+constinit const Primitive kSqueeze{
+    .name = "Squeeze",
+    .doc = "(x, [axes]): drops axes of one element; all of them if none is given.",
+    .inputs = {1, 2},
+    .traits = kView,
+    .infer = infer_squeeze,
+    .reference = pass_on,
+    .differentiable = 1,
+    .gradient = reshape_back,
+};
+
+constinit const Primitive kUnsqueeze{
+    .name = "Unsqueeze",
+    .doc = "(x, axes): adds axes of one element, at these places of the result.",
+    .inputs = 2,
+    .traits = kView,
+    .infer = infer_unsqueeze,
+    .reference = pass_on,
+    .differentiable = 1,
+    .gradient = reshape_back,
+};
+
+constinit const Primitive kBroadcast{
+    .name = "Broadcast",
+    .doc = "(x, shape): x as it would be after adding zeros of that shape.",
+    .inputs = 2,
+    .infer =
+        [](Inference& node) {
+          if (const auto shape = shape_operand(node, 1))
+            node.set(node.dtype(0), broadcast_shapes(node.shape(0), *shape));
+        },
+    .reference = [](Evaluation& node) { node.set(broadcast_to(node.input(0), node.shape())); },
+    .differentiable = 1,
+    .gradient = [](Backward& back) { back.give(0, sum_to(back.grad(), shape_of(back.input(0)))); },
+};
+
+constinit const Primitive kTranspose{
+    .name = "Transpose",
+    .doc = "Puts the axes in the order `axes`, or else reverses them.",
+    .arguments = "axes",
+    .infer =
+        [](Inference& node) {
+          Shape shape;
+          for (const int64_t axis : permutation(node.args, node.rank(0))) shape.push_back(node.shape(0)[axis]);
+          node.set(node.dtype(0), shape);
+        },
+    .reference = transpose_elements,
+    .gradient = transpose_back,
+};
+
+constinit const Primitive kRange{
+    .name = "Range",
+    .doc = "(start, stop, step): start, start + step and so on, up to but without stop.",
+    .inputs = 3,
+    .infer = infer_range,
+    .reference = range_elements,
+    .gradient = range_gradient,
+};
+
+PrimitiveTable shape_primitives() {
+  static constexpr std::array kTable{&kConstant, &kScalarLike, &kShape,     &kReshape,   &kFlatten,
+                                     &kSqueeze,  &kUnsqueeze,  &kBroadcast, &kTranspose, &kRange};
+  return kTable;
+}
+
+}  // namespace backflow

@@ -1,0 +1,110 @@
+// Softmax along an axis.
+#include <cmath>
+#include <limits>
+
+#include "ops/primitives.h"
+#include "ops/reference.h"
+#include "ops/type_rules.h"
+
+namespace backflow {
+namespace {
+
+int64_t axis_argument(Args args) { return args.integer("axis", -1); }
+
+void infer_softmax(Inference& node) {
+  checked_axis(axis_argument(node.args), node.rank(0));
+  infer_same_float(node);
+}
+
+// Calls `visit(first, end, stride)` for each line of elements along the axis.
+template <class Visit>
+void for_each_line(const Evaluation& node, Visit visit) {
+  const Around dims(node.shape(), checked_axis(axis_argument(node.args), node.shape().rank()));
+  for (int64_t line = 0; line < dims.outer * dims.inner; ++line) {
+    const int64_t first = line / dims.inner * dims.length * dims.inner + line % dims.inner;
+    visit(first, first + dims.length * dims.inner, dims.inner);
+  }
+}
+
+void normalise(Evaluation& node, bool logarithm) {
+  const Elements<double> x(node.input(0));
+  Result<double> y(node.shape());
+  for_each_line(node, [&](int64_t first, int64_t end, int64_t stride) {
+    double top = -std::numeric_limits<double>::infinity();
+    double total = 0;
+    for (int64_t i = first; i < end; i += stride) top = kLarger(top, x[i]);
+    for (int64_t i = first; i < end; i += stride) total += std::exp(x[i] - top);
+    for (int64_t i = first; i < end; i += stride) {
+      y[i] = logarithm ? x[i] - top - std::log(total) : std::exp(x[i] - top) / total;
+    }
+  });
+  node.set(y);
+}
+
+void softmax_gradient_elements(Evaluation& node) {
+  const Elements<double> g(node.input(0));
+  const Elements<double> y(node.input(1));
+  Result<double> result(node.shape());
+  for_each_line(node, [&](int64_t first, int64_t end, int64_t stride) {
+    double dot = 0;
+    for (int64_t i = first; i < end; i += stride) dot += g[i] * y[i];
+    for (int64_t i = first; i < end; i += stride) result[i] = y[i] * (g[i] - dot);
+  });
+  node.set(result);
+}
+
+Value line_sums(const Backward& back, Value x) { return reduce(kReduceSum, x, {axis_argument(back.args)}, true); }
+
+}  // namespace
+
+constinit const Primitive kSoftmax{
+    .name = "Softmax",
+    .doc = "exp(x), scaled to sum to 1 along `axis`.",
+    .arguments = "axis",
+    .infer = infer_softmax,
+    .reference = [](Evaluation& node) { normalise(node, false); },
+    .gradient =
+        [](Backward& back) { back.give(0, emit(kSoftmaxGradient, {back.grad(), back.output()}, back.args.all())); },
+};
+
+constinit const Primitive kLogSoftmax{
+    .name = "LogSoftmax",
+    .doc = "The logarithm of Softmax, without its underflow.",
+    .arguments = "axis",
+    .infer = infer_softmax,
+    .reference = [](Evaluation& node) { normalise(node, true); },
+    .gradient =
+        [](Backward& back) { back.give(0, back.grad() - emit(kExp, {back.output()}) * line_sums(back, back.grad())); },
+};
+
+constinit const Primitive kSoftmaxGradient{
+    .name = "SoftmaxGradient",
+    .doc = "(g, y): y * (g - sum(g * y)), the sum being along `axis`.",
+    .inputs = 2,
+    .arguments = "axis",
+    .infer =
+        [](Inference& node) {
+          require_same_dtype(node, 2);
+          if (!shapes_agree(node.shape(0), node.shape(1))) fail("the gradient must have the shape of the softmax");
+          infer_softmax(node);
+        },
+    .reference = softmax_gradient_elements,
+    .gradient =
+        [](Backward& back) {
+          const auto [g, y] = back.inputs<2>();
+          const Value h = back.grad();
+          if (back.wants(0)) back.give(0, emit(kSoftmaxGradient, {h, y}, back.args.all()));
+          if (back.wants(1)) {
+            const Value centred = g - line_sums(back, g * y);
+            const Value first = h * centred;
+            back.give(1, first - g * line_sums(back, h * y));
+          }
+        },
+};
+
+PrimitiveTable softmax_primitives() {
+  static constexpr std::array kTable{&kSoftmax, &kLogSoftmax, &kSoftmaxGradient};
+  return kTable;
+}
+
+}  // namespace backflow

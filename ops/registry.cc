@@ -1,0 +1,144 @@
+#include "ops/registry.h"
+
+#include <algorithm>
+#include <deque>
+#include <unordered_map>
+
+#include "ops/caffe2/tables.h"
+#include "ops/primitives.h"
+#include "runtime/fail.h"
+
+namespace backflow {
+namespace {
+
+// Explicit lists, because a static library drops objects that only register themselves.
+constexpr std::array kPrimitiveTables{
+    unary_primitives,     binary_primitives,   shape_primitives,  slicing_primitives,
+    reduction_primitives, indexing_primitives, matrix_primitives, softmax_primitives,
+    random_primitives,    adjoint_primitives,  update_primitives,
+};
+
+using Domain = std::unordered_map<std::string_view, OperatorType>;
+
+Domain primitive_domain() {
+  Domain domain;
+  for (const auto table : kPrimitiveTables) {
+    for (const Primitive* primitive : table()) {
+      domain[primitive->name] = {.name = primitive->name,
+                                 .doc = primitive->doc,
+                                 .inputs = primitive->inputs,
+                                 .outputs = primitive->outputs,
+                                 .arguments = primitive->arguments,
+                                 .primitive = primitive};
+    }
+  }
+  return domain;
+}
+
+Domain caffe2_domain() {
+  Domain domain;
+  for (const auto table : caffe2::kTables) {
+    for (const OperatorType& type : table()) domain[type.name] = type;
+  }
+  return domain;
+}
+
+const Domain& find_domain(std::string_view name) {
+  static const Domain primitives = primitive_domain();
+  static const Domain caffe2 = caffe2_domain();
+  if (name.empty()) return caffe2;
+  if (name == kPrimitiveDomain) return primitives;
+  fail("the domain {} is not known", quote(name));
+}
+
+bool lists(std::string_view words, std::string_view word) {
+  for (size_t start = 0; start < words.size();) {
+    const size_t end = std::min(words.find(' ', start), words.size());
+    if (words.substr(start, end - start) == word) return true;
+    start = end + 1;
+  }
+  return false;
+}
+
+std::vector<std::string> split(std::string_view words) {
+  std::vector<std::string> list(1);
+  for (const char c : words) {
+    if (c == ' ') {
+      list.emplace_back();
+    } else {
+      list.back() += c;
+    }
+  }
+  return list;
+}
+
+void check_count(Arity arity, size_t count, std::string_view noun) {
+  if (arity.allows(count)) return;
+  const std::string range = arity.least == arity.most ? std::to_string(arity.least)
+                            : arity.most == kMany     ? fmt::format("at least {}", arity.least)
+                                                      : fmt::format("{} to {}", arity.least, arity.most);
+  fail("it takes {} {}{}, but has {}", range, noun, range == "1" || range == "at least 1" ? "" : "s", count);
+}
+
+}  // namespace
+
+std::vector<const OperatorType*> operator_types(std::string_view domain) {
+  std::vector<const OperatorType*> types;
+  for (const auto& [name, type] : find_domain(domain)) types.push_back(&type);
+  std::sort(types.begin(), types.end(), [](const OperatorType* a, const OperatorType* b) { return a->name < b->name; });
+  return types;
+}
+
+void check_arguments(const Operator& op, std::string_view known) {
+  for (const Argument& argument : op.arguments) {
+    if (!lists(known, argument.name) && !(op.domain.empty() && lists(caffe2::kHarmlessArguments, argument.name))) {
+      const std::string hint = did_you_mean(argument.name, split(known));
+      fail("it has no argument {}.{}", quote(argument.name),
+           !hint.empty() ? hint : fmt::format(" It takes: {}.", known.empty() ? "none" : known));
+    }
+    if (Args(op.arguments).find(argument.name) != &argument)
+      fail("the argument {} is given twice", quote(argument.name));
+  }
+}
+
+const OperatorType& checked_type(const Operator& op) {
+  const Domain& domain = find_domain(op.domain);
+  const auto found = domain.find(op.type);
+  if (found == domain.end()) {
+    std::vector<std::string> names{"If", "While", "Do"};
+    for (const OperatorType* type : operator_types(op.domain)) names.emplace_back(type->name);
+    fail("there is no operator of the type {}.{}", quote(op.type), did_you_mean(op.type, names));
+  }
+  const OperatorType& type = found->second;
+  check_count(type.inputs, op.inputs.size(), "input");
+  check_count(type.outputs, op.outputs.size(), "output");
+  check_arguments(op, type.arguments);
+  return type;
+}
+
+void lower(Graph& graph, const OperatorType& type, const Operator& op, ValueList inputs, std::span<Value> outputs) {
+  const int first_new = graph.value_count();
+  Value key;
+  if (is_random(type, op)) {
+    key = outputs.back() = emit(kNextRandom, {inputs.back()});
+    inputs = inputs.first(inputs.size() - 1);
+    outputs = outputs.first(outputs.size() - 1);
+  }
+  if (type.primitive != nullptr) {
+    const Node& node =
+        graph.add(*type.primitive, inputs, op.domain.empty() ? Arguments() : op.arguments, outputs.size());
+    std::copy(node.outputs.begin(), node.outputs.end(), outputs.begin());
+    return;
+  }
+  std::fill(outputs.begin(), outputs.end(), Value());
+  Lowering lowering(graph, op, inputs, key, outputs);
+  type.lower(lowering);
+  for (auto output = outputs.begin(); output != outputs.end(); ++output) {
+    if (!*output) fail("with these arguments it has no output {}", output - outputs.begin());
+    if ((*output)->id < first_new || std::find(outputs.begin(), output, *output) != output) {
+      *output = emit(kIdentity, {*output});
+    }
+  }
+}
+
+}  // namespace backflow

@@ -1,0 +1,31 @@
+// Finding an operator's type, and lowering it.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "ops/lowering.h"
+
+namespace backflow {
+
+inline constexpr std::string_view kPrimitiveDomain = "backflow";
+/// The blob that every random operator reads and then overwrites, as if it were a last input and output.
+inline constexpr std::string_view kRandomState = "backflow/random";
+
+/// Every type of a domain, by name.
+std::vector<const OperatorType*> operator_types(std::string_view domain);
+
+/// Throws unless the type exists, and the operator has the inputs, outputs and arguments that it takes.
+const OperatorType& checked_type(const Operator& op);
+/// The part of checked_type() that is about arguments. `known` holds names, separated by spaces.
+void check_arguments(const Operator& op, std::string_view known);
+
+inline bool is_random(const OperatorType& type, const Operator& op) {
+  return type.is_random != nullptr && type.is_random(op.arguments);
+}
+
+/// Adds the operator's nodes to the graph's current block. Each output is a value of its own, made by those nodes.
+/// For a random operator, `inputs` and `outputs` end with the random state.
+void lower(Graph& graph, const OperatorType& type, const Operator& op, ValueList inputs, std::span<Value> outputs);
+
+}  // namespace backflow
