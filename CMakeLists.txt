@@ -32,6 +32,7 @@ add_subdirectory(runtime)
 add_subdirectory(graph)
 add_subdirectory(ops)
 add_subdirectory(proto)
+add_subdirectory(data)
 
 if(BACKFLOW_BUILD_TESTS)
   enable_testing()

@@ -19,4 +19,14 @@ Net parse_net(std::string_view text);
 /// The net in protobuf's text format, with one operator on a line.
 std::string to_text(const Net& net);
 
+/// Reads one array: NumPy's `.npy` or IDX, plain or gzipped, whatever the file is called.
+Tensor load_tensor(const std::string& path);
+/// Writes a `.npy` file.
+void save_tensor(const Tensor& tensor, const std::string& path);
+
+/// Reads named arrays: NumPy's `.npz` or safetensors, whatever the file is called.
+TensorMap load_tensors(const std::string& path);
+/// Writes the format that the name ends in: `.npz` or `.safetensors`.
+void save_tensors(const TensorMap& tensors, const std::string& path);
+
 }  // namespace backflow

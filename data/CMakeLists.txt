@@ -1,0 +1,9 @@
+find_package(ZLIB REQUIRED)
+find_package(nlohmann_json REQUIRED)
+# Debian's CMake package for libzip insists on its command-line tools.
+find_path(LIBZIP_INCLUDE_DIR zip.h REQUIRED)
+find_library(LIBZIP_LIBRARY zip REQUIRED)
+
+target_sources(backflow PRIVATE idx.cc npy.cc npz.cc safetensors.cc stream.cc tensor_files.cc)
+target_include_directories(backflow SYSTEM PRIVATE ${LIBZIP_INCLUDE_DIR})
+target_link_libraries(backflow PRIVATE ZLIB::ZLIB nlohmann_json::nlohmann_json ${LIBZIP_LIBRARY})

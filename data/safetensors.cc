@@ -1,0 +1,110 @@
+// safetensors: the length of a JSON header, the header, and the tensors' bytes with no gap between them.
+#include <nlohmann/json.hpp>
+
+#include "data/formats.h"
+#include "runtime/fail.h"
+#include "runtime/text.h"
+
+namespace backflow::data {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr size_t kLengthSize = 8;
+constexpr std::string_view kMetadataKey = "__metadata__";
+// In the order of DType.
+constexpr std::array<std::string_view, 11> kTypeCodes{"F32", "F64", "I8",  "I16", "I32", "I64",
+                                                      "U8",  "U16", "U32", "U64", "BOOL"};
+
+struct Entry {
+  std::string name;
+  DType dtype;
+  Shape shape;
+  std::pair<int64_t, int64_t> offsets;
+};
+
+int64_t whole_number(const Json& value) {
+  if (!value.is_number_unsigned()) fail("the header is damaged: a size or an offset is not a whole number");
+  return value.get<int64_t>();
+}
+
+Entry parse_entry(const std::string& name, const Json& json) {
+  const auto& code = json.at("dtype").get_ref<const std::string&>();
+  const auto found = std::ranges::find(kTypeCodes, code);
+  if (found == kTypeCodes.end()) {
+    fail("{}: the element type {} is not supported; convert it to F32", quote(name), quote(code));
+  }
+  const Json& offsets = json.at("data_offsets");
+  Entry entry{.name = name,
+              .dtype = static_cast<DType>(found - kTypeCodes.begin()),
+              .offsets = {whole_number(offsets.at(0)), whole_number(offsets.at(1))}};
+  for (const Json& dim : json.at("shape").get_ref<const Json::array_t&>()) entry.shape.push_back(whole_number(dim));
+  return entry;
+}
+
+// In the order of their bytes.
+std::vector<Entry> parse_header(const std::string& text) {
+  std::vector<Entry> entries;
+  try {
+    const Json header = Json::parse(text);
+    for (const auto& [name, json] : header.get_ref<const Json::object_t&>()) {
+      if (name != kMetadataKey) entries.push_back(parse_entry(name, json));
+    }
+  } catch (const Json::exception& error) {
+    fail("the header is damaged: {}", quote(error.what()));
+  }
+  std::ranges::sort(entries, {}, &Entry::offsets);
+  return entries;
+}
+
+}  // namespace
+
+bool is_safetensors(std::string_view start) {
+  // The upper half of the length is zero, which no text and no NetDef has there.
+  return start.size() > kLengthSize && start.substr(4, 5) == std::string_view("\0\0\0\0{", 5);
+}
+
+TensorMap read_safetensors(Stream& stream) {
+  constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
+  const uint64_t length = stream.read_integer(kLengthSize, std::endian::little);
+  if (length > kLongestHeader) fail("the header is damaged: it claims {} bytes", length);
+  TensorMap tensors;
+  int64_t position = 0;
+  for (const Entry& entry : parse_header(stream.read(length))) {
+    const int64_t end = position + entry.shape.size() * static_cast<int64_t>(size_of(entry.dtype));
+    if (entry.offsets != std::pair(position, end)) {
+      fail("the header is damaged: {} is {} and belongs at bytes {} to {}, not {} to {}", quote(entry.name),
+           describe(entry.dtype, entry.shape), position, end, entry.offsets.first, entry.offsets.second);
+    }
+    tensors[entry.name] = stream.read_tensor(entry.dtype, entry.shape, std::endian::little);
+    position = end;
+  }
+  stream.expect_end();
+  return tensors;
+}
+
+void write_safetensors(const TensorMap& tensors, OutputFile& file) {
+  // Wide elements go first, so that every tensor is aligned for a reader that maps the file.
+  std::vector<const TensorMap::value_type*> order;
+  for (const auto& named : tensors) order.push_back(&named);
+  std::ranges::stable_sort(order, std::greater(), [](const auto* named) { return size_of(named->second.dtype()); });
+
+  Json header = Json::object();
+  size_t position = 0;
+  for (const auto* named : order) {
+    const auto& [name, tensor] = *named;
+    if (name == kMetadataKey || !is_utf8(name)) fail("a safetensors file cannot hold the name {}", quote(name));
+    Json& entry = header[name];
+    entry["dtype"] = kTypeCodes[static_cast<size_t>(tensor.dtype())];
+    entry["shape"] = Json::array_t(tensor.shape().begin(), tensor.shape().end());
+    entry["data_offsets"] = Json::array_t{position, position + tensor.byte_size()};
+    position += tensor.byte_size();
+  }
+  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
+  text.append(-text.size() % kLengthSize, ' ');
+  file.write(bytes_of(Tensor::scalar<uint64_t>(text.size())));
+  file.write(text);
+  for (const auto* named : order) file.write(bytes_of(named->second));
+}
+
+}  // namespace backflow::data

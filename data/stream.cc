@@ -1,0 +1,80 @@
+#include "data/stream.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "runtime/fail.h"
+#include "runtime/file.h"
+
+namespace backflow::data {
+
+size_t Stream::fill(char* to, size_t count) {
+  size_t done = peeked_.copy(to, count);
+  peeked_.erase(0, done);
+  while (done < count) {
+    const size_t got = read_some(to + done, count - done);
+    if (got == 0) break;
+    done += got;
+  }
+  return done;
+}
+
+std::string_view Stream::peek(size_t count) {
+  std::string bytes(count, '\0');
+  peeked_.insert(0, bytes.data(), fill(bytes.data(), count));
+  return std::string_view(peeked_).substr(0, count);
+}
+
+std::string Stream::read(size_t count) {
+  std::string bytes(count, '\0');
+  if (fill(bytes.data(), count) < count) fail("the file is cut short in its header");
+  return bytes;
+}
+
+uint64_t Stream::read_integer(size_t bytes, std::endian order) {
+  std::string digits = read(bytes);
+  if (order == std::endian::little) std::ranges::reverse(digits);
+  uint64_t value = 0;
+  for (const char digit : digits) value = value << 8 | static_cast<uint8_t>(digit);
+  return value;
+}
+
+Tensor Stream::read_tensor(DType dtype, const Shape& shape, std::endian order) {
+  // A bool must be 0 or 1, whatever the file holds.
+  Tensor tensor = Tensor::uninitialized(dtype == DType::kBool ? DType::kUint8 : dtype, shape);
+  char* const bytes = static_cast<char*>(tensor.mutable_bytes());
+  const size_t size = tensor.byte_size();
+  if (const size_t got = fill(bytes, size); got < size) {
+    fail("the file is cut short: {} needs {} bytes, and {} are there", describe(dtype, shape), size, got);
+  }
+  if (const size_t width = size_of(dtype); order != std::endian::native && width > 1) {
+    for (size_t at = 0; at < size; at += width) std::reverse(bytes + at, bytes + at + width);
+  }
+  return tensor.cast(dtype);
+}
+
+void Stream::expect_end() {
+  if (!peek(1).empty()) fail("there is more data than the header describes");
+}
+
+FileStream::FileStream(const std::string& path) : file_(gzopen(path.c_str(), "rbe")) {
+  if (file_ == nullptr) fail_on_file(path, "open");
+  gzbuffer(file_, 1U << 16);
+}
+
+FileStream::~FileStream() { gzclose(file_); }
+
+size_t FileStream::read_some(char* to, size_t count) {
+  constexpr size_t kMostAtOnce = size_t{1} << 30;  // zlib counts in an int.
+  const int got = gzread(file_, to, std::min(count, kMostAtOnce));
+  int status = Z_OK;
+  gzerror(file_, &status);
+  if (status == Z_ERRNO) fail("cannot read the file: {}", std::generic_category().message(errno));
+  if (status != Z_OK) fail("the gzip data is {}", status == Z_BUF_ERROR ? "cut short" : "damaged");
+  return got;
+}
+
+}  // namespace backflow::data

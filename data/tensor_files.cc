@@ -1,0 +1,68 @@
+// Chooses the format of an array's file: by its content when reading, and by its name when writing.
+#include <backflow/io.h>
+#include <sys/stat.h>
+
+#include "data/formats.h"
+#include "runtime/fail.h"
+
+namespace backflow {
+namespace {
+
+template <class Read>
+auto read_with(const std::string& path, const Read& read) {
+  data::FileStream stream(path);
+  try {
+    return read(stream, std::string(stream.peek(data::kSignatureSize)));
+  } catch (const Error& error) {
+    fail("{}: {}", path, error.what());
+  }
+}
+
+[[noreturn]] void wrong_format(std::string_view wanted, std::string_view start) {
+  const std::string_view kind = recognise_file(start);
+  fail("{} is needed, but the file is {}", wanted, kind.empty() ? "neither" : kind);
+}
+
+}  // namespace
+
+bool data::holds_named_tensors(const std::string& path) {
+  // Looking into a pipe would consume it.
+  if (struct stat status{}; ::stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return false;
+  return read_with(path, [](Stream&, std::string_view start) { return is_npz(start) || is_safetensors(start); });
+}
+
+Tensor load_tensor(const std::string& path) {
+  return read_with(path, [](data::Stream& stream, std::string_view start) {
+    if (data::is_npy(start)) return data::read_npy(stream);
+    if (data::is_idx(start)) return data::read_idx(stream);
+    wrong_format("one array (.npy or IDX)", start);
+  });
+}
+
+void save_tensor(const Tensor& tensor, const std::string& path) {
+  if (file_ending(path) != ".npy") fail("{}: the name of an array's file must end in .npy", path);
+  OutputFile file(path);
+  file.write(data::npy_header(tensor));
+  file.write(data::bytes_of(tensor));
+  file.commit();
+}
+
+TensorMap load_tensors(const std::string& path) {
+  return read_with(path, [&](data::Stream& stream, std::string_view start) {
+    if (data::is_npz(start)) return data::read_npz(path);
+    if (data::is_safetensors(start)) return data::read_safetensors(stream);
+    wrong_format("a file of named arrays (.npz or safetensors)", start);
+  });
+}
+
+void save_tensors(const TensorMap& tensors, const std::string& path) {
+  const std::string ending = file_ending(path);
+  if (ending != ".npz" && ending != ".safetensors") {
+    fail("{}: the name of a file of named arrays must end in .npz or .safetensors", path);
+  }
+  OutputFile file(path);
+  (ending == ".npz" ? data::write_npz : data::write_safetensors)(tensors, file);
+  file.commit();
+}
+
+}  // namespace backflow
