@@ -29,6 +29,7 @@ target_include_directories(backflow_internal INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(backflow_internal INTERFACE backflow fmt::fmt)
 
 add_subdirectory(runtime)
+add_subdirectory(kernels)
 add_subdirectory(graph)
 add_subdirectory(ops)
 add_subdirectory(proto)

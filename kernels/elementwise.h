@@ -44,7 +44,7 @@ struct Instruction {
 
 /// How an input spreads over the output. Making one allocates nothing.
 struct Broadcast {
-  static constexpr int kMaxRank = 16;
+  static constexpr int kMaxRank = 8;
 
   /// An input with as many elements as the output.
   Broadcast() = default;

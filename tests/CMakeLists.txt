@@ -15,3 +15,7 @@ target_compile_options(test_scratch PRIVATE -O0)
 target_link_libraries(test_scratch PRIVATE backflow_internal)
 backflow_test(proto proto/netdef_test.cc $<TARGET_OBJECTS:test_scratch>)
 backflow_test(data data/data_test.cc $<TARGET_OBJECTS:test_scratch>)
+backflow_test(kernels kernels/arrays_test.cc kernels/elementwise_test.cc kernels/gemm_test.cc kernels/harness.cc
+              kernels/window_test.cc)
+find_package(hwy REQUIRED)
+target_link_libraries(kernels_test PRIVATE hwy::hwy)

@@ -1,0 +1,41 @@
+// Arrays side by side, one in each lane, so that a loop over single elements works on whole vectors.
+#if defined(BACKFLOW_KERNELS_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef BACKFLOW_KERNELS_LANES_INL_H
+#undef BACKFLOW_KERNELS_LANES_INL_H
+#else
+#define BACKFLOW_KERNELS_LANES_INL_H
+#endif
+
+#include <algorithm>
+
+#include "kernels/simd-inl.h"
+#include "kernels/transpose.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace backflow::kernels::HWY_NAMESPACE {
+
+/// From `arrays` arrays of `size` floats that lie `stride` apart, to `size` vectors. Spare lanes are zero.
+inline void to_lanes(int64_t arrays, int64_t size, const float* x, int64_t stride, float* vectors) {
+  if (arrays < kLanes) fill_floats(size * kLanes, 0, vectors);
+  transpose_strided(arrays, size, x, stride, vectors, kLanes);
+}
+
+inline void from_lanes(int64_t arrays, int64_t size, const float* vectors, float* y, int64_t stride) {
+  transpose_strided(size, arrays, vectors, kLanes, y, stride);
+}
+
+/// Adds `count` vectors that lie `stride` apart to the one at `total`.
+inline void add_rows(const float* x, int64_t count, int64_t stride, float* total) {
+  Vector even = zero(), odd = zero();
+  for (int64_t i = 0; i + 1 < count; i += 2) {
+    even += load(x + i * stride);
+    odd += load(x + (i + 1) * stride);
+  }
+  if (count % 2 != 0) even += load(x + (count - 1) * stride);
+  store(load(total) + (even + odd), total);
+}
+
+}  // namespace backflow::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

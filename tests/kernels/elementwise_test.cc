@@ -1,0 +1,257 @@
+#include "kernels/elementwise.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "kernels/optimizers.h"
+#include "tests/kernels/harness.h"
+#include "tests/support/errors.h"
+
+namespace backflow::kernels {
+namespace {
+
+using namespace test;
+
+double evaluate(const Instruction& step, double x, double y, double z) {
+  switch (step.opcode) {
+    case Opcode::kCopy:
+      return x;
+    case Opcode::kNeg:
+      return -x;
+    case Opcode::kAbs:
+      return std::abs(x);
+    case Opcode::kAffine:
+      return x * step.a + step.b;
+    case Opcode::kSqrt:
+      return std::sqrt(x);
+    case Opcode::kExp:
+      return std::exp(x);
+    case Opcode::kLog:
+      return std::log(x);
+    case Opcode::kSin:
+      return std::sin(x);
+    case Opcode::kCos:
+      return std::cos(x);
+    case Opcode::kTanh:
+      return std::tanh(x);
+    case Opcode::kSigmoid:
+      return 1 / (1 + std::exp(-x));
+    case Opcode::kErf:
+      return std::erf(x);
+    case Opcode::kRelu:
+      return x < 0 ? 0 : x;
+    case Opcode::kAdd:
+      return x + y;
+    case Opcode::kSub:
+      return x - y;
+    case Opcode::kMul:
+      return x * y;
+    case Opcode::kDiv:
+      return x / y;
+    case Opcode::kMax:
+      return std::isnan(y) ? y : std::max(x, y);
+    case Opcode::kMin:
+      return std::isnan(y) ? y : std::min(x, y);
+    case Opcode::kReluGrad:
+      return y > 0 ? x : 0;
+    case Opcode::kTanhGrad:
+      return x * (1 - y * y);
+    case Opcode::kSigmoidGrad:
+      return x * y * (1 - y);
+    case Opcode::kMulAdd:
+      return x * y + z;
+  }
+  return NAN;
+}
+
+void run_one(const Instruction& step, const Floats& x, const Floats& y, const Floats& z, const Floats& out) {
+  const float* inputs[] = {x.data(), y.data(), z.data()};
+  float* output = out.data();
+  ElementwiseProgram(3, {&step, 1}, {&step.destination, 1}).run(std::ssize(out), inputs, nullptr, &output);
+}
+
+TEST(Elementwise, EveryOpcodeHandlesSpecialValues) {
+  const std::vector<float> values{0.0f, -0.0f, 1, -1, 0.3f, -2.5f, 7, INFINITY, -INFINITY, NAN, -NAN};
+  const int64_t n = std::ssize(values);
+  const Floats x(n * n), y(n * n), z = random_floats(n * n);
+  for (int64_t i = 0; i < n * n; ++i) {
+    x[i] = values[i / n];
+    y[i] = values[i % n];
+  }
+  for (int opcode = 0; opcode <= static_cast<int>(Opcode::kMulAdd); ++opcode) {
+    const Instruction step{static_cast<Opcode>(opcode), 3, {0, 1, 2}, 1.5f, -0.25f};
+    std::vector<double> expected(n * n);
+    for (int64_t i = 0; i < n * n; ++i) expected[i] = evaluate(step, x[i], y[i], z[i]);
+    on_every_target([&] {
+      const Floats out(n * n);
+      run_one(step, x, y, z, out);
+      EXPECT_TRUE(close_to(out, expected, 3e-7)) << "opcode " << opcode;
+    });
+  }
+}
+
+double error_in_ulp(float actual, double expected) {
+  const auto rounded = static_cast<float>(expected);
+  if (std::isnan(expected)) return std::isnan(actual) ? 0 : INFINITY;
+  if (std::isinf(rounded)) return actual == rounded ? 0 : INFINITY;
+  if (std::isnan(actual) || std::signbit(actual) != std::signbit(rounded)) return INFINITY;
+  return std::abs(actual - expected) / std::ldexp(1.0, std::max(std::ilogb(rounded), -126) - 23);
+}
+
+TEST(Elementwise, FunctionsAreWithinThreeUlp) {
+  std::vector<float> points{-0.0f, 88.72283f, 88.72284f, -87.4f, -103.9f, -104.1f};
+  for (uint64_t bits = 0; bits < (1ULL << 32U); bits += 100003)
+    points.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
+  for (const float x : random_floats(20000)) points.push_back(x * x * x * 110);
+  for (int turn = 1; turn < 20000; ++turn) points.push_back(static_cast<float>(turn * M_PI_2));  // Where sines cancel.
+  const Floats x{std::span<const float>(points)}, out(std::ssize(points));
+  for (const Opcode opcode :
+       {Opcode::kExp, Opcode::kLog, Opcode::kSin, Opcode::kCos, Opcode::kTanh, Opcode::kSigmoid, Opcode::kErf}) {
+    const Instruction step{opcode, 3};
+    std::vector<double> expected(points.size());
+    for (size_t i = 0; i < points.size(); ++i) expected[i] = evaluate(step, points[i], 0, 0);
+    on_every_target([&] {
+      run_one(step, x, x, x, out);
+      for (size_t i = 0; i < points.size(); ++i) {
+        const double error = error_in_ulp(out[i], expected[i]);
+        if (error > 3)
+          FAIL() << "opcode " << static_cast<int>(opcode) << " at " << points[i] << ": " << error << " ulp";
+      }
+    });
+  }
+}
+
+/// The element of `input` that lands on element `index` of `output`.
+int64_t source_index(const std::vector<int64_t>& input, const std::vector<int64_t>& output, int64_t index) {
+  int64_t source = 0, stride = 1;
+  for (size_t back = 1; back <= input.size(); ++back) {
+    const int64_t extent = input[input.size() - back], full = output[output.size() - back];
+    source += index % full % extent * stride;
+    stride *= extent;
+    index /= full;
+  }
+  return source;
+}
+
+int64_t product(const std::vector<int64_t>& shape) {
+  int64_t count = 1;
+  for (const int64_t extent : shape) count *= extent;
+  return count;
+}
+
+/// Input 0 is full, and output 0 overwrites it.
+void check_random_program(const std::vector<int64_t>& shape) {
+  constexpr int kInputs = 4, kOutputs = 3;
+  constexpr Opcode kSmooth[] = {Opcode::kAdd,  Opcode::kSub,    Opcode::kMax,
+                                Opcode::kTanh, Opcode::kAffine, Opcode::kCopy};
+  int registers = kInputs;
+  const auto any_register = [&] { return static_cast<int>(random_between(0, registers - 1)); };
+  std::vector<Instruction> steps(random_between(0, 10));
+  for (Instruction& step : steps) {
+    step = {kSmooth[random_between(0, 5)], any_register(), {any_register(), any_register(), 0}, 0.5f, 0.25f};
+    if (random_between(0, 1) == 0) step.destination = registers++;
+  }
+  const int results[kOutputs] = {any_register(), any_register(), registers - 1};
+
+  std::vector<std::vector<int64_t>> shapes(kInputs, shape);
+  std::vector<Floats> inputs;
+  std::vector<Broadcast> broadcasts;
+  for (int i = 0; i < kInputs; ++i) {
+    if (i > 0) {
+      for (int64_t& extent : shapes[i]) extent = random_between(0, 1) == 0 ? 1 : extent;
+      while (!shapes[i].empty() && shapes[i][0] == 1) shapes[i].erase(shapes[i].begin());
+    }
+    inputs.push_back(random_floats(product(shapes[i])));
+    broadcasts.emplace_back(shapes[i], shape);
+  }
+  const int64_t count = product(shape);
+  std::vector<std::vector<double>> expected(kOutputs, std::vector<double>(count));
+  std::vector<double> r(registers);
+  for (int64_t e = 0; e < count; ++e) {
+    for (int i = 0; i < kInputs; ++i) r[i] = inputs[i][source_index(shapes[i], shape, e)];
+    for (const Instruction& s : steps) r[s.destination] = evaluate(s, r[s.sources[0]], r[s.sources[1]], 0);
+    for (int o = 0; o < kOutputs; ++o) expected[o][e] = r[results[o]];
+  }
+
+  const ElementwiseProgram program(kInputs, steps, results);
+  on_every_target([&] {
+    const Floats out[kOutputs] = {inputs[0], Floats(count), Floats(count)};
+    const float* sources[] = {out[0].data(), inputs[1].data(), inputs[2].data(), inputs[3].data()};
+    float* destinations[] = {out[0].data(), out[1].data(), out[2].data()};
+    program.run(count, sources, broadcasts.data(), destinations);
+    for (int o = 0; o < kOutputs; ++o)
+      EXPECT_TRUE(close_to(out[o], expected[o], 2e-6)) << testing::PrintToString(shape);
+  });
+}
+
+TEST(Elementwise, RandomProgramsBroadcastAndRunInPlace) {
+  for (int i = 0; i < 200; ++i) {
+    std::vector<int64_t> shape(random_between(0, 4));
+    for (int64_t& extent : shape) extent = random_between(1, 11);
+    check_random_program(shape);
+  }
+  for (int i = 0; i < 4; ++i) {
+    for (const std::vector<int64_t>& shape : {std::vector<int64_t>{3, 0, 5}, {7, 3, 1031}, {2, 3, 2, 3, 2, 3, 2, 3}})
+      check_random_program(shape);
+  }
+}
+
+TEST(Elementwise, RefusesARegisterThatWasNeverWritten) {
+  const int output = 2;
+  EXPECT_TRUE(fails_with([&] { ElementwiseProgram(1, {}, {&output, 1}); }, {"register 2"}));
+}
+
+TEST(Optimizers, MatchTheirFormulas) {
+  const AdamStep s{.rate = 0.1f,
+                   .beta1 = 0.9f,
+                   .beta2 = 0.99f,
+                   .epsilon = 1e-3f,
+                   .weight_decay = 0.2f,
+                   .correction1 = 0.3f,
+                   .correction2 = 0.05f};
+  for (const int64_t n : {0, 1, 37, 70001}) {
+    const Floats g = random_floats(n), m = random_floats(n), v = random_floats(n), w = random_floats(n);
+    if (n > 1) g[1] = NAN;
+    std::vector<double> sgd(n), velocity(n), momentum(n), mean(n), square(n), adam(n);
+    for (int64_t i = 0; i < n; ++i) {
+      const double gradient = g[i];
+      v[i] = std::abs(v[i]);
+      sgd[i] = w[i] - s.rate * gradient;
+      velocity[i] = double{s.beta1} * m[i] + gradient;
+      momentum[i] = w[i] - s.rate * velocity[i];
+      mean[i] = double{s.beta1} * m[i] + (1 - s.beta1) * gradient;
+      square[i] = double{s.beta2} * v[i] + (1 - s.beta2) * gradient * gradient;
+      adam[i] = w[i] * (1.0 - s.rate * s.weight_decay) -
+                s.rate * mean[i] / s.correction1 / (std::sqrt(square[i] / s.correction2) + s.epsilon);
+    }
+    on_every_target([&] {
+      const Floats w1 = w, w2 = w, w3 = w, m2 = m, m3 = m, v3 = v;
+      sgd_update(n, s.rate, g.data(), w1.data());
+      momentum_update(n, s.rate, s.beta1, g.data(), m2.data(), w2.data());
+      adam_update(n, s, g.data(), m3.data(), v3.data(), w3.data());
+      EXPECT_TRUE(close_to(w1, sgd, 1e-6));
+      EXPECT_TRUE(close_to(m2, velocity, 1e-6));
+      EXPECT_TRUE(close_to(w2, momentum, 1e-6));
+      EXPECT_TRUE(close_to(m3, mean, 1e-6));
+      EXPECT_TRUE(close_to(v3, square, 1e-6));
+      EXPECT_TRUE(close_to(w3, adam, 1e-6));
+    });
+  }
+}
+
+TEST(Optimizers, DecayingMomentsSkipTheDenormals) {
+  on_every_target([] {
+    const float g = 0;
+    float velocity = 1, mean = 1, square = 1, w = 0;
+    for (int step = 0; step < 1000; ++step) {
+      momentum_update(1, 0.1f, 0.9f, &g, &velocity, &w);
+      adam_update(1, {.rate = 0.1f, .beta1 = 0.9f, .beta2 = 0.9f, .epsilon = 1e-8f}, &g, &mean, &square, &w);
+      for (const float moment : {velocity, mean, square}) ASSERT_NE(std::fpclassify(moment), FP_SUBNORMAL);
+    }
+    EXPECT_EQ(velocity + mean + square, 0);
+  });
+}
+
+}  // namespace
+}  // namespace backflow::kernels

@@ -1,0 +1,144 @@
+#include "kernels/gemm.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "tests/kernels/harness.h"
+
+namespace backflow::kernels {
+namespace {
+
+using namespace test;
+
+double activated(Activation activation, double x) {
+  if (activation == Activation::kRelu) return x < 0 ? 0 : x;
+  if (activation == Activation::kTanh) return std::tanh(x);
+  return activation == Activation::kSigmoid ? 1 / (1 + std::exp(-x)) : x;
+}
+
+/// All leading dimensions are given.
+void naive_gemm(const Gemm& g, const GemmOperands& x, double* c) {
+  const int64_t a_step = g.transpose_a ? g.lda : 1, b_step = g.transpose_b ? 1 : g.ldb;
+  for (int64_t i = 0; i < g.m; ++i) {
+    for (int64_t j = 0; j < g.n; ++j) {
+      const float *a = x.a + (g.transpose_a ? i : i * g.lda), *b = x.b + (g.transpose_b ? j * g.ldb : j);
+      double sum = 0;
+      for (int64_t p = 0; p < g.k; ++p) sum += double{a[p * a_step]} * b[p * b_step];
+      sum = g.alpha * sum + (x.bias ? x.bias[j] : 0.0) + (x.addend ? x.addend[i * g.ld_addend + j] : 0.0);
+      c[i * g.ldc + j] = activated(g.activation, sum);
+    }
+  }
+}
+
+Floats random_matrix(int64_t rows, int64_t columns, int64_t ld) {
+  return random_floats(rows == 0 ? 0 : (rows - 1) * ld + columns);
+}
+
+/// Checks one size, with a random choice of everything else.
+void check_gemm(int64_t m, int64_t n, int64_t k, int transposes) {
+  Gemm g{m, n, k, (transposes & 1) != 0, (transposes & 2) != 0};
+  g.alpha = random_between(0, 1) == 0 ? 1.0f : -0.75f;
+  g.activation = static_cast<Activation>(random_between(0, 3));
+  const bool dense = random_between(0, 1) == 0, has_bias = random_between(0, 1) == 0;
+  const int64_t addend_kind = random_between(0, 2);  // None, apart from C, or C itself.
+  const auto leading = [&](int64_t columns) { return columns + (dense ? 0 : random_between(1, 9)); };
+  Gemm full = g;
+  full.lda = leading(g.transpose_a ? m : k);
+  full.ldb = leading(g.transpose_b ? k : n);
+  full.ldc = leading(n);
+  full.ld_addend = addend_kind == 2 ? full.ldc : leading(n);
+  if (!dense) g = full;
+  SCOPED_TRACE(testing::Message() << m << "x" << n << "x" << k << ", transposes " << transposes);
+
+  const Floats a = g.transpose_a ? random_matrix(k, m, full.lda) : random_matrix(m, k, full.lda);
+  const Floats b = g.transpose_b ? random_matrix(n, k, full.ldb) : random_matrix(k, n, full.ldb);
+  const Floats bias = random_floats(n), addend = random_matrix(m, n, full.ld_addend),
+               start = random_matrix(m, n, full.ldc);
+  const auto operands = [&](const Floats& right, const Floats& c) {
+    const std::array<const float*, 3> addends{nullptr, addend.data(), c.data()};
+    return GemmOperands{a.data(), right.data(), c.data(), has_bias ? bias.data() : nullptr, addends[addend_kind]};
+  };
+  std::vector<double> expected(start.begin(), start.end());  // The gaps between rows must stay as they are.
+  naive_gemm(full, operands(b, start), expected.data());
+
+  const double tolerance = 3e-7 + 5e-8 * static_cast<double>(k);
+  on_every_target([&] {
+    const Floats c = start, again = start, from_packed = start, packed(packed_b_size(g));
+    gemm(g, operands(b, c));
+    EXPECT_TRUE(close_to(c, expected, tolerance));
+    gemm(g, operands(b, again));
+    EXPECT_TRUE(std::equal(c.data(), c.data() + c.size(), again.data()));
+    pack_b(g, b.data(), packed.data());
+    gemm_packed(g, operands(packed, from_packed));
+    EXPECT_TRUE(close_to(from_packed, expected, tolerance)) << "packed";
+  });
+}
+
+TEST(Gemm, MatchesLoopsAtSmallSizes) {
+  for (int i = 0; i < 400; ++i) check_gemm(random_between(0, 20), random_between(0, 70), random_between(0, 40), i % 4);
+}
+
+TEST(Gemm, MatchesLoopsAcrossBlocksAndThreads) {
+  constexpr std::array<int64_t, 3> kSizes[] = {
+      {1, 1, 3000}, {1, 515, 600}, {1, 256, 64},  {2, 192, 33},   {700, 1, 300},  {300, 520, 1}, {8, 64, 64},
+      {16, 64, 64}, {64, 10, 128}, {7, 70, 2100}, {21, 450, 300}, {131, 139, 70}, {70, 21, 700}, {5, 130, 0}};
+  for (const auto& [m, n, k] : kSizes) {
+    for (int transposes = 0; transposes < 4; ++transposes) check_gemm(m, n, k, transposes);
+  }
+}
+
+TEST(Gemm, KeepsNanAndInfinityInTheirRowsAndColumns) {
+  for (const bool transpose_b : {false, true}) {
+    const Gemm g{.m = 3,
+                 .n = 19,
+                 .k = 67,
+                 .transpose_b = transpose_b,
+                 .activation = Activation::kRelu,
+                 .lda = 67,
+                 .ldb = transpose_b ? 67 : 19,
+                 .ldc = 19};
+    const Floats a = random_floats(g.m * g.k), b = random_floats(g.k * g.n), c(g.m * g.n);
+    a[g.k] = NAN;
+    b.back() = INFINITY;
+    std::vector<double> expected(c.size());
+    naive_gemm(g, {a.data(), b.data()}, expected.data());
+    on_every_target([&] {
+      gemm(g, {a.data(), b.data(), c.data()});
+      EXPECT_TRUE(close_to(c, expected, 1e-5));
+    });
+  }
+}
+
+TEST(Gemm, BatchesReachHeadsWhereTheyLie) {
+  constexpr int64_t kBatch = 3, kTokens = 37, kHeads = 4, kWidth = 33, kRow = kHeads * kWidth,
+                    kScores = kTokens * kTokens;
+  const Gemm g{.m = kTokens,
+               .n = kTokens,
+               .k = kWidth,
+               .transpose_b = true,
+               .lda = kRow,
+               .ldb = kRow,
+               .ldc = kTokens,
+               .ld_addend = kTokens};
+  const BatchAxis outer{kBatch, kTokens * kRow, kTokens * kRow, kHeads * kScores, kScores},
+      inner{kHeads, kWidth, kWidth, kScores, 0};
+  const Floats q = random_floats(kBatch * outer.a), k = random_floats(kBatch * outer.b),
+               mask = random_floats(kBatch * kScores);
+  std::vector<double> expected(kBatch * outer.c);
+  for (int64_t i = 0; i < kBatch; ++i) {
+    for (int64_t h = 0; h < kHeads; ++h) {
+      const int64_t start = i * outer.a + h * kWidth;
+      naive_gemm(g, {.a = &q[start], .b = &k[start], .addend = &mask[i * kScores]},
+                 &expected[(i * kHeads + h) * kScores]);
+    }
+  }
+  on_every_target([&] {
+    const Floats c(kBatch * outer.c);
+    gemm_batched(g, {.a = q.data(), .b = k.data(), .c = c.data(), .addend = mask.data()}, outer, inner);
+    EXPECT_TRUE(close_to(c, expected, 2e-6));
+  });
+}
+
+}  // namespace
+}  // namespace backflow::kernels
