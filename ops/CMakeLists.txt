@@ -8,6 +8,7 @@ target_sources(backflow PRIVATE
 
   primitives/adjoint.cc
   primitives/binary.cc
+  primitives/fitting.cc
   primitives/indexing.cc
   primitives/matrix.cc
   primitives/random.cc
@@ -18,6 +19,14 @@ target_sources(backflow PRIVATE
   primitives/unary.cc
   primitives/update.cc
 
+  caffe2/activations.cc
   caffe2/elementwise.cc
+  caffe2/fills.cc
+  caffe2/indexing.cc
+  caffe2/layout.cc
+  caffe2/losses.cc
+  caffe2/matrices.cc
+  caffe2/reductions.cc
+  caffe2/shorthand.cc
 )
 target_link_libraries(backflow PRIVATE Eigen3::Eigen)

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "ops/caffe2/tables.h"
+#include "ops/fitting.h"
 #include "ops/primitives.h"
 #include "runtime/fail.h"
 
@@ -15,7 +16,7 @@ namespace {
 constexpr std::array kPrimitiveTables{
     unary_primitives,     binary_primitives,   shape_primitives,  slicing_primitives,
     reduction_primitives, indexing_primitives, matrix_primitives, softmax_primitives,
-    random_primitives,    adjoint_primitives,  update_primitives,
+    random_primitives,    adjoint_primitives,  update_primitives, fitting_primitives,
 };
 
 using Domain = std::unordered_map<std::string_view, OperatorType>;

@@ -8,9 +8,17 @@
 namespace backflow::caffe2 {
 
 OperatorTable elementwise_operators();
+OperatorTable activation_operators();
+OperatorTable fill_operators();
+OperatorTable indexing_operators();
+OperatorTable layout_operators();
+OperatorTable loss_operators();
+OperatorTable matrix_operators();
+OperatorTable reduction_operators();
 
 inline constexpr std::array kTables{
-    elementwise_operators,
+    elementwise_operators, activation_operators, fill_operators,   indexing_operators,
+    layout_operators,      loss_operators,       matrix_operators, reduction_operators,
 };
 
 /// Arguments that Caffe2's own tools put on any operator, and that change no result where the operator ignores them.

@@ -53,7 +53,8 @@ void mean_elements(Evaluation& node) {
   const Elements<double> sums(fold(node, 0, kWrappingAdd));
   Result<double> means(node.shape());
   const int64_t count = node.input(0).size() / std::max<int64_t>(means.size(), 1);
-  for (int64_t i = 0; i < means.size(); ++i) means[i] = sums[i] / static_cast<double>(count);
+  const int64_t divisor = count == 0 && node.args.flag("zero_if_empty") ? 1 : count;
+  for (int64_t i = 0; i < means.size(); ++i) means[i] = sums[i] / static_cast<double>(divisor);
   node.set(means);
 }
 
@@ -171,9 +172,9 @@ constinit const Primitive kReduceSum{
 
 constinit const Primitive kReduceMean{
     .name = "ReduceMean",
-    .doc = "(x, [axes]): means along the axes, or along all.",
+    .doc = "(x, [axes]): means along the axes, or along all. That of no elements is NaN, unless `zero_if_empty`.",
     .inputs = {1, 2},
-    .arguments = "keep_dims",
+    .arguments = "keep_dims zero_if_empty",
     .infer = infer_reduction,
     .reference = mean_elements,
     .differentiable = 1,

@@ -47,7 +47,8 @@ void infer_reshape(Inference& node) {
 
 void infer_flatten(Inference& node) {
   const int64_t given = node.args.integer("axis");
-  const int axis = given == node.rank(0) ? node.rank(0) : checked_axis(given, node.rank(0));
+  const bool at_end = given == node.rank(0) && !node.args.flag("strict");
+  const int axis = at_end ? node.rank(0) : checked_axis(given, node.rank(0));
   node.set(node.dtype(0), {product(node.shape(0), 0, axis), product(node.shape(0), axis, node.rank(0))});
 }
 
@@ -194,8 +195,8 @@ constinit const Primitive kReshape{
 
 constinit const Primitive kFlatten{
     .name = "Flatten",
-    .doc = "A matrix: the axes before `axis` by the others.",
-    .arguments = "axis",
+    .doc = "A matrix: the axes before `axis` by the others. With `strict`, there must be others.",
+    .arguments = "axis strict",
     .traits = kView,
     .infer = infer_flatten,
     .reference = pass_on,

@@ -1,0 +1,129 @@
+// Caffe2's reductions.
+#include "ops/caffe2/shorthand.h"
+#include "ops/caffe2/tables.h"
+#include "runtime/fail.h"
+
+namespace backflow::caffe2 {
+namespace {
+
+Value along_axes(const Lowering& op, const Primitive& reduction, Value x) {
+  Arguments arguments;
+  if (op.args.flag("keepdims", true)) arguments.emplace_back("keep_dims", 1);
+  if (&reduction == &kReduceMean) arguments.emplace_back("zero_if_empty", 1);
+  const auto axes = op.args.integers("axes");
+  if (axes.empty()) return emit(reduction, {x}, std::move(arguments));
+  return emit(reduction, {x, integers(op.graph, axes)}, std::move(arguments));
+}
+
+template <const Primitive& Reduction>
+void reduce_axes(Lowering& op) {
+  op.set(along_axes(op, Reduction, op.input(0)));
+}
+
+// The root of a sum of squares. Where that is 0 the gradient is 0, not NaN.
+Value root(Value squares) {
+  const Value zero = scalar_like(squares, 0);
+  const Value vanishes = equal(squares, zero);
+  return select(vanishes, zero, emit(kSqrt, {select(vanishes, scalar_like(squares, 1), squares)}));
+}
+
+void reduce_l2(Lowering& op) { op.set(root(along_axes(op, kReduceSum, op.input(0) * op.input(0)))); }
+
+void normalize(Lowering& op) {
+  const Value x = op.input(0);
+  constexpr double kLeastNorm = 1e-12;
+  const Value squares = reduce(kReduceSum, x * x, {op.args.integer("axis", -1)}, true);
+  op.set(x / emit(kSqrt, {at_least(squares, kLeastNorm * kLeastNorm)}));
+}
+
+Value total(const Lowering& op, Value x) { return op.args.flag("average") ? mean_of_all(x) : emit(kReduceSum, {x}); }
+
+enum class End : uint8_t { kFront, kBack };
+
+// x is seen as a matrix, of which `axis` is reduced. Only the first `lengths` elements of each line count.
+Value reduce_prefixes(const Primitive& reduction, Value matrix, int64_t axis, Value given) {
+  const Value lengths = expect_shape(as_vector(given), dimension(matrix, 1 - axis), "the lengths");
+  const Value extent = dimension(matrix, axis);
+  // Looking each length up among those that are possible refuses the others.
+  const Value checked = emit(kGather, {count_to(extent + scalar_like(extent, 1)), lengths});
+  const Value places = unsqueeze(count_to(extent), 1 - axis);
+  const Value counts = less(places, unsqueeze(checked, axis));
+  const bool is_max = &reduction == &kReduceMax;
+  const Value neutral = scalar_like(matrix, is_max ? -std::numeric_limits<double>::infinity() : 0);
+  const Value result = reduce(is_max ? kReduceMax : kReduceSum, select(counts, matrix, neutral), {axis});
+  return &reduction == &kReduceMean ? result / cast_like(checked, matrix) : result;
+}
+
+template <End Side, const Primitive& Reduction>
+void reduce_end(Lowering& op) {
+  const Value x = op.input(0);
+  const int64_t count = op.args.integer("num_reduce_dim", 1);
+  if (count < 0 || count > Shape::kMaxRank) fail(R"("num_reduce_dim" is {}, which is no number of axes)", count);
+  if (count == 0 && !op.has_input(1)) return op.set(x);
+  if (op.has_input(1)) {
+    if (count != 1) fail(R"(with lengths, "num_reduce_dim" must be 1, not {})", count);
+    const bool front = Side == End::kFront;
+    const Value lines = reduce_prefixes(Reduction, flatten(x, front ? 1 : -1), front ? 0 : 1, op.input(1));
+    return op.set(reshape(lines, front ? dimensions(x, 1) : dimensions(x, 0, -1)));
+  }
+  std::vector<int64_t> axes(count);
+  for (int64_t i = 0; i < count; ++i) axes[i] = Side == End::kFront ? i : i - count;
+  op.set(emit(Reduction, {x, integers(op.graph, axes)}));
+}
+
+void arg_max(Lowering& op) {
+  op.set(emit(kArgMax, {op.input(0)},
+              {{"axis", op.args.integer("axis", -1)}, {"keep_dims", op.args.flag("keepdims", true)}}));
+}
+
+constexpr OperatorType over_axes(std::string_view name, std::string_view doc, void (*lower)(Lowering&)) {
+  return {.name = name, .doc = doc, .arguments = "axes keepdims", .lower = lower};
+}
+
+template <End Side, const Primitive& Reduction>
+constexpr OperatorType over_end(std::string_view name) {
+  return {.name = name,
+          .doc = Side == End::kFront
+                     ? "(x, [lengths]): reduces the first `num_reduce_dim` axes, or the first `lengths` of each column."
+                     : "(x, [lengths]): reduces the last `num_reduce_dim` axes, or the first `lengths` of each row.",
+          .inputs = {1, 2},
+          .arguments = "num_reduce_dim",
+          .lower = reduce_end<Side, Reduction>};
+}
+
+}  // namespace
+
+OperatorTable reduction_operators() {
+  static constexpr OperatorType kTable[]{
+      over_axes("ReduceSum", "Sums along `axes`, or along all.", reduce_axes<kReduceSum>),
+      over_axes("ReduceMean", "Means along `axes`, or along all.", reduce_axes<kReduceMean>),
+      over_axes("ReduceMax", "Maxima along `axes`, or along all.", reduce_axes<kReduceMax>),
+      over_axes("ReduceMin", "Minima along `axes`, or along all.", reduce_axes<kReduceMin>),
+      over_axes("ReduceL2", "Euclidean norms along `axes`, or along all.", reduce_l2),
+      over_end<End::kFront, kReduceSum>("ReduceFrontSum"),
+      over_end<End::kFront, kReduceMean>("ReduceFrontMean"),
+      over_end<End::kFront, kReduceMax>("ReduceFrontMax"),
+      over_end<End::kBack, kReduceSum>("ReduceBackSum"),
+      over_end<End::kBack, kReduceMean>("ReduceBackMean"),
+      over_end<End::kBack, kReduceMax>("ReduceBackMax"),
+      {.name = "SumElements",
+       .doc = "The sum of all elements or, with `average`, their mean.",
+       .arguments = "average",
+       .lower = [](Lowering& op) { op.set(total(op, op.input(0))); }},
+      {.name = "SumSqrElements",
+       .doc = "The sum of all squares or, with `average`, their mean.",
+       .arguments = "average",
+       .lower = [](Lowering& op) { op.set(total(op, op.input(0) * op.input(0))); }},
+      {.name = "Normalize",
+       .doc = "Scales each line along `axis` to the Euclidean norm 1.",
+       .arguments = "axis",
+       .lower = normalize},
+      {.name = "ArgMax",
+       .doc = "The place of the first largest element along `axis`.",
+       .arguments = "axis keepdims",
+       .lower = arg_max},
+  };
+  return kTable;
+}
+
+}  // namespace backflow::caffe2
