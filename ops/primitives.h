@@ -42,7 +42,7 @@ PrimitiveTable random_primitives();
 extern const Primitive kNextRandom, kRandomUniform, kRandomNormal;
 
 PrimitiveTable adjoint_primitives();
-extern const Primitive kAbsent, kSum, kSeed, kGradientOf, kDensify, kSave, kNewTape, kPush, kPop, kNotEmpty;
+extern const Primitive kAbsent, kSum, kSeed, kGradientOf, kDensify, kSave, kUnset, kNewTape, kPush, kPop, kNotEmpty;
 
 PrimitiveTable update_primitives();
 extern const Primitive kZerosIfUnset, kIncrement, kSgdUpdate, kMomentumUpdate, kAdagradUpdate, kAdamUpdate;

@@ -262,6 +262,18 @@ constinit const Primitive kSave{
     .gradient = pass_back,
 };
 
+constinit const Primitive kUnset{
+    .name = "Unset",
+    .doc = "Leaves its outputs unset.",
+    .inputs = 0,
+    .outputs = {1, kMany},
+    .infer =
+        [](Inference& node) {
+          for (size_t i = 0; i < node.output_count(); ++i) node.set(Type::missing(), i);
+        },
+    .apply = [](Args, std::span<Blob>, std::span<Blob> out) { std::fill(out.begin(), out.end(), Blob()); },
+};
+
 constinit const Primitive kNewTape{
     .name = "NewTape",
     .doc = "An empty tape.",
@@ -305,8 +317,8 @@ constinit const Primitive kNotEmpty{
 };
 
 PrimitiveTable adjoint_primitives() {
-  static constexpr std::array kTable{&kAbsent, &kSum,     &kSeed, &kGradientOf, &kDensify,
-                                     &kSave,   &kNewTape, &kPush, &kPop,        &kNotEmpty};
+  static constexpr std::array kTable{&kAbsent, &kSum,     &kSeed, &kGradientOf, &kDensify, &kSave,
+                                     &kUnset,  &kNewTape, &kPush, &kPop,        &kNotEmpty};
   return kTable;
 }
 

@@ -1,0 +1,11 @@
+target_sources(backflow PRIVATE
+  constructs.cc
+  dataflow.cc
+  faults.cc
+  inline_do.cc
+  interpreter.cc
+  lift.cc
+  lone_operator.cc
+  regions.cc
+  validate.cc
+)

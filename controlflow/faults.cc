@@ -1,0 +1,44 @@
+#include "controlflow/faults.h"
+
+#include "controlflow/constructs.h"
+#include "runtime/fail.h"
+
+namespace backflow {
+namespace {
+
+// The type, and the operator's name or else the blob that best identifies it.
+std::string label(const Operator& op) {
+  const std::string quoted_type = quote(op.type);
+  const std::string type = quoted_type.substr(1, quoted_type.size() - 2);
+  const Construct construct = construct_of(op);
+  if (!op.name.empty()) return type + " " + quote(op.name);
+  if ((construct == Construct::kIf || construct == Construct::kWhile) && !op.inputs.empty()) {
+    return type + " on " + quote(op.inputs[0]);
+  }
+  return op.outputs.empty() ? type : type + " " + quote(op.outputs[0]);
+}
+
+}  // namespace
+
+void InputNotes::add(std::string_view name, std::string_view description) {
+  constexpr int kMostShown = 12;
+  if (++count_ <= kMostShown) text_ += fmt::format("\n  input {} is {}", quote(name), description);
+}
+
+void fail_at(const Operator& op, const Error& error, const InputNotes& notes) {
+  fail("{}{}: {}{}", label(op), op.line > 0 ? fmt::format(" (line {})", op.line) : "", error.what(), notes.text());
+}
+
+void fail_inside(const Operator& op, std::string_view where, const Error& error) {
+  fail("{}{} > {}", label(op), where.empty() ? "" : fmt::format(" ({})", where), error.what());
+}
+
+void fail_unset(std::string_view name, std::string_view hint) {
+  fail("the blob {} is not set: it was not fed, and no operator that ran wrote it.{}", quote(name), hint);
+}
+
+std::string loop_place(size_t index, int64_t trip) {
+  return fmt::format("{}iteration {}", index == 0 ? "cond_net, " : "", trip);
+}
+
+}  // namespace backflow

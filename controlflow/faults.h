@@ -1,0 +1,61 @@
+// An error gains its place as it unwinds:
+//   model.pbtxt: While on "go" (iteration 3) > If on "c" (then) > FC "score" (line 12): what is wrong
+#pragma once
+
+#include <backflow/net.h>
+#include <backflow/workspace.h>
+
+#include <string>
+#include <string_view>
+
+namespace backflow {
+
+/// Lists what an operator read, for the end of a message.
+class InputNotes {
+ public:
+  void add(std::string_view name, std::string_view description);
+  const std::string& text() const { return text_; }
+
+ private:
+  std::string text_;
+  int count_ = 0;
+};
+
+/// For a fault of the operator itself.
+[[noreturn]] void fail_at(const Operator& op, const Error& error, const InputNotes& notes = {});
+/// For a fault in one of its subnets.
+[[noreturn]] void fail_inside(const Operator& op, std::string_view where, const Error& error);
+/// For reading a blob that is not set. `hint` may be a did_you_mean().
+[[noreturn]] void fail_unset(std::string_view name, std::string_view hint = {});
+/// "iteration 3", counting from 0, for subnet `index` of a While.
+std::string loop_place(size_t index, int64_t trip);
+
+template <class Action>
+decltype(auto) at_operator(const Operator& op, const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    fail_at(op, error);
+  }
+}
+
+template <class Action>
+decltype(auto) inside(const Operator& op, std::string_view where, const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    fail_inside(op, where, error);
+  }
+}
+
+template <class Action>
+decltype(auto) in_file(const Net& net, const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    if (net.source.empty()) throw;
+    throw Error(net.source + ": " + error.what());
+  }
+}
+
+}  // namespace backflow

@@ -1,0 +1,197 @@
+// The reference interpreter. It walks the named net, so it checks lifting, naming, passes and fast kernels without
+// depending on them.
+#include <backflow/program.h>
+
+#include <map>
+#include <memory>
+
+#include "controlflow/constructs.h"
+#include "controlflow/faults.h"
+#include "controlflow/lone_operator.h"
+#include "graph/evaluator.h"
+#include "ops/registry.h"
+#include "runtime/access.h"
+#include "runtime/fail.h"
+
+namespace backflow {
+namespace {
+
+// What a Do leaves on its scope.
+struct DoFrame {
+  Workspace locals;
+  std::map<std::string, std::string, std::less<>> outer_names;
+};
+using ScopeStack = std::vector<std::shared_ptr<DoFrame>>;
+
+Blob new_scope() {
+  detail::Buffer memory(sizeof(ScopeStack), [](void* stack) { std::destroy_at(static_cast<ScopeStack*>(stack)); });
+  new (memory.data()) ScopeStack();
+  return detail::Access::make_blob(Blob::Kind::kScope, std::move(memory));
+}
+
+ScopeStack& stack_of(const Blob& scope, std::string_view name) {
+  if (scope.kind() != Blob::Kind::kScope)
+    fail("{} must come from CreateScope, but is {}", quote(name), describe(scope));
+  return *static_cast<ScopeStack*>(detail::Access::buffer(scope).data());
+}
+
+// The blobs that the operators of one net see.
+class Environment {
+ public:
+  explicit Environment(Workspace& workspace) : own_(workspace) {}
+  Environment(DoFrame& frame, Environment& outer) : own_(frame.locals), frame_(&frame), outer_(&outer) {}
+
+  Blob get(std::string_view name) const {
+    if (const std::string* outer = outer_name(name)) return outer_->get(*outer);
+    const Blob* blob = own_.find(name);
+    return blob == nullptr ? Blob() : *blob;
+  }
+
+  void set(std::string_view name, Blob value) {
+    if (const std::string* outer = outer_name(name)) return outer_->set(*outer, std::move(value));
+    own_.set(name, std::move(value));
+  }
+
+  std::vector<std::string> names() const { return own_.names(); }
+
+ private:
+  const std::string* outer_name(std::string_view name) const {
+    if (frame_ == nullptr) return nullptr;
+    const auto found = frame_->outer_names.find(name);
+    return found == frame_->outer_names.end() ? nullptr : &found->second;
+  }
+
+  Workspace& own_;
+  DoFrame* frame_ = nullptr;
+  Environment* outer_ = nullptr;
+};
+
+class Interpreter {
+ public:
+  void run(const Net& net, Environment& blobs) {
+    for (const Operator& op : net.operators) {
+      switch (construct_of(op)) {
+        case Construct::kNone:
+          run_operator(op, blobs);
+          break;
+        case Construct::kIf:
+          run_if(op, blobs);
+          break;
+        case Construct::kWhile:
+          run_while(op, blobs);
+          break;
+        case Construct::kDo:
+          run_do(op, blobs);
+          break;
+        case Construct::kCreateScope:
+          blobs.set(op.outputs[0], new_scope());
+          break;
+        case Construct::kHasScope:
+          at_operator(op, [&] {
+            const bool has = !stack_of(blobs.get(op.inputs[0]), op.inputs[0]).empty();
+            blobs.set(op.outputs[0], Tensor::from<bool>({1}, {has}));
+          });
+      }
+    }
+  }
+
+ private:
+  static bool holds(const Operator& op, const Environment& blobs) {
+    return at_operator(op, [&] { return condition_value(blobs.get(op.inputs[0]), op.inputs[0]); });
+  }
+
+  void run_if(const Operator& op, Environment& blobs) {
+    const size_t taken = holds(op, blobs) ? 0 : 1;
+    if (const Net* branch = subnets_of(op, Construct::kIf)[taken]) {
+      inside(op, subnet_role(Construct::kIf, taken), [&] { run(*branch, blobs); });
+    }
+  }
+
+  void run_while(const Operator& op, Environment& blobs) {
+    const auto subnets = subnets_of(op, Construct::kWhile);
+    const auto run_subnet = [&](size_t index, int64_t trip) {
+      try {
+        if (subnets[index] != nullptr) run(*subnets[index], blobs);
+      } catch (const Error& error) {
+        fail_inside(op, loop_place(index, trip), error);
+      }
+    };
+    for (int64_t trip = 0;; ++trip) {
+      run_subnet(0, trip);
+      if (!holds(op, blobs)) return;
+      run_subnet(1, trip);
+    }
+  }
+
+  static std::shared_ptr<DoFrame> enter_frame(const Operator& op, const Environment& blobs) {
+    const Blob scope = blobs.get(op.inputs.back());
+    ScopeStack& stack = stack_of(scope, op.inputs.back());
+    if (op.is_gradient && stack.empty()) fail("its scope is empty: no forward Do left a workspace there");
+    if (!op.is_gradient && (stack.empty() || !Args(op.arguments).flag("reuse_workspace"))) {
+      stack.push_back(std::make_shared<DoFrame>());
+    }
+    std::shared_ptr<DoFrame> frame = stack.back();
+    if (op.is_gradient) stack.pop_back();
+    for (const auto& [inner, outer] : bindings_of(op)) {
+      if (!op.is_gradient || !frame->locals.has(inner)) frame->outer_names[std::string(inner)] = outer;
+    }
+    return frame;
+  }
+
+  void run_do(const Operator& op, Environment& blobs) {
+    const std::shared_ptr<DoFrame> frame = at_operator(op, [&] { return enter_frame(op, blobs); });
+    Environment inner(*frame, blobs);
+    inside(op, "", [&] { run(*op.subnet("net"), inner); });
+    if (op.is_gradient || !Args(op.arguments).flag("copy_external_blobs")) return;
+    std::erase_if(frame->outer_names, [&](const auto& binding) {
+      const Blob blob = blobs.get(binding.second);
+      if (blob.is_tensor()) frame->locals.set(binding.first, blob);
+      return blob.is_tensor();
+    });
+  }
+
+  void run_operator(const Operator& op, Environment& blobs) {
+    const LoneOperator lowered(op);
+    const Block& block = lowered.graph.top();
+    std::vector<Blob> values(lowered.graph.value_count());
+    for (const Value argument : block.arguments) values[argument->id] = blobs.get(argument->name);
+    try {
+      for (const Node* node : block.nodes) run_node(*node, values, blobs);
+    } catch (const Error& error) {
+      InputNotes notes;
+      for (const std::string& name : op.inputs) notes.add(name, describe(blobs.get(name)));
+      fail_at(op, error, notes);
+    }
+    for (size_t i = 0; i < block.results.size(); ++i) blobs.set(lowered.writes[i], values[block.results[i]->id]);
+  }
+
+  void run_node(const Node& node, std::vector<Blob>& values, const Environment& blobs) {
+    std::vector<Blob> inputs;
+    inputs.reserve(node.inputs.size());
+    for (const Value input : node.inputs) {
+      if (!values[input->id].is_set() && !node.primitive->has(kTakesUnset)) {
+        fail_unset(input->name, did_you_mean(input->name, blobs.names()));
+      }
+      inputs.push_back(values[input->id]);
+    }
+    std::vector<Blob> outputs(node.outputs.size());
+    evaluator_.evaluate(node, inputs, outputs);
+    for (size_t i = 0; i < outputs.size(); ++i) values[node.outputs[i]->id] = std::move(outputs[i]);
+  }
+
+  Evaluator evaluator_;
+};
+
+}  // namespace
+
+void run(const Net& net, Workspace& workspace) {
+  validate(net);
+  Environment blobs(workspace);
+  in_file(net, [&] { Interpreter().run(net, blobs); });
+}
+
+void seed_random(Workspace& workspace, uint64_t seed) {
+  workspace.set(kRandomState, Tensor::from<int64_t>({2}, {static_cast<int64_t>(seed), 0}));
+}
+
+}  // namespace backflow

@@ -1,0 +1,39 @@
+// From named blobs to SSA.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "runtime/name_table.h"
+
+namespace backflow {
+
+/// A net as a graph, and the way back to the net, which must outlive it.
+struct Lifted {
+  /// The graph's arguments are the blobs that it takes from the workspace; `inputs` are among them, first, whether the
+  /// net reads them or not. Its results are the last values of `results`. The net must be free of Do.
+  /// Time and size are linear: a blob gets a merge or a carry only where something later may read it.
+  Lifted(const Net& net, std::span<const std::string> inputs, std::span<const std::string> results);
+
+  /// Where a named value is written.
+  struct Home {
+    int after = -1;            ///< The operator that writes it, in its block's net; -1 if it is there from the start.
+    bool overwritten = false;  ///< Whether the blob may hold something else by the end of that net.
+  };
+
+  /// Whether the net reads, writes or declares the blob.
+  bool mentions(std::string_view name) const {
+    const int number = names.find(name);
+    return number >= 0 && number < mentioned_count;
+  }
+
+  Graph graph;
+  NameTable names;
+  int mentioned_count = 0;
+  std::vector<Home> homes;       ///< By value.
+  std::vector<const Net*> nets;  ///< By block. Null for a subnet that the operator leaves out.
+};
+
+}  // namespace backflow

@@ -1,0 +1,220 @@
+// Disambiguation for backward passes that people write by name.
+#include <backflow/gradient.h>
+
+#include <algorithm>
+#include <map>
+
+#include "controlflow/constructs.h"
+#include "gradient/naming.h"
+#include "ops/registry.h"
+#include "runtime/fail.h"
+
+namespace backflow {
+namespace {
+
+bool has(const std::vector<std::string>& names, const std::string& name) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+// If and While share their workspace with their subnets. A Do has names of its own inside.
+bool shares_names(const Operator& op) {
+  const Construct construct = construct_of(op);
+  return construct == Construct::kIf || construct == Construct::kWhile;
+}
+
+// Follows one blob through an operator in the order of execution.
+class Renamer {
+ public:
+  // Where the value is by now: under the old name, under the new one, or either, depending on the path.
+  enum Place : uint8_t { kOld = 1, kNew = 2, kEither = kOld | kNew };
+
+  Renamer(std::string from, std::string to) : from_(std::move(from)), to_(std::move(to)) {}
+
+  // Whether a reader could need either name.
+  bool is_ambiguous() const { return is_ambiguous_; }
+
+  Place rename(Operator& op, Place place) {
+    if (!shares_names(op)) {
+      const bool is_do = construct_of(op) == Construct::kDo;
+      // A Do binds an input and an output of one name to a single inner name.
+      if (is_do && has(op.inputs, from_) && has(op.outputs, from_) && place == kOld) place = kEither;
+      for (std::string& input : op.inputs) read(input, place);
+      return write(op.outputs) ? kNew : place;
+    }
+    check_construct(op, construct_of(op));
+    for (size_t i = 1; i < op.inputs.size(); ++i) {
+      if (op.inputs[i] == from_ && place != kOld) op.inputs[i] = to_;
+    }
+    write(op.outputs);
+    if (construct_of(op) == Construct::kIf) {
+      read(op.inputs[0], place);
+      const Place after_then = rename(op.subnet("then_net"), place);
+      return static_cast<Place>(after_then | rename(op.subnet("else_net"), place));
+    }
+    // Later trips see what earlier ones wrote.
+    if (place == kOld && writes_inside(op)) place = kEither;
+    place = rename(op.subnet("cond_net"), place);
+    read(op.inputs[0], place);
+    rename(op.subnet("loop_net"), place);
+    return place;
+  }
+
+ private:
+  Place rename(Net* net, Place place) {
+    if (net == nullptr) return place;
+    for (Operator& op : net->operators) place = rename(op, place);
+    if (place != kOld) write(net->outputs);
+    return place;
+  }
+
+  void read(std::string& name, Place place) {
+    if (name != from_ || place == kOld) return;
+    name = to_;
+    is_ambiguous_ |= place == kEither;
+  }
+
+  bool write(std::vector<std::string>& names) const {
+    const bool found = has(names, from_);
+    std::replace(names.begin(), names.end(), from_, to_);
+    return found;
+  }
+
+  bool writes_inside(const Operator& op) const {
+    for (const Net* net : subnets_of(op, construct_of(op))) {
+      for (const Operator& inner : net == nullptr ? std::span<const Operator>() : net->operators) {
+        if (shares_names(inner) ? writes_inside(inner) : has(inner.outputs, from_)) return true;
+      }
+    }
+    return false;
+  }
+
+  const std::string from_;
+  const std::string to_;
+  bool is_ambiguous_ = false;
+};
+
+void collect_names(const Net& net, NameTable& names) {
+  for (const auto* list : {&net.inputs, &net.outputs}) {
+    for (const std::string& name : *list) names.intern(name);
+  }
+  for (const Operator& op : net.operators) {
+    for (const auto* list : {&op.inputs, &op.outputs}) {
+      for (const std::string& name : *list) names.intern(name);
+    }
+    for (const Argument& argument : op.arguments) {
+      if (argument.net() != nullptr) collect_names(*argument.net(), names);
+    }
+  }
+}
+
+class Disambiguator {
+ public:
+  Disambiguator(const Net& net, const std::vector<std::string>& gradients) {
+    collect_names(net, taken_);
+    for (const std::string& name : gradients) next_part_[name] = 0;
+  }
+
+  // How an operator or a net treats a gradient.
+  struct Use {
+    bool reads = false;  // a value from before
+    bool writes = false;
+    bool always_writes = false;
+  };
+  using Uses = std::map<std::string, Use>;
+
+  Uses disambiguate(Net* net) {
+    Uses uses;
+    if (net == nullptr) return uses;
+    // For each gradient, the writers that nothing has read yet.
+    std::map<std::string, std::vector<std::pair<size_t, Use>>> unread;
+    std::vector<std::vector<Operator>> before(net->operators.size() + 1);
+    const auto settle = [&](const std::string& name) {
+      const auto writers = std::exchange(unread[name], {});
+      if (writers.size() < 2) return;
+      Operator sum{.type = "Sum", .outputs = {name}, .is_gradient = true};
+      for (const auto& [index, use] : writers) {
+        const std::string part(taken_.fresh(autosplit_name(name, next_part_[name]++)));
+        // An update in place goes on from the gradient so far; a branch that writes nothing contributes nothing.
+        if (use.reads) {
+          before[index].push_back({.type = "Copy", .inputs = {name}, .outputs = {part}});
+        } else if (!use.always_writes) {
+          before[index].push_back({.type = "Absent", .outputs = {part}, .domain = std::string(kPrimitiveDomain)});
+        }
+        Renamer(name, part).rename(net->operators[index], Renamer::kNew);
+        sum.inputs.push_back(part);
+      }
+      auto& place = before[writers.back().first + 1];
+      place.insert(place.begin(), std::move(sum));
+    };
+    for (size_t index = 0; index < net->operators.size(); ++index) {
+      for (const auto& [name, use] : uses_of(net->operators[index])) {
+        Use& total = uses[name];
+        total.reads |= use.reads && !total.always_writes;
+        total.writes |= use.writes;
+        total.always_writes |= use.always_writes;
+        if (use.reads) settle(name);
+        if (use.writes) unread[name].emplace_back(index, use);
+      }
+    }
+    for (const auto& entry : uses) settle(entry.first);
+
+    std::vector<Operator> merged;
+    for (size_t index = 0; index < before.size(); ++index) {
+      std::move(before[index].begin(), before[index].end(), std::back_inserter(merged));
+      if (index < net->operators.size()) merged.push_back(std::move(net->operators[index]));
+    }
+    net->operators = std::move(merged);
+    return uses;
+  }
+
+ private:
+  Uses uses_of(Operator& op) {
+    Uses uses;
+    const Construct construct = construct_of(op);
+    if (!shares_names(op)) {
+      for (const std::string& name : op.inputs) {
+        if (next_part_.contains(name)) uses[name].reads = true;
+      }
+      for (const std::string& name : op.outputs) {
+        if (next_part_.contains(name)) uses[name].writes = uses[name].always_writes = true;
+      }
+      return uses;
+    }
+    check_construct(op, construct);
+    const auto subnets = subnets_of(op, construct);
+    uses = disambiguate(const_cast<Net*>(subnets[0]));
+    Uses second = disambiguate(const_cast<Net*>(subnets[1]));
+    for (const auto& entry : second) uses.try_emplace(entry.first);
+    for (auto& [name, use] : uses) {
+      const Use other = second[name];
+      use.reads |= other.reads && (construct == Construct::kIf || !use.always_writes);
+      use.writes |= other.writes;
+      use.always_writes &= construct == Construct::kWhile || other.always_writes;
+    }
+    return uses;
+  }
+
+  NameTable taken_;
+  std::map<std::string, int> next_part_;
+};
+
+}  // namespace
+
+void rename_output(Operator& op, size_t index, const std::string& name) {
+  if (index >= op.outputs.size()) fail("{} has {} outputs, so none is number {}", op.type, op.outputs.size(), index);
+  Operator renamed = op;
+  Renamer renamer(op.outputs[index], name);
+  renamer.rename(renamed, Renamer::kOld);
+  if (renamer.is_ambiguous()) {
+    fail("{} cannot be renamed: inside this {} it is read both before and after it is written",
+         quote(op.outputs[index]), op.type);
+  }
+  op = std::move(renamed);
+}
+
+void disambiguate(Net& net, const std::vector<std::string>& gradients) {
+  check_nesting(net);
+  Disambiguator(net, gradients).disambiguate(&net);
+}
+
+}  // namespace backflow
