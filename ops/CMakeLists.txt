@@ -5,12 +5,16 @@ target_sources(backflow PRIVATE
   reference.cc
   registry.cc
   type_rules.cc
+  window.cc
 
   primitives/adjoint.cc
   primitives/binary.cc
+  primitives/channels.cc
+  primitives/convolution.cc
   primitives/fitting.cc
   primitives/indexing.cc
   primitives/matrix.cc
+  primitives/pooling.cc
   primitives/random.cc
   primitives/reduction.cc
   primitives/shape.cc
@@ -23,10 +27,12 @@ target_sources(backflow PRIVATE
   caffe2/elementwise.cc
   caffe2/fills.cc
   caffe2/indexing.cc
+  caffe2/layers.cc
   caffe2/layout.cc
   caffe2/losses.cc
   caffe2/matrices.cc
   caffe2/reductions.cc
   caffe2/shorthand.cc
+  caffe2/windows.cc
 )
 target_link_libraries(backflow PRIVATE Eigen3::Eigen)

@@ -39,7 +39,7 @@ PrimitiveTable softmax_primitives();
 extern const Primitive kSoftmax, kLogSoftmax, kSoftmaxGradient;
 
 PrimitiveTable random_primitives();
-extern const Primitive kNextRandom, kRandomUniform, kRandomNormal;
+extern const Primitive kNextRandom, kRandomUniform, kRandomNormal, kDropoutMask;
 
 PrimitiveTable adjoint_primitives();
 extern const Primitive kAbsent, kSum, kSeed, kGradientOf, kDensify, kSave, kUnset, kNewTape, kPush, kPop, kNotEmpty;

@@ -15,10 +15,12 @@ OperatorTable layout_operators();
 OperatorTable loss_operators();
 OperatorTable matrix_operators();
 OperatorTable reduction_operators();
+OperatorTable window_operators();
+OperatorTable layer_operators();
 
 inline constexpr std::array kTables{
-    elementwise_operators, activation_operators, fill_operators,   indexing_operators,
-    layout_operators,      loss_operators,       matrix_operators, reduction_operators,
+    elementwise_operators, activation_operators, fill_operators,      indexing_operators, layout_operators,
+    loss_operators,        matrix_operators,     reduction_operators, window_operators,   layer_operators,
 };
 
 /// Arguments that Caffe2's own tools put on any operator, and that change no result where the operator ignores them.

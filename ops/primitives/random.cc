@@ -14,11 +14,13 @@ class Stream {
  public:
   explicit Stream(const int64_t* key) : start_(mix(mix(key[0] + kStep) + key[1] * kStep)) {}
 
+  uint64_t bits(int64_t place) const { return mix(start_ + place * kStep); }
+
   // In [0, 1), with no more bits than T holds, so that rounding cannot reach 1.
   template <class T>
   T uniform(int64_t place) const {
     constexpr int kBits = std::numeric_limits<T>::digits;
-    return static_cast<T>(static_cast<int64_t>(mix(start_ + place * kStep) >> (64 - kBits))) / (int64_t{1} << kBits);
+    return static_cast<T>(static_cast<int64_t>(bits(place) >> (64 - kBits))) / (int64_t{1} << kBits);
   }
 
  private:
@@ -62,6 +64,39 @@ void draw_normal(Evaluation& node) {
   node.set(result);
 }
 
+void infer_dropout_mask(Inference& node) {
+  if (const Tensor* ratio = node.value(2); ratio && !(ratio->item<double>() >= 0 && ratio->item<double>() < 1)) {
+    fail("the ratio must be at least 0 and below 1, not {}", ratio->item<double>());
+  }
+  infer_draw(node);
+}
+
+// Each draw serves two elements.
+template <class T>
+void draw_mask(const int64_t* key, double ratio, int64_t count, T* mask) {
+  const Stream stream(key);
+  const auto threshold = static_cast<uint32_t>(ratio * 0x1p32);
+  const std::array<T, 2> factors{0, static_cast<T>(1 / (1 - ratio))};
+  for (int64_t i = 0; i < count; i += 2) {
+    const uint64_t bits = stream.bits(i / 2);
+    mask[i] = factors[static_cast<uint32_t>(bits) >= threshold];
+    if (i + 1 < count) mask[i + 1] = factors[bits >> 32 >= threshold];
+  }
+}
+
+void dropout_mask_elements(Evaluation& node) {
+  Tensor mask = Tensor::uninitialized(DType::kFloat64, node.shape());
+  draw_mask(node.input(0).data<int64_t>(), node.input(2).item<double>(), mask.size(), mask.mutable_data<double>());
+  node.set(mask);
+}
+
+Kernel prepare_dropout_mask(const Inference& node) {
+  if (node.dtype(2) != DType::kFloat32) return {};
+  return [count = node.output().shape.size()](const Operands& data) {
+    draw_mask(data.in<int64_t>(0), *data.in(2), count, data.out());
+  };
+}
+
 }  // namespace
 
 constinit const Primitive kNextRandom{
@@ -98,8 +133,18 @@ constinit const Primitive kRandomNormal{
     .reference = draw_normal,
 };
 
+constinit const Primitive kDropoutMask{
+    .name = "DropoutMask",
+    .doc =
+        "(key, shape, ratio): 0 with the probability `ratio`, and else 1 / (1 - ratio), in the ratio's element type.",
+    .inputs = 3,
+    .infer = infer_dropout_mask,
+    .reference = dropout_mask_elements,
+    .prepare = prepare_dropout_mask,
+};
+
 PrimitiveTable random_primitives() {
-  static constexpr std::array kTable{&kNextRandom, &kRandomUniform, &kRandomNormal};
+  static constexpr std::array kTable{&kNextRandom, &kRandomUniform, &kRandomNormal, &kDropoutMask};
   return kTable;
 }
 
