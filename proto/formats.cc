@@ -3,6 +3,7 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+#include <google/protobuf/text_format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -30,7 +31,9 @@ int checked_size(size_t bytes) {
 class FirstError : public pb::io::ErrorCollector {
  public:
   void AddError(int line, pb::io::ColumnNumber /*column*/, const std::string& message) override {
-    if (!error) error = SyntaxError{.line = line + 1, .message = message};
+    if (error) return;
+    const std::string escaped = quote(message);  // It may repeat a token of the file.
+    error = SyntaxError{.line = line + 1, .message = escaped.substr(1, escaped.size() - 2)};
   }
 
   std::optional<SyntaxError> error;
@@ -166,17 +169,50 @@ bool parse_binary(std::string_view bytes, Message& message) {
   return message.MergePartialFromCodedStream(&stream) && stream.ConsumedEntireMessage();
 }
 
-std::optional<SyntaxError> parse_text(std::string_view text, Message& message, Locations& locations) {
+std::optional<SyntaxError> parse_text(std::string_view text, Message& message) {
   pb::io::ArrayInputStream stream(text.data(), checked_size(text.size()));
   FirstError first;
   pb::TextFormat::Parser parser;
   parser.RecordErrorsTo(&first);
-  parser.WriteLocationsTo(&locations);
   parser.SetRecursionLimit(kMaxMessageDepth);
   if (parser.Parse(&stream, &message) && !first.error) return std::nullopt;
   SyntaxError error = first.error.value_or(SyntaxError{.message = "The text cannot be parsed."});
   error.message = with_suggestion(error.message, *message.GetDescriptor()->file()->pool());
   return error;
+}
+
+std::vector<int> message_lines(std::string_view text, std::span<const std::string_view> cycle) {
+  const auto is_word = [](char c) {
+    return c == '_' || (c >= '0' && c <= '9') || ((c | ' ') >= 'a' && (c | ' ') <= 'z');
+  };
+  std::vector<int> lines;
+  std::vector<std::string_view> open;  // The field of each message that has not ended yet.
+  size_t on_cycle = 0;                 // How many of those follow the cycle.
+  std::string_view field;
+  int line = 1;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '\n') {
+      ++line;
+    } else if (c == '#') {
+      at = std::min(text.find('\n', at), text.size()) - 1;
+    } else if (c == '"' || c == '\'') {
+      for (++at; at < text.size() && text[at] != c; ++at) at += text[at] == '\\' ? 1 : 0;
+    } else if (c == '{' || c == '<') {
+      if (on_cycle == open.size() && field == cycle[on_cycle % cycle.size()]) {
+        if (on_cycle++ % cycle.size() == 0) lines.push_back(line);
+      }
+      open.push_back(field);
+    } else if ((c == '}' || c == '>') && !open.empty()) {
+      field = open.back();  // A list of messages names its field only once.
+      open.pop_back();
+      on_cycle = std::min(on_cycle, open.size());
+    } else if (is_word(c)) {
+      field = {text.begin() + at, std::find_if_not(text.begin() + at, text.end(), is_word)};
+      at += field.size() - 1;
+    }
+  }
+  return lines;
 }
 
 std::string print_binary(const Message& message) {

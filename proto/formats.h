@@ -2,17 +2,16 @@
 #pragma once
 
 #include <google/protobuf/message.h>
-#include <google/protobuf/text_format.h>
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace backflow::proto {
 
 using Message = google::protobuf::Message;
-/// Where each field of a message stands in its text.
-using Locations = google::protobuf::TextFormat::ParseInfoTree;
 
 struct SyntaxError {
   int line = 0;
@@ -22,7 +21,11 @@ struct SyntaxError {
 /// Both parsers follow messages a little further than kMaxNesting subnets need. After a failure `message` holds what
 /// came before the fault, which shows whether depth was the cause.
 [[nodiscard]] bool parse_binary(std::string_view bytes, Message& message);
-[[nodiscard]] std::optional<SyntaxError> parse_text(std::string_view text, Message& message, Locations& locations);
+[[nodiscard]] std::optional<SyntaxError> parse_text(std::string_view text, Message& message);
+
+/// In valid text, the line of each message in the field `cycle[0]` of the outermost message, and of those that whole
+/// turns of the cycle of fields lead to. Protobuf's own record of locations takes ten times the parser's time.
+std::vector<int> message_lines(std::string_view text, std::span<const std::string_view> cycle);
 
 std::string print_binary(const Message& message);
 /// Each field of a message of the outermost type gets a line; other messages stay on their line.

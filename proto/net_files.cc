@@ -9,18 +9,21 @@
 namespace backflow {
 namespace {
 
+// A binary NetDef starts with an operator, whose tag is a control character, or with its name, whose tag is a line
+// feed. Text with a stray control character further on still counts, so that the error has a line.
+bool is_text_netdef(std::string_view bytes) { return is_text(bytes.starts_with('\n') ? bytes : bytes.substr(0, 16)); }
+
 // Field 1 comes first in both. It is a number in an ONNX model, its IR version, and a string in a NetDef.
 bool is_onnx(std::string_view bytes) { return bytes.size() > 2 && bytes[0] == '\x08' && bytes[1] > 0 && bytes[1] < 64; }
 
 }  // namespace
 
 Net load_net(const std::string& path) {
-  const std::string bytes = to_utf8(read_file(path));
+  std::string bytes = to_utf8(read_file(path));
   if (const std::string_view kind = recognise_file(bytes); !kind.empty()) {
     fail("{}: a model is needed, but the file is {}", path, kind);
   }
-  // The tag of an operator is a control character, so a binary NetDef does not pass for text.
-  if (is_text(bytes)) return proto::read_text_netdef(bytes, path);
+  if (is_text_netdef(bytes)) return proto::read_text_netdef(with_line_feeds(std::move(bytes)), path);
   if (is_onnx(bytes)) fail("{}: the file is an ONNX model, and this version reads only NetDefs", path);
   return proto::read_binary_netdef(bytes, path);
 }
@@ -31,7 +34,9 @@ void save_net(const Net& net, const std::string& path) {
   write_file(path, ending == ".pb" ? proto::write_binary_netdef(net) : proto::write_text_netdef(net));
 }
 
-Net parse_net(std::string_view text) { return proto::read_text_netdef(to_utf8(std::string(text)), {}); }
+Net parse_net(std::string_view text) {
+  return proto::read_text_netdef(with_line_feeds(to_utf8(std::string(text))), {});
+}
 
 std::string to_text(const Net& net) { return proto::write_text_netdef(net); }
 

@@ -105,18 +105,27 @@ Argument::Value take_tensor(ArgumentDef& argument) {
   return tensor;
 }
 
-const Locations* inside(const Locations* locations, const Message& parent, int field, int index) {
-  if (locations == nullptr) return nullptr;
-  return locations->GetTreeForNested(parent.GetDescriptor()->FindFieldByNumber(field), index);
-}
+// Hands out the lines of the operators, in the order of the text, and then zeros.
+class Lines {
+ public:
+  Lines() = default;
+  explicit Lines(std::string_view text) : lines_(message_lines(text, kWayToSubnet)) {}
 
-Net take_net(NetDef& def, const Locations* locations);
+  int next() { return used_ < lines_.size() ? lines_[used_++] : 0; }
 
-Argument::Value take_value(ArgumentDef& def, const Locations* locations) {
+ private:
+  static constexpr std::string_view kWayToSubnet[] = {"op", "arg", "n"};
+
+  std::vector<int> lines_;
+  size_t used_ = 0;
+};
+
+Net take_net(NetDef& def, Lines& lines);
+
+Argument::Value take_value(ArgumentDef& def, Lines& lines) {
   Argument::Value value;
   if (def.has_n()) {
-    value.emplace<std::vector<Net>>().push_back(
-        take_net(*def.mutable_n(), inside(locations, def, ArgumentDef::kNFieldNumber, -1)));
+    value.emplace<std::vector<Net>>().push_back(take_net(*def.mutable_n(), lines));
     def.clear_n();
   } else if (def.has_f()) {
     value = def.f();
@@ -139,13 +148,13 @@ Argument::Value take_value(ArgumentDef& def, const Locations* locations) {
   return value;
 }
 
-Argument take_argument(ArgumentDef& def, const Locations* locations, const Operator& op) {
+Argument take_argument(ArgumentDef& def, Lines& lines, const Operator& op) {
   Argument argument;
   argument.name = def.name();
   if (!argument.name.empty()) def.clear_name();
   const bool is_subnet = def.has_n();
   try {
-    argument.value = take_value(def, locations);
+    argument.value = take_value(def, lines);
   } catch (const Error& error) {
     if (is_subnet) throw;
     fail("{}argument {} of {}: {}", op.line > 0 ? fmt::format("line {}: ", op.line) : "", quote(argument.name),
@@ -155,7 +164,7 @@ Argument take_argument(ArgumentDef& def, const Locations* locations, const Opera
   return argument;
 }
 
-Operator take_operator(OperatorDef& def, const Locations* locations, int line) {
+Operator take_operator(OperatorDef& def, Lines& lines) {
   Operator op{.type = def.type(),
               .inputs = take(*def.mutable_input()),
               .outputs = take(*def.mutable_output()),
@@ -163,33 +172,26 @@ Operator take_operator(OperatorDef& def, const Locations* locations, int line) {
               .domain = def.domain(),
               .version = def.op_version(),
               .is_gradient = def.is_gradient_op(),
-              .line = line};
+              .line = lines.next()};
   if (!op.type.empty()) def.clear_type();
   if (!op.name.empty()) def.clear_name();
   if (!op.domain.empty()) def.clear_domain();
   if (op.version != 0) def.clear_op_version();
   if (op.is_gradient) def.clear_is_gradient_op();
   op.arguments.reserve(def.arg_size());
-  for (int i = 0; i < def.arg_size(); ++i) {
-    op.arguments.push_back(
-        take_argument(*def.mutable_arg(i), inside(locations, def, OperatorDef::kArgFieldNumber, i), op));
-  }
+  for (ArgumentDef& argument : *def.mutable_arg()) op.arguments.push_back(take_argument(argument, lines, op));
   def.clear_arg();
   op.opaque = print_binary(def);
   return op;
 }
 
-Net take_net(NetDef& def, const Locations* locations) {
+Net take_net(NetDef& def, Lines& lines) {
   Net net{.name = def.name(),
           .inputs = take(*def.mutable_external_input()),
           .outputs = take(*def.mutable_external_output())};
   if (!net.name.empty()) def.clear_name();
-  const pb::FieldDescriptor* field = NetDef::descriptor()->FindFieldByNumber(NetDef::kOpFieldNumber);
   net.operators.reserve(def.op_size());
-  for (int i = 0; i < def.op_size(); ++i) {
-    const int line = locations == nullptr ? 0 : locations->GetLocation(field, i).line + 1;
-    net.operators.push_back(take_operator(*def.mutable_op(i), inside(locations, def, field->number(), i), line));
-  }
+  for (OperatorDef& op : *def.mutable_op()) net.operators.push_back(take_operator(op, lines));
   def.clear_op();
   net.opaque = print_binary(def);
   return net;
@@ -292,11 +294,11 @@ std::string write_netdef(const Net& net, std::string (*print)(const Message&)) {
 
 Net read_text_netdef(std::string_view text, const std::string& source) {
   return read_netdef(source, [&](NetDef& def) {
-    Locations locations;
-    const std::optional<SyntaxError> error = parse_text(text, def, locations);
+    const std::optional<SyntaxError> error = parse_text(text, def);
     check_nesting(def, 0);
     if (error) fail("line {}: {}", error->line, error->message);
-    return take_net(def, &locations);
+    Lines lines(text);
+    return take_net(def, lines);
   });
 }
 
@@ -307,7 +309,8 @@ Net read_binary_netdef(std::string_view bytes, const std::string& source) {
     // Many a file is valid in the wire format by chance.
     if (def.op().empty() && (!parsed || !def.unknown_fields().empty())) fail("the file is not a NetDef");
     if (!parsed) fail("the binary NetDef is cut short or damaged, in or after operator {}", def.op_size());
-    return take_net(def, nullptr);
+    Lines none;
+    return take_net(def, none);
   });
 }
 

@@ -130,4 +130,10 @@ void write_file(const std::string& path, std::string_view bytes) {
   file.commit();
 }
 
+void check_writable(const std::string& path) {
+  // Opening and closing a pipe would end it for its reader.
+  if (struct stat status{}; ::stat(path.c_str(), &status) == 0 && S_ISFIFO(status.st_mode)) return;
+  const OutputFile abandoned(path);
+}
+
 }  // namespace backflow

@@ -38,4 +38,7 @@ class OutputFile {
 
 void write_file(const std::string& path, std::string_view bytes);
 
+/// Throws if an OutputFile of that name could not be started.
+void check_writable(const std::string& path);
+
 }  // namespace backflow

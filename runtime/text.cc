@@ -49,6 +49,13 @@ std::string to_utf8(std::string bytes) {
   return bytes;
 }
 
+std::string with_line_feeds(std::string text) {
+  for (size_t at = text.find('\r'); at != std::string::npos; at = text.find('\r', at + 1)) {
+    if (text[at + 1] != '\n') text[at] = '\n';
+  }
+  return text;
+}
+
 bool is_utf8(std::string_view bytes) {
   int continuations = 0;
   for (const char c : bytes) {

@@ -9,6 +9,9 @@ namespace backflow {
 /// Drops a byte-order mark, and turns UTF-16 of either byte order into UTF-8. Other bytes come back as they are.
 std::string to_utf8(std::string bytes);
 
+/// Turns each carriage return that no line feed follows into one.
+std::string with_line_feeds(std::string text);
+
 bool is_utf8(std::string_view bytes);
 
 /// True if no byte is a control character other than white space.

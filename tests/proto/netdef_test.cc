@@ -86,6 +86,19 @@ TEST(NetDef, TextFillsTheFieldsOfANet) {
   EXPECT_EQ(net.operators[6].subnet("then_net")->operators.at(0).line, 16);
 }
 
+TEST(NetDef, LinesSurviveEverySpellingOfTheText) {
+  const Net net = parse_net(R"(# op { "
+    arg { n { op {} } } name: 'op { \' # '
+    op: [{ arg { nets { op {} } } },
+         < arg: { name: "body" n <
+           op {} > } >]
+    op {})");
+  EXPECT_EQ(net.operators.at(0).line, 3);
+  EXPECT_EQ(net.operators.at(1).line, 4);
+  EXPECT_EQ(net.operators.at(1).subnet("body")->operators.at(0).line, 5);
+  EXPECT_EQ(net.operators.at(2).line, 6);
+}
+
 TEST(NetDef, NeitherFormatLosesAnything) {
   for (const char* name : {"net.pbtxt", "net.pb"}) {
     const Net net = through_file(parse_net(kEverything), name);
@@ -162,10 +175,11 @@ TEST(NetDef, ReadsTextAsEditorsSaveIt) {
   const std::string little(reinterpret_cast<const char*>(wide.data()), 2 * wide.size());
   std::string big = little;
   for (size_t i = 0; i < big.size(); i += 2) std::swap(big[i], big[i + 1]);
+  const std::string old_mac = "# note\rop { type: \"é→𝛑\" }\r";
   const std::string narrow = "# note\r\nop { type: \"é→𝛑\" }\r\n";
   const Scratch scratch;
   for (const std::string& bytes :
-       {narrow, "\xef\xbb\xbf" + narrow, "\xff\xfe" + little, "\xfe\xff" + big, little, big}) {
+       {narrow, "\xef\xbb\xbf" + narrow, "\xff\xfe" + little, "\xfe\xff" + big, little, big, old_mac}) {
     const Operator op = load_net(scratch.write("model.pb", bytes)).operators.at(0);
     EXPECT_EQ(op.type, "é→𝛑");
     EXPECT_EQ(op.line, 2);
@@ -184,6 +198,7 @@ TEST(NetDef, BadFilesAreRefusedWithTheirCauseAndNothingIsLogged) {
       {"op {}\nop { inptu: \"x\" }", R"(line 2: OperatorDef has no field "inptu". Did you mean "input"?)"},
       {"\n\nop { type: \"Sin }\nop {}", "line 3"},
       {"op { type: \"Sin\"", "line 1"},
+      {"op { type: \"Sin\" }\n\x1b[0m", "line 2: Invalid control characters"},
       {"\nop { type: \"C\" arg { name: \"v\" t { dims: 3 float_data: 1 } } }", R"(line 2: argument "v" of "C")"},
       {"op { arg { t { data_type: UINT8 int32_data: 256 } } }", "does not fit in uint8"},
       {"op { arg { t { dims: 1000000000000 raw_data: \"x\" } } }", "1 bytes"},
