@@ -61,7 +61,7 @@ HWY_INLINE void indexed_tile(const PanelProduct& p, int64_t top) {
 }
 
 template <int kVectors>
-HWY_NOINLINE void indexed_column(const PanelProduct& p) {
+BACKFLOW_KERNEL void indexed_column(const PanelProduct& p) {
   int64_t top = 0;
   if constexpr (kVectors == 1 && HWY_TARGET != HWY_EMU128) {
     constexpr int kTall = 8;  // Enough sums to hide latency.

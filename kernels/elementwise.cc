@@ -41,18 +41,18 @@ HWY_INLINE void run_step(const Instruction& step, float* const* slots, int64_t c
     case Opcode::kSqrt:
       return unary([](Vector x) HWY_ATTR { return hn::Sqrt(x); });
     case Opcode::kExp:
-      return unary([](Vector x) HWY_ATTR { return exp(x); });
+      return map_bundles<exp>(round_up(count, kLanes), xs, out);
     case Opcode::kLog:
       return unary([](Vector x) HWY_ATTR { return log(x); });
     case Opcode::kSin:
     case Opcode::kCos:
       return unary([turns = step.opcode == Opcode::kCos ? 1 : 0](Vector x) HWY_ATTR { return sine(x, turns); });
     case Opcode::kTanh:
-      return unary([](Vector x) HWY_ATTR { return tanh(x); });
+      return map_bundles<tanh>(round_up(count, kLanes), xs, out);
     case Opcode::kSigmoid:
-      return unary([](Vector x) HWY_ATTR { return sigmoid(x); });
+      return map_bundles<sigmoid>(round_up(count, kLanes), xs, out);
     case Opcode::kErf:
-      return unary([](Vector x) HWY_ATTR { return erf(x); });
+      return map_bundles<erf>(round_up(count, kLanes), xs, out);
     case Opcode::kRelu:
       return unary([](Vector x) HWY_ATTR { return relu(x); });
     case Opcode::kAdd:
@@ -85,7 +85,7 @@ HWY_INLINE void fill_vectors(int64_t count, float value, float* out) {
 }
 
 /// Writes elements `begin` to `begin + count` of the broadcast input, and up to a vector more.
-void expand(const Broadcast& shape, const float* x, int64_t begin, int64_t count, float* out) {
+HWY_NOINLINE void expand(const Broadcast& shape, const float* x, int64_t begin, int64_t count, float* out) {
   int64_t position[Broadcast::kMaxRank] = {}, stride[Broadcast::kMaxRank] = {};
   int64_t size = 1;
   for (int axis = 0; axis < shape.rank; ++axis) {
@@ -114,6 +114,10 @@ void expand(const Broadcast& shape, const float* x, int64_t begin, int64_t count
   }
 }
 
+HWY_INLINE bool repeats_each_tile(const Broadcast& shape) {
+  return shape.is_scalar() || (shape.rank == 2 && !shape.innermost_repeats && kTile % shape.extents[0] == 0);
+}
+
 /// Whether writing an output straight to its place would destroy an input that a later step reads.
 HWY_INLINE bool overwrites_live_input(const Code& code, const float* const* inputs, const float* output,
                                       int written_at) {
@@ -123,8 +127,8 @@ HWY_INLINE bool overwrites_live_input(const Code& code, const float* const* inpu
   return false;
 }
 
-void run_range(const Code& code, Range range, const float* const* inputs, const Broadcast* broadcasts,
-               float* const* outputs) {
+BACKFLOW_KERNEL void run_range(const Code& code, Range range, const float* const* inputs, const Broadcast* broadcasts,
+                               float* const* outputs) {
   thread_local struct {
     Scratch<float> buffers;
     Scratch<float*> slots;
@@ -145,10 +149,12 @@ void run_range(const Code& code, Range range, const float* const* inputs, const 
         } else {
           slots[i] = const_cast<float*>(inputs[i] + begin);  // No step writes the slot of an input.
         }
-      } else if (!broadcasts[i].is_scalar()) {
-        expand(broadcasts[i], inputs[i], begin, count, buffer);
-      } else if (begin == range.begin) {
+      } else if (begin != range.begin && count == kTile && repeats_each_tile(broadcasts[i])) {
+        continue;  // The buffer is as the last tile left it.
+      } else if (broadcasts[i].is_scalar()) {
         fill_vectors(count, *inputs[i], buffer);
+      } else {
+        expand(broadcasts[i], inputs[i], begin, count, buffer);
       }
     }
     bool any_buffered = false;

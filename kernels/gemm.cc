@@ -189,7 +189,7 @@ void multiply_by_dot_products(const Product& p) {
             });
           }
         }
-        write_sums(to.at(top, left), sums, kColumns, rows, columns);
+        write_sums(to, top, left, sums, kColumns, rows, columns);
       }
     }
   }
@@ -209,9 +209,9 @@ void activate(const Product& p) {
   for (int64_t i = 0; i < rows; ++i) {
     float* c = p.to.c + i * p.to.ldc;
     if (p.activation == Activation::kTanh) {
-      map(count, c, [](Vector x) HWY_ATTR { return tanh(x); }, c);
+      map_bundles<tanh>(count, c, c);
     } else {
-      map(count, c, [](Vector x) HWY_ATTR { return sigmoid(x); }, c);
+      map_bundles<sigmoid>(count, c, c);
     }
   }
 }
@@ -219,7 +219,7 @@ void activate(const Product& p) {
 void multiply_alone(const Product& p) {
   if (p.k == 0) {
     const float zeros[kLanes] = {};
-    for (int64_t j = 0; j < p.n; j += kLanes) write_sums(p.to.at(0, j), zeros, 0, p.m, std::min(kLanes, p.n - j));
+    for (int64_t j = 0; j < p.n; j += kLanes) write_sums(p.to, 0, j, zeros, 0, p.m, std::min(kLanes, p.n - j));
   } else if (prefers_dot_products(p)) {
     multiply_by_dot_products(p);
   } else {

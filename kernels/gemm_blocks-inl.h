@@ -46,9 +46,9 @@ struct Destination {
 };
 
 /// Finishes sums that were left in memory.
-HWY_NOINLINE inline void write_sums(const Destination& destination, const float* sums, int64_t stride, int64_t rows,
-                                    int64_t columns) {
-  const Destination to = destination;  // A copy that stores cannot alias.
+HWY_NOINLINE inline void write_sums(const Destination& destination, int64_t row, int64_t column, const float* sums,
+                                    int64_t stride, int64_t rows, int64_t columns) {
+  const Destination to = destination.at(row, column);
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < columns; j += kLanes) to.write(load(sums + i * stride + j), i, j, columns - j);
   }
@@ -73,7 +73,7 @@ HWY_INLINE void outer_tile(const Strip& a, Panels b, int64_t depth, const Destin
   if (HWY_UNLIKELY(columns < kVectors * kLanes)) {
     HWY_ALIGN float spilled[kRows][kVectors * kLanes];
     for_cells(sums, [&](Vector& sum, int i, int j) HWY_ATTR { store(sum, &spilled[i][j * kLanes]); });
-    return write_sums(to.at(0, column), spilled[0], kVectors * kLanes, kRows, columns);
+    return write_sums(to, 0, column, spilled[0], kVectors * kLanes, kRows, columns);
   }
   const Vector alpha = splat(to.alpha);
   if (to.addend != nullptr) {
@@ -94,7 +94,9 @@ HWY_INLINE void outer_tile(const Strip& a, Panels b, int64_t depth, const Destin
 
 /// kRows whole rows of a block of C.
 template <int kRows>
-HWY_NOINLINE void outer_strip(const Strip& a, Panels b, int64_t depth, const Destination& to, int64_t columns) {
+BACKFLOW_KERNEL void outer_strip(const Strip& a, const Panels& panels, int64_t depth, const Destination& to,
+                                 int64_t columns) {
+  Panels b = panels;
   int64_t j = 0;
   if constexpr (HWY_TARGET != HWY_EMU128 &&
                 kRows * kTileVectors <= 4) {  // Too few sums to hide latency: take two panels.
@@ -102,11 +104,13 @@ HWY_NOINLINE void outer_strip(const Strip& a, Panels b, int64_t depth, const Des
       outer_tile<kRows, 2 * kTileVectors>(a, b, depth, to, j, 2 * kPanelWidth);
     }
   }
-  for (; j < columns; j += kPanelWidth, b.data += b.panel_stride) {
-    with_constant<kTileVectors>((columns - j + kLanes - 1) / kLanes, [&](auto vectors) HWY_ATTR {
-      outer_tile<kRows, vectors>(a, b, depth, to, j, columns - j);
-    });
+  for (; columns - j > kPanelWidth - kLanes; j += kPanelWidth, b.data += b.panel_stride) {
+    outer_tile<kRows, kTileVectors>(a, b, depth, to, j, columns - j);
   }
+  if (j >= columns) return;
+  with_constant<kTileVectors - 1>((columns - j + kLanes - 1) / kLanes, [&](auto vectors) HWY_ATTR {
+    outer_tile<kRows, vectors>(a, b, depth, to, j, columns - j);
+  });
 }
 
 constexpr int kDotRows = HWY_TARGET == HWY_EMU128 ? 1 : kHas32Registers ? 5 : 3;
@@ -132,8 +136,8 @@ HWY_INLINE hn::Vec<Quad> sum_each(const Vector (&v)[kDotColumns]) {
 
 /// The dot products of kRows rows of A with `columns` rows of B, rounded up to a multiple of kDotColumns.
 template <int kRows>
-HWY_NOINLINE void dot_strip(const float* a, int64_t lda, const float* b, int64_t ldb, int64_t depth, int64_t columns,
-                            float* out, int64_t out_stride) {
+BACKFLOW_KERNEL void dot_strip(const float* a, int64_t lda, const float* b, int64_t ldb, int64_t depth, int64_t columns,
+                               float* out, int64_t out_stride) {
   for (int64_t column = 0; column < columns; column += kDotColumns) {
     const float* b_rows[kDotColumns];
     BACKFLOW_UNROLL

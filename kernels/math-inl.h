@@ -17,6 +17,54 @@ namespace backflow::kernels::HWY_NAMESPACE {
 constexpr hn::RebindToSigned<Floats> kInts;
 using IntVector = hn::Vec<hn::RebindToSigned<Floats>>;
 
+/// Vectors that go through each step of a function together. One alone would leave the processor waiting on a long
+/// chain of dependent operations. Variables of this type are never const, which makes g++ 12 keep them in memory.
+constexpr int kBundleSize = HWY_TARGET == HWY_EMU128 ? 1 : 4;
+constexpr int64_t kBundleLanes = kBundleSize * kLanes;
+struct Bundle {
+  Vector v[kBundleSize];
+};
+
+template <class F, class... Bundles>
+HWY_INLINE Bundle each(const F& f, const Bundles&... x) {
+  Bundle y;
+  BACKFLOW_UNROLL
+  for (int i = 0; i < kBundleSize; ++i) y.v[i] = f(x.v[i]...);
+  return y;
+}
+
+/// Up to `count` floats, then zeros.
+HWY_INLINE Bundle load_bundle(const float* from, int64_t count) {
+  Bundle x;
+  if (HWY_LIKELY(count >= kBundleLanes)) {
+    BACKFLOW_UNROLL
+    for (int i = 0; i < kBundleSize; ++i) x.v[i] = load(from + i * kLanes);
+    return x;
+  }
+  BACKFLOW_UNROLL
+  for (int i = 0; i < kBundleSize; ++i, count -= kLanes)
+    x.v[i] = count > 0 ? load_up_to(from + i * kLanes, count) : zero();
+  return x;
+}
+
+HWY_INLINE void store_bundle(const Bundle& y, float* to, int64_t count) {
+  if (HWY_LIKELY(count >= kBundleLanes)) {
+    BACKFLOW_UNROLL
+    for (int i = 0; i < kBundleSize; ++i) store(y.v[i], to + i * kLanes);
+    return;
+  }
+  float staged[kBundleLanes];
+  BACKFLOW_UNROLL
+  for (int i = 0; i < kBundleSize; ++i) store(y.v[i], staged + i * kLanes);
+  copy_floats(count, staged, to);
+}
+
+template <Bundle (*kFunction)(const Bundle&)>
+BACKFLOW_KERNEL void map_bundles(int64_t count, const float* x, float* y) {
+  for (int64_t i = 0; i < count; i += kBundleLanes)
+    store_bundle(kFunction(load_bundle(x + i, count - i)), y + i, count - i);
+}
+
 /// Coefficients go from the constant up.
 template <class... Rest>
 HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
@@ -27,57 +75,83 @@ HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
   }
 }
 
+template <class... Rest>
+HWY_INLINE Bundle polynomial(const Bundle& x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return each([first]() HWY_ATTR { return splat(first); });
+  } else {
+    return each([first](Vector p, Vector v) HWY_ATTR { return hn::MulAdd(p, v, splat(first)); }, polynomial(x, rest...),
+                x);
+  }
+}
+
 /// Adding this to a small float rounds it to an integer, which then lies in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 // The first part has so few bits that its product with an exponent is exact.
 constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 1.42860677e-6f;
 
-/// exp(x) = 2^exponent * (1 + fraction). The exponent is held modulo 2^22.
+/// exp(x) = 2^n * (1 + fraction), where `rounded` is n + kRounder.
 struct ExpParts {
-  IntVector exponent;
-  Vector fraction;
+  Bundle rounded, fraction;
 };
 
-HWY_INLINE ExpParts exp_parts(Vector x) {
-  const Vector rounded = hn::MulAdd(x, splat(1.44269502f), splat(kRounder));
-  const Vector n = rounded - splat(kRounder);
-  const Vector r = hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), x));  // |r| <= ln(2) / 2
-  const Vector p = polynomial(r, 0.49999997f, 0.166665465f, 0.0416674353f, 0.00836625881f, 0.00138706458f);
-  return {hn::BitCast(kInts, rounded), hn::MulAdd(p, r * r, r)};
+HWY_INLINE ExpParts exp_parts(const Bundle& x) {
+  Bundle rounded = each([](Vector v) HWY_ATTR { return hn::MulAdd(v, splat(1.44269502f), splat(kRounder)); }, x);
+  const auto reduce = [](Vector v, Vector shifted) HWY_ATTR {
+    const Vector n = shifted - splat(kRounder);
+    return hn::NegMulAdd(n, splat(kLn2Low), hn::NegMulAdd(n, splat(kLn2High), v));
+  };
+  Bundle r = each(reduce, x, rounded);  // |r| <= ln(2) / 2
+  Bundle p = polynomial(r, 0.49999997f, 0.166665465f, 0.0416674353f, 0.00836625881f, 0.00138706458f);
+  return {rounded, each([](Vector q, Vector v) HWY_ATTR { return hn::MulAdd(q, v * v, v); }, p, r)};
 }
 
-/// For exponents from -126 to 127.
-HWY_INLINE Vector power_of_two(IntVector exponent) {
-  return hn::BitCast(kFloats, hn::ShiftLeft<23>(exponent + hn::Set(kInts, 127)));
+/// 2^(n + offset), for exponents from -126 to 127. Only the low bits of n count.
+HWY_INLINE Vector power_of_two(IntVector n, int offset = 0) {
+  return hn::BitCast(kFloats, hn::ShiftLeft<23>(n + hn::Set(kInts, 127 + offset)));
+}
+
+/// Zero in the lanes where exp(x) is. They are kept from the multiplier, where an underflow is slow.
+HWY_INLINE Vector unless_vanishing(Vector x, Vector value) {
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-104.0f)), value);
 }
 
 /// exp(x) where x is not above zero.
-HWY_INLINE Vector exp_of_negative(Vector x) {
-  // Lanes that would vanish never reach the multiplier, where an underflow is slow.
-  const auto vanishes = hn::Lt(x, splat(-104.0f));
-  const auto [exponent, fraction] = exp_parts(hn::IfThenZeroElse(vanishes, x));
-  const Vector raised = power_of_two(exponent + hn::Set(kInts, 64));  // Normal, even if the result is not.
-  return hn::IfThenZeroElse(vanishes, hn::MulAdd(fraction, raised, raised) * splat(0x1p-64f));
+HWY_INLINE Bundle exp_of_negative(const Bundle& x) {
+  ExpParts parts = exp_parts(each([](Vector v) HWY_ATTR { return at_least(v, splat(-105.0f)); }, x));
+  const auto finish = [](Vector v, Vector rounded, Vector fraction) HWY_ATTR {
+    const Vector raised = unless_vanishing(v, power_of_two(hn::BitCast(kInts, rounded), 64));  // Never denormal.
+    return hn::MulAdd(fraction, raised, raised) * splat(0x1p-64f);
+  };
+  return each(finish, x, parts.rounded, parts.fraction);
 }
 
-HWY_INLINE Vector exp(Vector x) {
-  const auto vanishes = hn::Lt(x, splat(-104.0f));
-  const auto [exponent, fraction] = exp_parts(hn::IfThenZeroElse(vanishes, at_most(x, splat(89.0f))));
-  const IntVector half = hn::ShiftRight<1>(exponent);  // Two factors reach both the denormals and infinity.
-  return hn::IfThenZeroElse(vanishes, (fraction + splat(1)) * power_of_two(half) * power_of_two(exponent - half));
+HWY_INLINE Bundle exp(const Bundle& x) {
+  ExpParts parts =
+      exp_parts(each([](Vector v) HWY_ATTR { return at_least(at_most(v, splat(89.0f)), splat(-105.0f)); }, x));
+  const auto finish = [](Vector v, Vector rounded, Vector fraction) HWY_ATTR {
+    // Two factors reach both the denormals and infinity.
+    const IntVector n = hn::BitCast(kInts, rounded), half = hn::ShiftRight<1>(n);
+    const Vector root = unless_vanishing(v, power_of_two(half));
+    return hn::MulAdd(fraction, root, root) * power_of_two(n - half);
+  };
+  return each(finish, x, parts.rounded, parts.fraction);
 }
 
-HWY_INLINE Vector sigmoid(Vector x) {
-  const Vector e = exp_of_negative(hn::Or(x, splat(-0.0f)));
-  return hn::IfThenElse(hn::Lt(x, zero()), e, splat(1)) / (e + splat(1));
+HWY_INLINE Bundle sigmoid(const Bundle& x) {
+  const auto finish = [](Vector v, Vector e)
+                          HWY_ATTR { return hn::IfThenElse(hn::Lt(v, zero()), e, splat(1)) / (e + splat(1)); };
+  return each(finish, x, exp_of_negative(each([](Vector v) HWY_ATTR { return hn::Or(v, splat(-0.0f)); }, x)));
 }
 
-HWY_INLINE Vector tanh(Vector x) {
-  const Vector size = at_most(hn::Abs(x), splat(10.0f));
-  const auto [exponent, fraction] = exp_parts(size * splat(-2));
-  const Vector scale = power_of_two(exponent);
-  const Vector one_less = hn::NegMulAdd(fraction, scale, splat(1) - scale);  // 1 - exp(-2|x|), without cancellation
-  return hn::CopySignToAbs(one_less / hn::MulAdd(fraction, scale, splat(1) + scale), x);
+HWY_INLINE Bundle tanh(const Bundle& x) {
+  ExpParts parts = exp_parts(each([](Vector v) HWY_ATTR { return at_most(hn::Abs(v), splat(10.0f)) * splat(-2); }, x));
+  const auto finish = [](Vector v, Vector rounded, Vector fraction) HWY_ATTR {
+    const Vector scale = power_of_two(hn::BitCast(kInts, rounded));
+    const Vector one_less = hn::NegMulAdd(fraction, scale, splat(1) - scale);  // 1 - exp(-2|x|), without cancellation
+    return hn::CopySignToAbs(one_less / hn::MulAdd(fraction, scale, splat(1) + scale), v);
+  };
+  return each(finish, x, parts.rounded, parts.fraction);
 }
 
 HWY_INLINE Vector log(Vector x) {
@@ -94,17 +168,25 @@ HWY_INLINE Vector log(Vector x) {
   return hn::IfThenElse(hn::Gt(x, zero()), hn::IfThenElse(hn::Eq(x, splat(kInfinity)), x, y), at_edge);
 }
 
-HWY_INLINE Vector erf(Vector x) {
-  const Vector size = at_most(hn::Abs(x), splat(4.0f));
-  const Vector p = polynomial(size * size, 0.128379166f, -0.376126289f, 0.112836182f, -0.026855126f, 0.00519073382f,
-                              -0.000803076138f, 7.92036808e-05f);
-  // From 1 to 4, the fit is to log2(1 - erf).
-  const Vector power = polynomial(size - splat(1), -2.66841674f, -3.80722141f, -1.2164017f, -0.059698768f,
-                                  0.0139460135f, -0.00237668632f, 0.000195466302f);
-  const auto [exponent, fraction] = exp_parts(power * splat(0.693147182f));
-  const Vector scale = power_of_two(exponent);
-  const Vector far = splat(1) - hn::MulAdd(fraction, scale, scale);
-  return hn::CopySignToAbs(hn::IfThenElse(hn::Ge(size, splat(1)), far, hn::MulAdd(p, size, size)), x);
+HWY_INLINE Bundle erf(const Bundle& x) {
+  Bundle size = each([](Vector v) HWY_ATTR { return at_most(hn::Abs(v), splat(4.0f)); }, x);
+  // From 1 to 4 the fit is to log2(1 - erf), and below 1 to erf(x) / x - 1.
+  Bundle power = polynomial(each([](Vector s) HWY_ATTR { return s - splat(1); }, size), -2.66841674f, -3.80722141f,
+                            -1.2164017f, -0.059698768f, 0.0139460135f, -0.00237668632f, 0.000195466302f);
+  Bundle rounded = each([](Vector v) HWY_ATTR { return v + splat(kRounder); }, power);
+  Bundle rest = polynomial(
+      each([](Vector v, Vector shifted) HWY_ATTR { return v - (shifted - splat(kRounder)); }, power, rounded),
+      1.00000012f, 0.693147242f, 0.240219161f, 0.0555008575f, 0.00968530681f, 0.00135206815f);  // 2^f for |f| <= 1/2
+  const auto subtract = [](Vector factor, Vector shifted) HWY_ATTR {
+    return hn::NegMulAdd(factor, power_of_two(hn::BitCast(kInts, shifted)), splat(1));
+  };
+  Bundle far = each(subtract, rest, rounded);
+  Bundle near = polynomial(each([](Vector s) HWY_ATTR { return s * s; }, size), 0.128379166f, -0.376126289f,
+                           0.112836182f, -0.026855126f, 0.00519073382f, -0.000803076138f, 7.92036808e-05f);
+  const auto choose = [](Vector v, Vector s, Vector p, Vector tail) HWY_ATTR {
+    return hn::CopySignToAbs(hn::IfThenElse(hn::Ge(s, splat(1)), tail, hn::MulAdd(p, s, s)), v);
+  };
+  return each(choose, x, size, near, far);
 }
 
 /// sin(x + quarter_turns * pi / 2), for no turn or one.

@@ -104,37 +104,45 @@ bool halves(const Pool& pool) {
   return halved(pool.height) && halved(pool.width) && pool.width.output >= 4;
 }
 
-/// Calls `f(d, offset in x, offset in y)` for vectors that cover y. The last in a row overlaps its neighbour.
-template <class F>
-void for_halved_vectors(const Pool& pool, const F& f) {
+/// Calls `f(d, offset in x, offset in y)` for vectors that cover the upper rows of the windows, so for half vectors of
+/// y. The last in a row overlaps its neighbour.
+template <class D, class F>
+BACKFLOW_KERNEL void walk_halved(D d, const Pool& pool, Range planes, const F& function) {
+  constexpr int64_t kStep = hn::MaxLanes(D()) / 2;
+  F f = function;  // A copy that stores cannot alias.
   const int64_t width = pool.width.input, plane = pool.height.input * width, rows = pool.height.output,
                 columns = pool.width.output;
-  for_ranges(pool.planes, pool.planes * plane, 1, [&](Range range) HWY_ATTR {
-    const auto walk = [range, width, plane, rows, columns, f](auto d) HWY_ATTR {
-      constexpr int64_t kStep = hn::MaxLanes(decltype(d)());
-      for (int64_t p = range.begin; p < range.end; ++p) {
-        for (int64_t i = 0, in = p * plane, out = p * rows * columns; i < rows; ++i, in += 2 * width, out += columns) {
-          for (int64_t j = 0; j < columns - kStep; j += kStep) f(d, in + 2 * j, out + j);
-          f(d, in + 2 * (columns - kStep), out + columns - kStep);
-        }
-      }
-    };
-    if (columns < 8) return walk(hn::FixedTag<float, 4>());
-    if (columns < kLanes) return walk(hn::CappedTag<float, 8>());
-    walk(kFloats);
+  for (int64_t p = planes.begin; p < planes.end; ++p) {
+    for (int64_t i = 0, in = p * plane, out = p * rows * columns; i < rows; ++i, in += 2 * width, out += columns) {
+      for (int64_t j = 0; j < columns - kStep; j += kStep) f(d, in + 2 * j, out + j);
+      f(d, in + 2 * (columns - kStep), out + columns - kStep);
+    }
+  }
+}
+
+template <class F>
+void for_halved_vectors(const Pool& pool, const F& f) {
+  for_ranges(pool.planes, pool.planes * pool.height.input * pool.width.input, 1, [&](Range planes) HWY_ATTR {
+    if (2 * pool.width.output < kLanes) return walk_halved(hn::CappedTag<float, 8>(), pool, planes, f);
+    walk_halved(kFloats, pool, planes, f);
   });
 }
 
-/// The two taps of some windows in one row.
+/// The maximum of each window, in both of its lanes.
 template <class D>
-struct TapPair {
-  HWY_INLINE TapPair(D d, const float* x) {
-    const auto low = hn::LoadU(d, x), high = hn::LoadU(d, x + hn::MaxLanes(d));
-    left = hn::ConcatEven(d, high, low);
-    right = hn::ConcatOdd(d, high, low);
-  }
-  hn::Vec<D> left, right;
-};
+HWY_INLINE hn::Vec<D> window_maxima(D d, hn::Vec<D> top, hn::Vec<D> bottom) {
+  const auto columns = maximum(top, bottom);
+  return maximum(columns, hn::Reverse2(d, columns));
+}
+
+/// Half a vector of floats, each in two lanes.
+template <class D>
+HWY_INLINE hn::Vec<D> load_doubled(D d, const float* from) {
+  const hn::Repartition<uint64_t, D> pairs;
+  const hn::Half<D> half;
+  const auto spread = hn::PromoteTo(pairs, hn::BitCast(hn::RebindToUnsigned<hn::Half<D>>(), hn::LoadU(half, from)));
+  return hn::DupEven(hn::BitCast(d, spread));
+}
 
 void pool_maxima(const Pool& pool, const float* x, float* y) {
   if (!halves(pool)) {
@@ -143,19 +151,24 @@ void pool_maxima(const Pool& pool, const float* x, float* y) {
     });
   }
   for_halved_vectors(pool, [x, y, width = pool.width.input](auto d, int64_t in, int64_t out) HWY_ATTR {
-    const float *top = x + in, *bottom = top + width;
-    const auto low = maximum(hn::LoadU(d, top), hn::LoadU(d, bottom));
-    const auto high = maximum(hn::LoadU(d, top + hn::MaxLanes(d)), hn::LoadU(d, bottom + hn::MaxLanes(d)));
-    hn::StoreU(maximum(hn::ConcatEven(d, high, low), hn::ConcatOdd(d, high, low)), d, y + out);
+    const hn::Half<decltype(d)> half;
+    const auto columns = maximum(hn::LoadU(d, x + in), hn::LoadU(d, x + in + width));
+    const auto low = hn::LowerHalf(half, columns), high = hn::UpperHalf(half, columns);
+    hn::StoreU(maximum(hn::ConcatEven(half, high, low), hn::ConcatOdd(half, high, low)), half, y + out);
   });
 }
 
-/// The gradient for a tap: all that is `left` if it holds the maximum, which leaves nothing for later taps.
 template <class V>
-HWY_INLINE V claim(V tap, V most, V& left) {
-  const auto wins = hn::Or(hn::Eq(tap, most), hn::IsNaN(tap));
-  const V taken = hn::IfThenElseZero(wins, left);
-  left = hn::IfThenZeroElse(wins, left);
+HWY_INLINE auto holds_maximum(V tap, V most) {
+  return hn::Or(hn::Eq(tap, most), hn::IsNaN(tap));
+}
+
+/// What the two taps of each window in one row take of the gradient that is `left`, which they then use up.
+template <class D>
+HWY_INLINE hn::Vec<D> claim_in_row(D d, hn::Vec<D> taps, hn::Vec<D> most, hn::Vec<D>& left) {
+  const auto wins = hn::VecFromMask(d, holds_maximum(taps, most)), neighbour_wins = hn::Reverse2(d, wins);
+  const auto taken = hn::And(left, hn::AndNot(hn::OddEven(neighbour_wins, hn::Zero(d)), wins));
+  left = hn::AndNot(hn::Or(wins, neighbour_wins), left);
   return taken;
 }
 
@@ -179,20 +192,19 @@ void spread_maxima(const Pool& pool, const float* x, const float* dy, float* dx,
                          const Vector most = window.largest(in);
                          Vector left = gate(load(out), most, through_relu);
                          window.for_taps([&](int64_t tap) HWY_ATTR {
-                           store(load(sums + tap) + claim(load(in + tap), most, left), sums + tap);
+                           const auto wins = holds_maximum(load(in + tap), most);
+                           store(load(sums + tap) + hn::IfThenElseZero(wins, left), sums + tap);
+                           left = hn::IfThenZeroElse(wins, left);
                          });
                        });
   }
-  for_halved_vectors(pool,
-                     [x, dy, dx, through_relu, width = pool.width.input](auto d, int64_t in, int64_t out) HWY_ATTR {
-                       const TapPair top(d, x + in), bottom(d, x + in + width);
-                       const auto most = maximum(maximum(top.left, top.right), maximum(bottom.left, bottom.right));
-                       auto left = gate(hn::LoadU(d, dy + out), most, through_relu);
-                       const auto first = claim(top.left, most, left), second = claim(top.right, most, left),
-                                  third = claim(bottom.left, most, left);
-                       hn::StoreInterleaved2(first, second, d, dx + in);
-                       hn::StoreInterleaved2(third, left, d, dx + in + width);
-                     });
+  for_halved_vectors(pool, [x, dy, dx, through_relu, width = pool.width.input](auto d, int64_t in,
+                                                                               int64_t out) HWY_ATTR {
+    const auto top = hn::LoadU(d, x + in), bottom = hn::LoadU(d, x + in + width), most = window_maxima(d, top, bottom);
+    auto left = gate(load_doubled(d, dy + out), most, through_relu);
+    hn::StoreU(claim_in_row(d, top, most, left), d, dx + in);
+    hn::StoreU(claim_in_row(d, bottom, most, left), d, dx + in + width);
+  });
   clear_odd_edges(pool, dx);
 }
 

@@ -12,7 +12,10 @@
 #include <cstdint>
 
 /// Unrolls a loop over registers in full, so that arrays of vectors stay out of memory.
-#define BACKFLOW_UNROLL _Pragma("GCC unroll 16")
+#define BACKFLOW_UNROLL _Pragma("GCC unroll 32")
+
+/// For a function whose inner loops are written as lambdas: all of them are inlined into it.
+#define BACKFLOW_KERNEL HWY_NOINLINE HWY_FLATTEN
 
 HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
@@ -100,14 +103,14 @@ HWY_INLINE V at_most(V x, V bound) {
   return hn::IfThenElse(hn::Lt(bound, x), bound, x);
 }
 
-/// NaN if either is.
+/// NaN if either is. A lane with all its bits set is one.
 template <class V>
 HWY_INLINE V maximum(V x, V y) {
-  return hn::IfThenElse(hn::IsNaN(y), y, at_least(x, y));
+  return hn::Or(at_least(x, y), hn::VecFromMask(hn::DFromV<V>(), hn::IsNaN(y)));
 }
 template <class V>
 HWY_INLINE V minimum(V x, V y) {
-  return hn::IfThenElse(hn::IsNaN(y), y, at_most(x, y));
+  return hn::Or(at_most(x, y), hn::VecFromMask(hn::DFromV<V>(), hn::IsNaN(y)));
 }
 
 HWY_INLINE Vector relu(Vector x) { return at_least(x, zero()); }

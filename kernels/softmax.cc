@@ -16,21 +16,17 @@ HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
 namespace {
 
-/// Rows that go through each stage together, so that their chains of dependent operations overlap.
-constexpr int64_t kGroup = 8;
+/// Short rows go through each stage in groups of about this many floats, so that they fill whole vectors of exp.
+constexpr int64_t kGroupFloats = 1024;
 
-/// The last vector of a row, with minus infinity in the lanes beyond it.
-HWY_INLINE Vector load_last(const float* x, int64_t count) {
-  return hn::IfThenElse(hn::FirstN(kFloats, count), load_first(kFloats, x, count),
-                        splat(-std::numeric_limits<float>::infinity()));
-}
+constexpr float kLowest = -std::numeric_limits<float>::infinity();
 
 /// A NaN may be missed here. It reaches the whole row through the sum.
 HWY_INLINE float row_maximum(const float* x, int64_t n) {
-  Vector most = splat(-std::numeric_limits<float>::infinity());
+  Vector most = splat(kLowest);
   int64_t i = 0;
   for (; i + kLanes <= n; i += kLanes) most = hn::Max(most, load(x + i));
-  if (i < n) most = hn::Max(most, load_last(x + i, n - i));
+  if (i < n) most = hn::Max(most, hn::IfThenElse(hn::FirstN(kFloats, n - i), load_first(kFloats, x + i, n - i), most));
   return hn::GetLane(hn::MaxOfLanes(kFloats, most));
 }
 
@@ -47,33 +43,29 @@ HWY_INLINE float sum_terms(int64_t n, const Term& term) {
   return static_cast<float>(total);
 }
 
-void softmax_rows(int64_t rows, int64_t n, bool logarithm, const float* x, float* y) {
-  for (int64_t top = 0; top < rows; top += kGroup, x += kGroup * n, y += kGroup * n) {
-    const int64_t group = std::min(kGroup, rows - top);
-    float most[kGroup], sums[kGroup];
-    for (int64_t r = 0; r < group; ++r) most[r] = row_maximum(x + r * n, n);
-    for (int64_t r = 0; r < group; ++r) {
-      sums[r] =
-          sum_terms(n, [in = x + r * n, out = y + r * n, shift = most[r], logarithm](int64_t i, int64_t left) HWY_ATTR {
-            const Vector e =
-                exp_of_negative((HWY_LIKELY(left >= kLanes) ? load(in + i) : load_last(in + i, left)) - splat(shift));
-            if (!logarithm) store_up_to(e, out + i, left);
-            return e;
-          });
+BACKFLOW_KERNEL void softmax_rows(int64_t rows, int64_t n, bool logarithm, const float* x, float* y) {
+  if (n == 0) return;
+  thread_local Scratch<float> scratch;
+  const int64_t group = divide_up(kGroupFloats, n) * n;
+  for (int64_t left = rows * n; left > 0; left -= group, x += group, y += group) {
+    const int64_t count = std::min(group, left);
+    for (int64_t row = 0; row < count; row += n) {
+      const Vector most = splat(row_maximum(x + row, n));
+      map(n, y + row, [&](Vector v) HWY_ATTR { return v - most; }, x + row);
     }
-    for (int64_t r = 0; r < group; ++r) {
-      if (logarithm) {
-        const Vector shift = splat(most[r]), log_sum = splat(std::log(sums[r]));
-        map(n, y + r * n, [&](Vector v) HWY_ATTR { return v - shift - log_sum; }, x + r * n);
-      } else {
-        const Vector scale = splat(1 / sums[r]);
-        map(n, y + r * n, [&](Vector v) HWY_ATTR { return v * scale; }, y + r * n);
-      }
+    float* const powers = logarithm ? scratch.reserve(count) : y;
+    map_bundles<exp_of_negative>(count, y, powers);
+    for (int64_t row = 0; row < count; row += n) {
+      const float sum =
+          sum_terms(n, [&](int64_t i, int64_t rest) HWY_ATTR { return load_up_to(powers + row + i, rest); });
+
+      const Vector factor = splat(logarithm ? 1 : 1 / sum), term = splat(logarithm ? -std::log(sum) : -0.0f);
+      map(n, y + row, [&](Vector v) HWY_ATTR { return hn::MulAdd(v, factor, term); }, y + row);
     }
   }
 }
 
-void gradient_rows(int64_t rows, int64_t n, const float* y, const float* dy, float* dx) {
+BACKFLOW_KERNEL void gradient_rows(int64_t rows, int64_t n, const float* y, const float* dy, float* dx) {
   for (int64_t r = 0; r < rows; ++r, y += n, dy += n, dx += n) {
     const Vector mean = splat(sum_terms(
         n, [&](int64_t i, int64_t left) HWY_ATTR { return load_up_to(y + i, left) * load_up_to(dy + i, left); }));
