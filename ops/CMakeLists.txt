@@ -8,6 +8,7 @@ target_sources(backflow PRIVATE
   window.cc
 
   primitives/adjoint.cc
+  primitives/bags.cc
   primitives/binary.cc
   primitives/channels.cc
   primitives/convolution.cc
@@ -17,6 +18,7 @@ target_sources(backflow PRIVATE
   primitives/pooling.cc
   primitives/random.cc
   primitives/reduction.cc
+  primitives/searching.cc
   primitives/shape.cc
   primitives/slicing.cc
   primitives/softmax.cc
@@ -32,6 +34,7 @@ target_sources(backflow PRIVATE
   caffe2/losses.cc
   caffe2/matrices.cc
   caffe2/reductions.cc
+  caffe2/segments.cc
   caffe2/shorthand.cc
   caffe2/windows.cc
 )

@@ -8,7 +8,7 @@ namespace backflow::caffe2 {
 namespace {
 
 Value at_most(Value x, double ceiling) {
-  const Value bound = scalar_like(x, ceiling);
+  const Value bound = float_like(x, ceiling);
   return select(emit(kLessEqual, {bound, x}), bound, x);
 }
 
@@ -54,7 +54,7 @@ void gelu(Lowering& op) {
   op.set(x * affine(step, 0.5, 0.5));
 }
 
-Value reciprocal(Value x) { return affine(scalar_like(x, 1), 1) / x; }  // Affine refuses integers.
+Value reciprocal(Value x) { return float_like(x, 1) / x; }
 
 }  // namespace
 

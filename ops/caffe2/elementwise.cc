@@ -48,7 +48,11 @@ constexpr OperatorType broadcasting(std::string_view name, std::string_view doc,
 void power(Lowering& op) {
   const Value x = op.input(0);
   if (op.has_input(1) == op.args.has("exponent")) fail(R"(it takes either a second input or the argument "exponent")");
-  op.set(emit(kPow, {x, op.has_input(1) ? second_operand(op) : scalar_like(x, op.args.real("exponent"))}));
+  if (op.has_input(1)) {
+    return op.set(emit(kPow, {x, op.args.flag("broadcast") ? second_operand(op) : second_of_same_shape(op)}));
+  }
+  const double exponent = op.args.real("exponent");
+  op.set(exponent == 2 ? x * x : emit(kPow, {x, float_like(x, exponent)}));
 }
 
 void modulo(Lowering& op) {

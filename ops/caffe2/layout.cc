@@ -17,8 +17,10 @@ void measure(Lowering& op) {
 void reshape_to(Lowering& op) {
   if (op.has_input(1) == op.args.has("shape")) fail(R"(it takes either a second input or the argument "shape")");
   const Value shape = op.has_input(1) ? op.input(1) : integers(op.graph, op.args.integers("shape"));
-  op.set(emit(kReshape, {op.input(0), shape}, {{"copy_zeros", 1}}));
-  if (op.has_output(1)) op.set(shape_of(op.input(0)), 1);
+  op.set(emit(kReshape, {op.input(0), shape}, {{"copy_zeros", 1}, {"unless_empty", 1}}));
+  if (!op.has_output(1)) return;
+  const Value old_shape = shape_of(op.input(0));
+  op.set(op.has_input(1) ? cast_like(old_shape, shape) : old_shape, 1);
 }
 
 // Caffe2 takes them in any order, and more than once.
@@ -89,10 +91,15 @@ void slice(Lowering& op) {
   const Value zero = scalar_like(starts, 0);
   const Value past_end = lengths + scalar_like(starts, 1);
   const auto from_front = [&](Value bound) {
-    return emit(kMax, {select(less(bound, zero), bound + past_end, bound), zero});
+    const Value negative = less(bound, zero);
+    return emit(kMin, {select(negative, bound + past_end, bound), lengths});
   };
   const Value first = from_front(starts);
-  op.set(emit(kSlice, {x, first, from_front(ends)}));
+  const Value last = from_front(ends);
+  const Value from_zero = emit(kLessEqual, {zero, first});
+  const Value ordered = emit(kAnd, {from_zero, emit(kLessEqual, {first, last})});
+  const Value valid = emit(kOr, {ordered, equal(lengths, zero)});
+  op.set(emit(kSlice, {x, require(first, valid, "a start lies before its axis, or after its end"), last}));
 }
 
 // The axis may be an input, so the shapes are found by comparing each axis with it.

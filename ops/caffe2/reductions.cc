@@ -44,8 +44,7 @@ enum class End : uint8_t { kFront, kBack };
 Value reduce_prefixes(const Primitive& reduction, Value matrix, int64_t axis, Value given) {
   const Value lengths = expect_shape(as_vector(given), dimension(matrix, 1 - axis), "the lengths");
   const Value extent = dimension(matrix, axis);
-  // Looking each length up among those that are possible refuses the others.
-  const Value checked = emit(kGather, {count_to(extent + scalar_like(extent, 1)), lengths});
+  const Value checked = lengths_up_to(extent, lengths);
   const Value places = unsqueeze(count_to(extent), 1 - axis);
   const Value counts = less(places, unsqueeze(checked, axis));
   const bool is_max = &reduction == &kReduceMax;

@@ -40,4 +40,11 @@ std::string_view storage_order(Args args) {
   fail(R"(the argument "order" must be "NCHW" or "NHWC", not {})", quote(order));
 }
 
+Value lengths_up_to(Value extent, Value lengths) {
+  const Value whole = cast(lengths, DType::kInt64);
+  const Value raised = emit(kMax, {whole, scalar_like(whole, 0)});
+  const Value nearest = cast_like(emit(kMin, {raised, extent}), lengths);
+  return require(whole, equal(nearest, lengths), "each length must be a whole number from 0 to the size of its axis");
+}
+
 }  // namespace backflow::caffe2

@@ -31,15 +31,20 @@ inline Value dimensions(Value x, int64_t first, int64_t last = kToEnd) {
 /// One dimension, as a vector. The axis must exist.
 inline Value dimension(Value x, int64_t axis) { return emit(kExtents, {shape_of(x)}, {{"axis", axis}}); }
 
+/// The lengths as int64, once each is known to be a whole number from 0 to `extent`.
+Value lengths_up_to(Value extent, Value lengths);
+
 /// Input 1, which must have the shape of input 0.
 inline Value second_of_same_shape(const Lowering& op) {
   return expect_shape(op.input(1), shape_of(op.input(0)), "the second input");
 }
 /// The mean of all elements. As in Caffe2, that of none is 0.
 inline Value mean_of_all(Value x) { return emit(kReduceMean, {x}, {{"zero_if_empty", 1}}); }
+/// As scalar_like(), but refuses integers, which would truncate the value.
+inline Value float_like(Value like, double value) { return affine(scalar_like(like, value), 1); }
 /// x, raised to `floor`. What is raised gets no gradient.
 inline Value at_least(Value x, double floor) {
-  const Value bound = scalar_like(x, floor);
+  const Value bound = float_like(x, floor);
   return select(emit(kLessEqual, {x, bound}), bound, x);
 }
 

@@ -15,15 +15,20 @@ OperatorTable layout_operators();
 OperatorTable loss_operators();
 OperatorTable matrix_operators();
 OperatorTable reduction_operators();
+OperatorTable segment_operators();
 OperatorTable window_operators();
 OperatorTable layer_operators();
 
 inline constexpr std::array kTables{
-    elementwise_operators, activation_operators, fill_operators,      indexing_operators, layout_operators,
-    loss_operators,        matrix_operators,     reduction_operators, window_operators,   layer_operators,
+    elementwise_operators, activation_operators, fill_operators,   indexing_operators,
+    layout_operators,      loss_operators,       matrix_operators, reduction_operators,
+    segment_operators,     window_operators,     layer_operators,
 };
 
 /// Arguments that Caffe2's own tools put on any operator, and that change no result where the operator ignores them.
-inline constexpr std::string_view kHarmlessArguments = "order use_cudnn cudnn_exhaustive_search";
+inline constexpr std::string_view kHarmlessArguments =
+    "order use_cudnn cudnn_exhaustive_search exhaustive_search cudnn_state deterministic ws_nbytes_limit shared_buffer "
+    "force_algo force_algo_fwd force_algo_dgrad force_algo_wgrad enable_tensor_core float16_compute use_gpu_engine "
+    "convolution_transform_strategy algo training_mode net_pos";
 
 }  // namespace backflow::caffe2

@@ -1,11 +1,19 @@
-// Views that check a tensor against a shape.
+// Checks on a tensor that leave its elements as they are.
 #include "ops/fitting.h"
+
+#include <algorithm>
 
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
 namespace {
+
+// The words may come from a file, so their control characters are escaped.
+std::string printable(std::string_view words) {
+  const std::string quoted = quote(words);
+  return quoted.substr(1, quoted.size() - 2);
+}
 
 void infer_expected(Inference& node) {
   const std::string_view role = node.args.text("role", "the input");
@@ -14,7 +22,8 @@ void infer_expected(Inference& node) {
   if (dims != nullptr || rank) {
     const Shape wanted = dims != nullptr ? small_integers(*dims) : unknown_shape(*rank);
     if (!shapes_agree(node.shape(0), wanted)) {
-      fail("{} must be {}, not {}", role, to_string(Type::tensor(node.dtype(0), wanted)), to_string(node.input(0)));
+      fail("{} must be {}, not {}", printable(role), to_string(Type::tensor(node.dtype(0), wanted)),
+           to_string(node.input(0)));
     }
   }
   infer_same(node);
@@ -42,6 +51,18 @@ void infer_aligned(Inference& node) {
   Shape shape = core;
   for (int64_t after = axis + last; after < target->rank(); ++after) shape.push_back(1);
   node.set(node.dtype(0), shape);
+}
+
+void infer_required(Inference& node) {
+  node.args.text("message");
+  if (node.dtype(1) != DType::kBool) fail("the condition must be bool, not {}", to_string(node.input(1)));
+  infer_same(node);
+}
+
+void pass_if_true(Evaluation& node) {
+  const auto condition = node.input(1).values<bool>();
+  if (std::ranges::find(condition, false) != condition.end()) fail("{}", printable(node.args.text("message")));
+  pass_on(node);
 }
 
 }  // namespace
@@ -72,8 +93,20 @@ constinit const Primitive kAlign{
     .gradient = [](Backward& back) { back.give(0, reshape(back.grad(), shape_of(back.input(0)))); },
 };
 
+constinit const Primitive kRequire{
+    .name = "Require",
+    .doc = "(x, condition): x. Unless all of the condition is true, it fails with `message`.",
+    .inputs = 2,
+    .arguments = "message",
+    .traits = kFallible,
+    .infer = infer_required,
+    .reference = pass_if_true,
+    .differentiable = 1,
+    .gradient = [](Backward& back) { back.give(0, back.grad()); },
+};
+
 PrimitiveTable fitting_primitives() {
-  static constexpr std::array kTable{&kExpectShape, &kAlign};
+  static constexpr std::array kTable{&kExpectShape, &kAlign, &kRequire};
   return kTable;
 }
 

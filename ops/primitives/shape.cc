@@ -27,8 +27,12 @@ void infer_reshape(Inference& node) {
   const auto refuse = [&] { fail("{} cannot be reshaped to {}", to_string(node.input(0)), to_string(asked)); };
   Shape shape = asked;
   int free_axis = -1;
+  const int64_t total = product(node.shape(0), 0, node.rank(0));
+  const bool unless_empty = node.args.flag("unless_empty");
   for (int axis = 0; axis < shape.rank(); ++axis) {
-    if (asked[axis] == 0 && node.args.flag("copy_zeros")) {
+    if (asked[axis] == 0 && unless_empty && (total == 0 || total == kUnknownDim)) {
+      shape[axis] = total;
+    } else if (asked[axis] == 0 && node.args.flag("copy_zeros")) {
       if (axis >= node.rank(0)) refuse();
       shape[axis] = node.shape(0)[axis];
     } else if (asked[axis] < 0) {
@@ -37,7 +41,6 @@ void infer_reshape(Inference& node) {
       shape[axis] = 1;
     }
   }
-  const int64_t total = product(node.shape(0), 0, node.rank(0));
   const int64_t given = product(shape, 0, shape.rank());
   const bool known = total != kUnknownDim && given != kUnknownDim;
   if (free_axis >= 0) shape[free_axis] = !known ? kUnknownDim : given == 0 ? 0 : total / given;
@@ -183,9 +186,11 @@ constinit const Primitive kShape{
 
 constinit const Primitive kReshape{
     .name = "Reshape",
-    .doc = "(x, shape). One dimension may be -1. With `copy_zeros`, a 0 stands for x's dimension at that place.",
+    .doc =
+        "(x, shape). One dimension may be -1. With `copy_zeros`, a 0 stands for x's dimension at that place "
+        "(with `unless_empty` too, only if x has elements).",
     .inputs = 2,
-    .arguments = "copy_zeros",
+    .arguments = "copy_zeros unless_empty",
     .traits = kView,
     .infer = infer_reshape,
     .reference = pass_on,

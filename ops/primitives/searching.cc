@@ -1,0 +1,95 @@
+// Finding places, by rank or by mask.
+#include "ops/searching.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ops/reference.h"
+#include "ops/type_rules.h"
+
+namespace backflow {
+namespace {
+
+void infer_top(Inference& node) {
+  const int axis = checked_axis(node.args.integer("axis", -1), node.rank(0));
+  if (list_length(node, 1, "count").value_or(1) != 1) fail("k must be one number, not {}", to_string(node.input(1)));
+  Shape shape = node.shape(0);
+  const int64_t length = std::exchange(shape[axis], kUnknownDim);
+  if (const Tensor* k = node.value(1)) {
+    shape[axis] = k->item<int64_t>();
+    if (shape[axis] < 0) fail("k is {}, but must not be negative", shape[axis]);
+    if (length != kUnknownDim && shape[axis] > length)
+      fail("k is {}, but axis {} has {} elements", shape[axis], axis, length);
+  }
+  node.set(DType::kInt64, shape);
+}
+
+void top_places(Evaluation& node) {
+  const Tensor& x = node.input(0);
+  const int axis = checked_axis(node.args.integer("axis", -1), x.rank());
+  const Around dims(x.shape(), axis);
+  const int64_t k = node.shape()[axis];
+  const BinaryFunction better = node.args.flag("smallest") ? BinaryFunction(kSmaller) : kLarger;
+  Result<int64_t> places(node.shape());
+  if (places.size() == 0) return node.set(places);
+  Result<int64_t> scratch({dims.length});
+  int64_t* const order = &scratch[0];
+  dispatch_wide(x.dtype(), [&]<class T>(T) {
+    const Elements<T> elements(x);
+    for (int64_t line = 0; line < dims.outer * dims.inner; ++line) {
+      const int64_t outer = line / dims.inner;
+      const int64_t inner = line % dims.inner;
+      std::iota(order, order + dims.length, 0);
+      std::partial_sort(order, order + k, order + dims.length, [&](int64_t i, int64_t j) {
+        const T a = elements[(outer * dims.length + i) * dims.inner + inner];
+        const T b = elements[(outer * dims.length + j) * dims.inner + inner];
+        if (a == b || (a != a && b != b)) return i < j;
+        return a != a || better(a, b) == a;
+      });
+      for (int64_t i = 0; i < k; ++i) places[(outer * k + i) * dims.inner + inner] = order[i];
+    }
+  });
+  node.set(places);
+}
+
+void infer_true_places(Inference& node) {
+  if (node.dtype(0) != DType::kBool) fail("the mask must be bool, not {}", to_string(node.input(0)));
+  const Tensor* mask = node.value(0);
+  node.set(DType::kInt64, {mask == nullptr ? kUnknownDim : std::ranges::count(mask->values<bool>(), true)});
+}
+
+void true_places(Evaluation& node) {
+  const Elements<bool> mask(node.input(0));
+  Result<int64_t> places(node.shape());
+  for (int64_t i = 0, found = 0; i < mask.size(); ++i) {
+    if (mask[i]) places[found++] = i;
+  }
+  node.set(places);
+}
+
+}  // namespace
+
+constinit const Primitive kTopPlaces{
+    .name = "TopPlaces",
+    .doc =
+        "(x, k): the places of the k largest (or `smallest`) elements along `axis`, best first. NaNs come before all, "
+        "and equal elements keep their order.",
+    .inputs = 2,
+    .arguments = "axis smallest",
+    .infer = infer_top,
+    .reference = top_places,
+};
+
+constinit const Primitive kTruePlaces{
+    .name = "TruePlaces",
+    .doc = "A vector with the offset of each true element.",
+    .infer = infer_true_places,
+    .reference = true_places,
+};
+
+PrimitiveTable searching_primitives() {
+  static constexpr std::array kTable{&kTopPlaces, &kTruePlaces};
+  return kTable;
+}
+
+}  // namespace backflow
