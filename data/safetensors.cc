@@ -86,8 +86,11 @@ TensorMap read_safetensors(Stream& stream) {
 void write_safetensors(const TensorMap& tensors, OutputFile& file) {
   // Wide elements go first, so that every tensor is aligned for a reader that maps the file.
   std::vector<const TensorMap::value_type*> order;
-  for (const auto& named : tensors) order.push_back(&named);
-  std::ranges::stable_sort(order, std::greater(), [](const auto* named) { return size_of(named->second.dtype()); });
+  for (const size_t width : {8, 4, 2, 1}) {
+    for (const auto& named : tensors) {
+      if (size_of(named.second.dtype()) == width) order.push_back(&named);
+    }
+  }
 
   Json header = Json::object();
   size_t position = 0;

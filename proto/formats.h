@@ -24,7 +24,7 @@ struct SyntaxError {
 [[nodiscard]] std::optional<SyntaxError> parse_text(std::string_view text, Message& message);
 
 /// In valid text, the line of each message in the field `cycle[0]` of the outermost message, and of those that whole
-/// turns of the cycle of fields lead to. Protobuf's own record of locations takes ten times the parser's time.
+/// turns of the cycle of fields lead to. Protobuf's own record of locations doubles the cost of parsing.
 std::vector<int> message_lines(std::string_view text, std::span<const std::string_view> cycle);
 
 std::string print_binary(const Message& message);

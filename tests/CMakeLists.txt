@@ -15,6 +15,14 @@ target_compile_options(test_scratch PRIVATE -O0)
 target_link_libraries(test_scratch PRIVATE backflow_internal)
 backflow_test(proto proto/netdef_test.cc $<TARGET_OBJECTS:test_scratch>)
 backflow_test(data data/data_test.cc $<TARGET_OBJECTS:test_scratch>)
+backflow_test(train train/train_test.cc)
+backflow_test(cli cli/cli_test.cc $<TARGET_OBJECTS:test_scratch>)
+add_dependencies(cli_test backflow_cli nested_net train_model)
+target_compile_definitions(cli_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backflow_cli>"
+                                            BACKFLOW_EXAMPLES="${PROJECT_SOURCE_DIR}/examples"
+                                            BACKFLOW_EXAMPLES_BUILT="$<TARGET_FILE_DIR:nested_net>")
+add_test(NAME layering COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake)
+
 backflow_test(kernels kernels/arrays_test.cc kernels/elementwise_test.cc kernels/gemm_test.cc kernels/harness.cc
               kernels/window_test.cc)
 find_package(hwy REQUIRED)

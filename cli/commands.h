@@ -1,0 +1,12 @@
+#pragma once
+
+#include "cli/flags.h"
+
+namespace backflow::cli {
+
+void run_command(const Flags& flags);
+void grad_command(const Flags& flags);
+void train_command(const Flags& flags);
+void bench_command(const Flags& flags);
+
+}  // namespace backflow::cli

@@ -1,0 +1,42 @@
+// What every command starts from.
+#pragma once
+
+#include <backflow/train.h>
+
+#include <chrono>
+
+#include "cli/flags.h"
+
+namespace backflow::cli {
+
+/// The model, in a workspace with its parameters and the fed blobs.
+struct Job {
+  /// Also checks that --out can be written, before any time is spent on work that would be lost.
+  explicit Job(const Flags& flags);
+
+  /// --wrt, or else the parameters that are trained by default.
+  std::vector<std::string> wrt() const;
+  /// --fetch, or else the model's outputs.
+  std::vector<std::string> fetch() const;
+
+  const Flags& flags;
+  Net net;
+  Workspace workspace;
+  TensorMap parameters;  ///< What --init made, with the values that it gave them.
+  TensorMap fed;         ///< By --inputs and --input.
+};
+
+TensorMap load_feeds(const std::vector<Feed>& feeds);
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+/// A name for a terminal: as it is, unless it needs quotes.
+std::string printable(std::string_view name);
+
+}  // namespace backflow::cli

@@ -1,0 +1,70 @@
+#include <backflow/io.h>
+#include <backflow/program.h>
+
+#include "cli/commands.h"
+#include "cli/job.h"
+#include "runtime/fail.h"
+#include "train/model.h"
+
+namespace backflow::cli {
+namespace {
+
+void warn_of_caffe2_backward_loop(const Net& net) {
+  bool found = false;
+  for_each_operator(net, [&](const Operator& op) {
+    const Net* body = op.type == "While" && op.is_gradient ? op.subnet("loop_net") : nullptr;
+    if (body == nullptr) return;
+    for (const Operator& inner : body->operators) found |= inner.type == "Do" && inner.is_gradient;
+  });
+  if (!found) return;
+  fmt::print(stderr,
+             "backflow: warning: {} holds Caffe2's backward loop, which keeps only one trip's weight gradient. It runs "
+             "as written; `backflow grad` on the forward net gives the right gradient.\n",
+             net.source);
+}
+
+void execute(Net net, const std::vector<std::string>& fetch, Workspace& workspace, const Flags& flags) {
+  if (flags.reference) {
+    for (int64_t i = 0; i < flags.repeat; ++i) run(net, workspace);
+    return;
+  }
+  const Program program = compile(std::move(net), {.fetch = fetch, .keep_state = flags.repeat > 1});
+  for (int64_t i = 0; i < flags.repeat; ++i) program.run(workspace);
+}
+
+}  // namespace
+
+void run_command(const Flags& flags) {
+  Job job(flags);
+  warn_of_caffe2_backward_loop(job.net);
+  const std::vector<std::string> fetch = job.fetch();
+  std::vector<std::string> wanted = fetch;
+  std::vector<Gradient> gradients;
+  if (!flags.training.losses.empty()) {
+    const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};
+    // All of them, because a gradient must not take the name of a blob that is only fetched.
+    declare_inputs(job.net, job.workspace, job.workspace.names());
+    Differentiated training = differentiate(std::move(job.net), options);
+    job.net = std::move(training.net);
+    gradients = std::move(training.gradients);
+    for (const Gradient& gradient : gradients) wanted.push_back(gradient.name);
+  }
+  execute(std::move(job.net), wanted, job.workspace, flags);
+
+  TensorMap results;
+  for (const std::string& name : fetch) {
+    // What the user did not ask for by name may be a scope, or belong to a branch that did not run.
+    const Blob* blob = job.workspace.find(name);
+    if (!flags.fetch.empty() || (blob != nullptr && blob->is_tensor())) results[name] = job.workspace.tensor(name);
+  }
+  for (const Gradient& gradient : gradients) {
+    if (!results.emplace("grad/" + gradient.blob, job.workspace.tensor(gradient.name)).second) {
+      fail("the fetch {} has the name that the gradient of {} is written under", quote("grad/" + gradient.blob),
+           quote(gradient.blob));
+    }
+  }
+  if (!flags.out.empty()) return save_tensors(results, flags.out);
+  for (const auto& [name, tensor] : results) fmt::print("{}: {}\n", printable(name), to_string(tensor));
+}
+
+}  // namespace backflow::cli

@@ -1,0 +1,11 @@
+// All of Backflow.
+#pragma once
+
+#include <backflow/error.h>
+#include <backflow/gradient.h>
+#include <backflow/io.h>
+#include <backflow/net.h>
+#include <backflow/program.h>
+#include <backflow/tensor.h>
+#include <backflow/train.h>
+#include <backflow/workspace.h>

@@ -1,0 +1,44 @@
+# Shared by the scripts in this folder, which source it. It moves to the top of the checkout.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+build_packages=(
+  g++ cmake ninja-build protobuf-compiler
+  libbenchmark-dev libcli11-dev libeigen3-dev libfmt-dev libgtest-dev libhwy-dev libprotobuf-dev libtbb-dev libzip-dev
+  nlohmann-json3-dev zlib1g-dev
+)
+
+is_debian_12() {
+  [[ -r /etc/os-release ]] && (. /etc/os-release && [[ ${ID:-} == debian && ${VERSION_ID:-} == 12 ]])
+}
+
+# Installs those of the Debian packages that are missing. On another system it only names them.
+install_packages() {
+  if ! is_debian_12; then
+    echo "This is not Debian 12, so nothing is installed. You need your system's equivalents of: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "As root, run: apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  echo "Installing ${missing[*]}" >&2
+  # One unreachable source among several need not stop the installation.
+  "${as_root[@]}" apt-get update -qq >&2 || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# Builds the given targets, or all, in build/release.
+build() {
+  [[ -f build/release/build.ninja ]] || cmake --preset release >&2
+  cmake --build --preset release --target "${@:-all}" >&2
+}
