@@ -27,7 +27,7 @@ struct Bundle {
 
 template <class F, class... Bundles>
 HWY_INLINE Bundle each(const F& f, const Bundles&... x) {
-  Bundle y;
+  Bundle y{};
   BACKFLOW_UNROLL
   for (int i = 0; i < kBundleSize; ++i) y.v[i] = f(x.v[i]...);
   return y;
@@ -35,7 +35,7 @@ HWY_INLINE Bundle each(const F& f, const Bundles&... x) {
 
 /// Up to `count` floats, then zeros.
 HWY_INLINE Bundle load_bundle(const float* from, int64_t count) {
-  Bundle x;
+  Bundle x{};
   if (HWY_LIKELY(count >= kBundleLanes)) {
     BACKFLOW_UNROLL
     for (int i = 0; i < kBundleSize; ++i) x.v[i] = load(from + i * kLanes);
