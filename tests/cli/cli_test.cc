@@ -1,5 +1,6 @@
 // The binary and the examples, run as a user runs them.
 #include <backflow/io.h>
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 
@@ -142,7 +143,7 @@ TEST_F(Cli, TrainReportsAndSavesEveryParameter) {
       "--batch 2 --epochs 2" +
       std::string(kHalving);
   for (const std::string file : {"w.safetensors", "w.npz", "w.pbtxt"}) {
-    const Outcome outcome = backflow(train + "--json --out " + file);
+    const Outcome outcome = backflow(fmt::format("{} --json --out {}", train, file));
     EXPECT_TRUE(has(outcome.err, "w float32[]\nepoch 1/2  loss 10.0000  h 3.0000"));
     const Json report = Json::parse(outcome.out);
     EXPECT_EQ(report.at("steps"), 2);
@@ -227,13 +228,14 @@ TEST_F(Cli, ExampleModelsLearn) {
   save_tensor(images, scratch.path("images.npy"));
   save_tensor(labels, scratch.path("labels.npy"));
   for (const std::string name : {"adaptive", "convnet"}) {
-    const std::string model = "'" BACKFLOW_EXAMPLES "/fashion_mnist/'" + name;
-    const Outcome first = shell("'" BACKFLOW_EXAMPLES_BUILT "/train_model' " + model + ".pbtxt " + model +
-                                "_init.pbtxt images.npy labels.npy w.npz");
+    const std::string model = BACKFLOW_EXAMPLES "/fashion_mnist/" + name;
+    const Outcome first = shell(fmt::format(
+        "'{0}/train_model' '{1}.pbtxt' '{1}_init.pbtxt' images.npy labels.npy w.npz", BACKFLOW_EXAMPLES_BUILT, model));
     ASSERT_EQ(first.status, 0) << first.err;
-    const Json report = Json::parse(
-        output_of("train " + model + ".pbtxt --init w.npz --data image=images.npy --data label=labels.npy --epochs 8 " +
-                  "--test image=images.npy --test label=labels.npy --loss loss --metric accuracy --json"));
+    const Json report = Json::parse(output_of(
+        fmt::format("train '{}.pbtxt' --init w.npz --data image=images.npy --data label=labels.npy --epochs 8 "
+                    "--test image=images.npy --test label=labels.npy --loss loss --metric accuracy --json",
+                    model)));
     EXPECT_EQ(report.at("test").at("accuracy"), 1) << name;
   }
 }
