@@ -1,7 +1,7 @@
 find_package(hwy REQUIRED)
 
-set(sources conv.cc conv_layout.cc elementwise.cc elementwise_program.cc gemm.cc optimizers.cc pool.cc reduce.cc rows.cc
-            softmax.cc transpose.cc)
+set(sources conv.cc conv_layout.cc elementwise.cc elementwise_program.cc gemm.cc normalize.cc optimizers.cc pool.cc
+            reduce.cc rows.cc softmax.cc transpose.cc)
 target_sources(backflow PRIVATE ${sources})
 target_link_libraries(backflow PRIVATE hwy::hwy)
 

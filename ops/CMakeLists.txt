@@ -15,6 +15,7 @@ target_sources(backflow PRIVATE
   primitives/fitting.cc
   primitives/indexing.cc
   primitives/matrix.cc
+  primitives/normalization.cc
   primitives/pooling.cc
   primitives/random.cc
   primitives/reduction.cc
@@ -33,6 +34,8 @@ target_sources(backflow PRIVATE
   caffe2/layout.cc
   caffe2/losses.cc
   caffe2/matrices.cc
+  caffe2/norms.cc
+  caffe2/recurrent.cc
   caffe2/reductions.cc
   caffe2/segments.cc
   caffe2/shorthand.cc

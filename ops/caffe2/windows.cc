@@ -136,6 +136,10 @@ constexpr OperatorType average_pool(std::string_view name) {
 
 Order::Order(Args args) : channels_last_(storage_order(args) == "NHWC") {}
 
+Value Order::per_channel(Value numbers, Value x) const {
+  return backflow::per_channel(as_vector(numbers), x, channel_axis());
+}
+
 Value Order::to_channels_first(Value x) const { return channels_last_ ? emit(kChannelsFirst, {x}) : x; }
 
 Value Order::from_channels_first(Value x) const { return channels_last_ ? emit(kChannelsLast, {x}) : x; }
