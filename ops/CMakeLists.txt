@@ -23,18 +23,23 @@ target_sources(backflow PRIVATE
   primitives/shape.cc
   primitives/slicing.cc
   primitives/softmax.cc
+  primitives/sparse_updates.cc
   primitives/unary.cc
   primitives/update.cc
 
   caffe2/activations.cc
   caffe2/elementwise.cc
   caffe2/fills.cc
+  caffe2/gradients.cc
   caffe2/indexing.cc
   caffe2/layers.cc
   caffe2/layout.cc
+  caffe2/learning_rate.cc
   caffe2/losses.cc
   caffe2/matrices.cc
   caffe2/norms.cc
+  caffe2/optimizers.cc
+  caffe2/pullback.cc
   caffe2/recurrent.cc
   caffe2/reductions.cc
   caffe2/segments.cc

@@ -11,6 +11,7 @@
 #include "ops/normalization.h"
 #include "ops/primitives.h"
 #include "ops/searching.h"
+#include "ops/sparse_updates.h"
 #include "ops/window.h"
 #include "runtime/fail.h"
 
@@ -19,10 +20,10 @@ namespace {
 
 // Explicit lists, because a static library drops objects that only register themselves.
 constexpr std::array kPrimitiveTables{
-    unary_primitives,    binary_primitives,  shape_primitives,         slicing_primitives,   reduction_primitives,
-    indexing_primitives, matrix_primitives,  softmax_primitives,       random_primitives,    adjoint_primitives,
-    update_primitives,   fitting_primitives, bag_primitives,           searching_primitives, convolution_primitives,
-    pooling_primitives,  channel_primitives, normalization_primitives,
+    unary_primitives,    binary_primitives,  shape_primitives,         slicing_primitives,       reduction_primitives,
+    indexing_primitives, matrix_primitives,  softmax_primitives,       random_primitives,        adjoint_primitives,
+    update_primitives,   fitting_primitives, bag_primitives,           searching_primitives,     convolution_primitives,
+    pooling_primitives,  channel_primitives, normalization_primitives, sparse_update_primitives,
 };
 
 using Domain = std::unordered_map<std::string_view, OperatorType>;
@@ -103,8 +104,11 @@ void check_arguments(const Operator& op, std::string_view known) {
       fail("it has no argument {}.{}", quote(argument.name),
            !hint.empty() ? hint : fmt::format(" It takes: {}.", known.empty() ? "none" : known));
     }
-    if (Args(op.arguments).find(argument.name) != &argument)
+    // Caffe2's builder repeats some arguments, with the same value.
+    const Argument* first = Args(op.arguments).find(argument.name);
+    if (first != &argument && !same_arguments({*first}, {argument})) {
       fail("the argument {} is given twice", quote(argument.name));
+    }
   }
 }
 

@@ -52,6 +52,10 @@ Tensor fill_value(Args args) {
 }
 
 void constant_fill(Lowering& op) {
+  // Caffe2's RMSProp builder misspells `value`, which is harmless only because it means the default.
+  if (op.args.has("values") && (op.args.has("value") || op.args.real("values") != 0)) {
+    fail(R"(it has no argument "values". Did you mean "value"?)");
+  }
   const Value stated = constant(op.graph, fill_value(op.args));
   const Value value = op.has_input(1) ? as_scalar(op.input(1)) : stated;
   op.set(stated_shape(op) == Shape() ? value : broadcast(value, fill_shape(op)));
@@ -185,7 +189,7 @@ OperatorTable fill_operators() {
            "([like, [value]]): `value` everywhere. Every fill has the shape `shape`, or else that of its input (with "
            "`input_as_shape`, the one that its input holds) followed by `extra_shape`.",
        .inputs = {0, 2},
-       .arguments = "value dtype shape extra_shape input_as_shape",
+       .arguments = "value dtype shape extra_shape input_as_shape values",
        .lower = constant_fill},
       given<DType::kFloat32>("GivenTensorFill"),
       given<DType::kFloat64>("GivenTensorDoubleFill"),

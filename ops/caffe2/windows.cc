@@ -85,7 +85,8 @@ void lower_conv_transpose(Lowering& op) {
   if (geometry.pads.empty()) geometry.pads.resize(2 * extra.size());
   if (!extra.empty() && geometry.pads.size() != 2 * extra.size()) fail("it needs two pads for each entry of adjs");
   for (size_t i = 0; i < extra.size(); ++i) {
-    if (extra[i] > (i < geometry.strides.size() ? geometry.strides[i] : 1)) fail("adj may not exceed the stride");
+    if (extra[i] >= (i < geometry.strides.size() ? geometry.strides[i] : 1))
+      fail("adj must be smaller than the stride");
     geometry.pads[extra.size() + i] -= extra[i];
   }
   const Order order(op.args);
@@ -114,7 +115,7 @@ constexpr OperatorType conv(std::string_view name) {
   return {.name = name,
           .doc = "(x, w, [bias]): convolution over 1 to 3 axes.",
           .inputs = {2, 3},
-          .arguments = BACKFLOW_DILATED_WINDOW_ARGUMENTS "group",
+          .arguments = BACKFLOW_DILATED_WINDOW_ARGUMENTS "group no_gradient_to_input",
           .lower = lower_conv};
 }
 
@@ -173,7 +174,7 @@ OperatorTable window_operators() {
       {.name = "ConvTranspose",
        .doc = "(x, w, [bias]): the transpose of a convolution, with `adj` more elements at the end of each axis.",
        .inputs = {2, 3},
-       .arguments = BACKFLOW_WINDOW_ARGUMENTS "adj adj_h adj_w adjs group",
+       .arguments = BACKFLOW_WINDOW_ARGUMENTS "adj adj_h adj_w adjs group no_gradient_to_input",
        .lower = lower_conv_transpose},
       max_pool("MaxPool"),
       max_pool("MaxPool1D"),
