@@ -207,7 +207,7 @@ void add_chain(const char* name, const std::vector<Instruction>& steps, bool row
 /// Each call takes other rows, so that they come from memory as they do in training.
 void add_bags(int64_t rows, int64_t width, int64_t bags, int64_t bag) {
   constexpr int64_t kBatches = 256;
-  std::minstd_rand random(1);
+  std::minstd_rand random(rows);
   std::vector<int64_t> ids(kBatches * bags * bag);
   for (int64_t& id : ids) id = static_cast<int64_t>(random() % rows);
   const auto next = [ids, count = bags * bag, turn = std::make_shared<int64_t>()] {

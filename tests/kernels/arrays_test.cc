@@ -68,8 +68,10 @@ TEST(Softmax, MatchesLoopsInPlace) {
   for (const int64_t n : {0, 1, 2, 10, 16, 67, 3001}) {
     constexpr int64_t kRows = 21;
     const Floats x = random_floats(kRows * n), dy = random_floats(kRows * n), p(kRows * n);
-    for (int64_t i = 0; i < kRows * n; ++i)
-      x[i] = x[i] * static_cast<float>(i / n * 4 + 1) + (i / n % 2 == 0 ? 500.0f : -500.0f);
+    for (int64_t i = 0; i < kRows * n; ++i) {
+      const int64_t row = i / n;
+      x[i] = x[i] * static_cast<float>(row * 4 + 1) + (row % 2 == 0 ? 500.0f : -500.0f);
+    }
     if (n > 0) {
       x[n - 1] = -INFINITY;
       x[n] = NAN;
@@ -89,7 +91,7 @@ TEST(Softmax, MatchesLoopsInPlace) {
       for (int64_t i = row; i < row + n; ++i) gradient[i] = plain[i] * (dy[i] - mean);
     }
     on_every_target([&] {
-      const Floats y = x, log_y = x, dx = dy;
+      const Floats y = x.copy(), log_y = x.copy(), dx = dy.copy();
       softmax(kRows, n, y.data(), y.data());
       log_softmax(kRows, n, log_y.data(), log_y.data());
       softmax_gradient(kRows, n, p.data(), dx.data(), dx.data());
@@ -124,7 +126,7 @@ TEST(Rows, GatherAndScatterMatchLoopsWithRepeatedIndices) {
       }
       on_every_target([&] {
         const Indices indices(ids.data(), count), sizes(lengths.data(), bags);
-        const Floats y1(count * width), y2(bags * width), table1 = table, table2 = table;
+        const Floats y1(count * width), y2(bags * width), table1 = table.copy(), table2 = table.copy();
         gather_rows(width, table.data(), indices, y1.data());
         sum_bags(width, table.data(), indices, sizes, y2.data());
         scatter_add_rows(width, -0.5f, rows.data(), indices, table1.data());

@@ -226,7 +226,7 @@ TEST(Optimizers, MatchTheirFormulas) {
                 s.rate * mean[i] / s.correction1 / (std::sqrt(square[i] / s.correction2) + s.epsilon);
     }
     on_every_target([&] {
-      const Floats w1 = w, w2 = w, w3 = w, m2 = m, m3 = m, v3 = v;
+      const Floats w1 = w.copy(), w2 = w.copy(), w3 = w.copy(), m2 = m.copy(), m3 = m.copy(), v3 = v.copy();
       sgd_update(n, s.rate, g.data(), w1.data());
       momentum_update(n, s.rate, s.beta1, g.data(), m2.data(), w2.data());
       adam_update(n, s, g.data(), m3.data(), v3.data(), w3.data());

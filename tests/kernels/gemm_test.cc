@@ -64,7 +64,7 @@ void check_gemm(int64_t m, int64_t n, int64_t k, int transposes) {
 
   const double tolerance = 3e-7 + 5e-8 * static_cast<double>(k);
   on_every_target([&] {
-    const Floats c = start, again = start, from_packed = start, packed(packed_b_size(g));
+    const Floats c = start.copy(), again = start.copy(), from_packed = start.copy(), packed(packed_b_size(g));
     gemm(g, operands(b, c));
     EXPECT_TRUE(close_to(c, expected, tolerance));
     gemm(g, operands(b, again));

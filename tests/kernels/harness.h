@@ -23,6 +23,9 @@ class Floats : public std::span<float> {
   Floats& operator=(const Floats&) = delete;
   ~Floats();
 
+  /// For a kernel to overwrite.
+  [[nodiscard]] Floats copy() const { return *this; }
+
  private:
   char* mapping_;
   size_t mapped_;
