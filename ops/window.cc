@@ -75,8 +75,11 @@ void count_outputs(WindowAxis& axis, std::string_view rounding) {
   }
   axis.output = 1 + (rounding == "down" ? slack / axis.stride : divide_up(slack, axis.stride));
   if (rounding == "down") return;
-  const bool starts_after = (axis.output - 1) * axis.stride >= axis.input + axis.pad_begin;
-  if (starts_after && (rounding == "up" || axis.pad_begin > 0)) --axis.output;
+  if ((axis.output - 1) * axis.stride >= axis.input + axis.pad_begin) {
+    // Caffe2 keeps this window, and reads what lies beyond the input.
+    if (rounding == "caffe" && axis.pad_begin == 0) fail("rounding up gives a last window that is outside the input");
+    --axis.output;
+  }
   if (rounding == "caffe") axis.pad_end += std::max<int64_t>((axis.output - 1) * axis.stride - slack, 0);
 }
 

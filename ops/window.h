@@ -8,8 +8,7 @@
 //                       at the end ("same_upper") or the start ("same_lower"). "same_centred" is "same_upper" that
 //                       also crops both sides where the windows do not need the whole input.
 //   rounding            Of the output's size. "down" by default. "up" adds a window for what is left over, unless it
-//                       starts after the input. "caffe" adds the padding that this window needs, and keeps it even
-//                       then if there is no padding at the start.
+//                       starts after the input. "caffe" also adds the padding that this window needs.
 #pragma once
 
 #include <array>

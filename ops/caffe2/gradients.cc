@@ -348,6 +348,7 @@ constexpr OperatorType kOthers[]{
     {"MinGradient", "(y, g, x...): the gradient of Min.", {3, kMany}, {1, kMany}, "", elementwise_extremum},
     {"MeanGradient", "The gradient of Mean.", 1, {1, kMany}, "", mean},
     {"WeightedSumGradient", "The gradient of WeightedSum.", {3, kMany}, {1, kMany}, "grad_on_w", weighted_sum},
+    {"ZeroGradient", "Does nothing. It marks a blob for Caffe2's gradient builder.", 1, 0, "", [](Lowering&) {}},
     {"CopyOnDeviceLike", "(x, like): x.", 2, 1, "", [](Lowering& op) { op.set(op.input(0)); }},
     {"SparseToDense",
      "(indices, rows, [like]): zeros, with each row added at its index.",
