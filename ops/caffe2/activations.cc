@@ -14,8 +14,8 @@ Value at_most(Value x, double ceiling) {
 
 void clip(Lowering& op) {
   Value y = op.input(0);
-  if (op.args.has("max")) y = at_most(y, op.args.real("max"));
   if (op.args.has("min")) y = at_least(y, op.args.real("min"));
+  if (op.args.has("max")) y = at_most(y, op.args.real("max"));
   op.set(y);
 }
 

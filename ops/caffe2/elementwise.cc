@@ -76,7 +76,7 @@ void extremum(Lowering& op) {
 
 void mean(Lowering& op) {
   const Value total = emit(kSum, op.inputs());
-  op.set(total / scalar_like(op.input(0), static_cast<double>(op.input_count())));
+  op.set(total / float_like(op.input(0), static_cast<double>(op.input_count())));
 }
 
 void weighted_sum(Lowering& op) {

@@ -39,7 +39,7 @@ Tensor exact_integers(std::span<const int64_t> numbers, DType dtype) {
   Tensor narrow = wide.cast(dtype);
   const Tensor kept = narrow.cast(DType::kInt64);
   const auto lost = std::mismatch(numbers.begin(), numbers.end(), kept.data<int64_t>()).first;
-  if (lost != numbers.end()) fail("{} cannot hold the value {}", to_string(dtype), *lost);
+  if (lost != numbers.end() && dtype != DType::kBool) fail("{} cannot hold the value {}", to_string(dtype), *lost);
   return narrow;
 }
 
@@ -57,7 +57,7 @@ void constant_fill(Lowering& op) {
     fail(R"(it has no argument "values". Did you mean "value"?)");
   }
   const Value stated = constant(op.graph, fill_value(op.args));
-  const Value value = op.has_input(1) ? as_scalar(op.input(1)) : stated;
+  const Value value = op.has_input(1) ? emit(kCastLike, {as_scalar(op.input(1)), stated}) : stated;
   op.set(stated_shape(op) == Shape() ? value : broadcast(value, fill_shape(op)));
 }
 
@@ -163,10 +163,17 @@ void msra_fill(Lowering& op) {
   op.set(unit * fan_scale(shape, 1, 2));
 }
 
+// Caffe2 counts the steps in the element type. For integers it rounds that count up only if they rise.
 void range(Lowering& op) {
-  const Value stop = op.input(op.has_input(1) ? 1 : 0);
-  const Value start = op.has_input(1) ? op.input(0) : scalar_like(stop, 0);
-  op.set(emit(kRange, {start, stop, op.has_input(2) ? op.input(2) : scalar_like(stop, 1)}));
+  const Value stop = as_scalar(op.input(op.has_input(1) ? 1 : 0));
+  if (!op.has_input(1)) return op.set(count_to(stop));
+  const Value start = as_scalar(op.input(0));
+  const Value step = op.has_input(2) ? as_scalar(op.input(2)) : scalar_like(stop, 1);
+  const Value distance = stop - start;
+  const Value steps = distance / step;
+  const Value of_integers = emit(kNot, {holds_floats(stop)});
+  const Value falls_short = emit(kAnd, {of_integers, less(steps * step, distance)});
+  op.set(count_to(steps + cast_like(falls_short, stop)) * step + start);
 }
 
 template <DType Default>

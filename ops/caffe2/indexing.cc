@@ -9,12 +9,14 @@ namespace {
 
 // The axes before `axis` are shared: each of their entries has indices of its own.
 Value gather_matching_outer(Value table, Value indices, int64_t axis, const Arguments& along_axis_one) {
-  if (axis < 1 || axis >= Shape::kMaxRank) fail(R"("match_outer" needs an axis from 1 on, not {})", axis);
-  const Value outer = dimensions(table, 0, axis);
-  const Value shared = expect_shape(indices, join({outer, dimensions(indices, axis)}), "the indices");
-  const Value places = unsqueeze(flatten(shared, axis), 2);
-  const Value rest = dimensions(table, axis + 1);
+  if (axis == 0 || axis >= Shape::kMaxRank) fail(R"("match_outer" cannot gather along axis {})", axis);
+  Graph& graph = table.graph();
   const auto size = [](Value dims) { return emit(kReduceProd, {dims}, {{"keep_dims", 1}}); };
+  const Value outer = dimensions(table, 0, axis);
+  const Value own = emit(kSlice, {shape_of(indices), shape_of(outer), integers(graph, {kToEnd})});
+  const Value shared = expect_shape(indices, join({outer, own}), "the indices");
+  const Value places = reshape(shared, join({size(outer), size(own), integers(graph, {1})}));
+  const Value rest = dimensions(table, axis == -1 ? kToEnd : axis + 1);
   const Value width = size(rest);
   const Value blocks = reshape(table, join({size(outer), dimension(table, axis), width}));
   const Value picked = emit(kGatherElements, {blocks, broadcast(places, width)}, along_axis_one);
@@ -22,7 +24,7 @@ Value gather_matching_outer(Value table, Value indices, int64_t axis, const Argu
 }
 
 void gather_along(Lowering& op, int64_t axis, bool wrap) {
-  const bool match_outer = op.args.flag("match_outer") && axis != 0;
+  const bool match_outer = op.args.flag("match_outer");
   Arguments arguments;
   if (axis != 0) arguments.emplace_back("axis", match_outer ? 1 : axis);
   if (wrap) arguments.emplace_back("wrap", 1);
@@ -44,7 +46,7 @@ void boolean_mask(Lowering& op) {
 void one_hot(Lowering& op) {
   const Value places = unsqueeze(expect_rank(op.input(0), 1, "the indices"), 1);
   const Value ones = broadcast(constant(op.graph, Tensor::scalar(1.0F)), shape_of(places));
-  const Value size = cast(as_vector(as_scalar(op.input(1))), DType::kInt64);
+  const Value size = as_count(op.input(1));
   op.set(emit(kScatterAddElements, {ones, places, join({dimension(places, 0), size})}, {{"axis", 1}}));
 }
 
@@ -54,8 +56,8 @@ void top_k(Lowering& op) {
   const int64_t axis = op.args.integer("axis", -1);
   const Arguments along{{"axis", axis}};
   const Value zero = integers(op.graph, {0});
-  const Value given = op.has_input(1) ? cast(as_vector(as_scalar(op.input(1))), DType::kInt64)
-                                      : integers(op.graph, {op.args.integer("k")});
+  const bool fed = op.has_input(1) && op.args.integer("k", -1) == -1;
+  const Value given = fed ? as_count(op.input(1)) : integers(op.graph, {op.args.integer("k")});
   const Value k = require(given, less(zero, given), "k must be at least 1");
   const Value found = emit(kMin, {k, dimension(x, axis)});
   const Value places = emit(kTopPlaces, {x, found}, along);

@@ -1,6 +1,4 @@
 // Caffe2's operators that measure, reshape, join and cut tensors.
-#include <algorithm>
-
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
 #include "runtime/fail.h"
@@ -23,14 +21,10 @@ void reshape_to(Lowering& op) {
   op.set(op.has_input(1) ? cast_like(old_shape, shape) : old_shape, 1);
 }
 
-// Caffe2 takes them in any order, and more than once.
 Value distinct_dims(const Lowering& op) {
   const auto given = op.args.integers("dims");
   if (given.empty()) fail(R"(the argument "dims" is missing)");
-  std::vector<int64_t> dims(given.begin(), given.end());
-  std::sort(dims.begin(), dims.end());
-  dims.erase(std::unique(dims.begin(), dims.end()), dims.end());
-  return integers(op.graph, dims);
+  return distinct_axes(op.graph, given);
 }
 
 void transpose(Lowering& op) {
@@ -38,10 +32,10 @@ void transpose(Lowering& op) {
   op.set(emit(kTranspose, {op.input(0)}, {{"axes", std::vector<int64_t>(axes.begin(), axes.end())}}));
 }
 
-// -1 keeps a dimension, as 1 does.
+// In Caffe2, -1 and 0 keep a dimension, as 1 does.
 void expand(Lowering& op) {
   const Value shape = op.input(1);
-  op.set(broadcast(op.input(0), select(equal(shape, scalar_like(shape, -1)), scalar_like(shape, 1), shape)));
+  op.set(broadcast(op.input(0), emit(kMax, {shape, scalar_like(shape, 1)})));
 }
 
 int64_t joining_axis(Args args) {
@@ -105,20 +99,20 @@ void slice(Lowering& op) {
 // The axis may be an input, so the shapes are found by comparing each axis with it.
 void tile(Lowering& op) {
   const Value x = op.input(0);
-  const auto setting = [&](size_t input, const char* name, int64_t fallback) {
-    const int64_t stated = op.args.integer(name, fallback);
-    return op.has_input(input) ? cast(as_vector(op.input(input)), DType::kInt64) : integers(op.graph, {stated});
+  const auto setting = [&](size_t input, const char* name) {
+    return op.has_input(input) ? as_count(op.input(input)) : integers(op.graph, {op.args.integer(name)});
   };
-  const Value tiles = setting(1, "tiles", 1);
+  const Value tiles = setting(1, "tiles");
   const Value shape = shape_of(x);
   const Value axes = count_to(shape_of(shape));
-  const Value axis = emit(kGather, {axes, as_scalar(setting(2, "axis", 0))}, {{"wrap", 1}});
+  const Value axis = emit(kGather, {axes, setting(2, "axis")}, {{"wrap", 1}});
   const Value one = integers(op.graph, {1});
   const Value before = less(axes, axis);
   const Value outer = emit(kReduceProd, {select(before, shape, one)}, {{"keep_dims", 1}});
   const Value inner = emit(kReduceProd, {select(before, one, shape)}, {{"keep_dims", 1}});
   const Value single = reshape(x, join({outer, one, inner}));
-  const Value repeated = broadcast(single, join({outer, tiles, inner}));
+  const Value repeated =
+      broadcast(single, join({outer, require(tiles, less(-one, tiles), "the number of tiles is negative"), inner}));
   op.set(reshape(repeated, select(equal(axes, axis), shape * tiles, shape)));
 }
 

@@ -34,7 +34,7 @@ Value softmax_row_losses(const Lowering& op, Value logits) {
   const Value targets = expect_shape(as_rows(op.input(1), op.args.integer("axis", 1)), shape_of(logits), "the labels");
   // A class that is masked by a logit of minus infinity, and has no probability, costs nothing.
   const Value zero = scalar_like(logits, 0);
-  const Value masked = equal(logarithms, scalar_like(logits, -std::numeric_limits<double>::infinity()));
+  const Value masked = equal(logarithms, scalar_like(logits, -kInfinity));
   return -row_sums(targets * select(emit(kAnd, {masked, equal(targets, zero)}), zero, logarithms));
 }
 
@@ -135,7 +135,7 @@ OperatorTable loss_operators() {
               "`label_prob`, the labels are distributions.",
        .inputs = {2, 3},
        .outputs = 2,
-       .arguments = "axis scale label_prob average_by_batch_size",
+       .arguments = "axis scale label_prob average_by_batch_size only_loss",
        .lower = softmax_with_loss},
       {.name = "LabelCrossEntropy",
        .doc = "(probabilities, labels): -log of each row's probability for its label.",

@@ -6,13 +6,17 @@
 namespace backflow::caffe2 {
 namespace {
 
+// In Caffe2 the mean of no elements is 0.
+Arguments arguments_of(const Primitive& reduction) {
+  return &reduction == &kReduceMean ? Arguments{{"zero_if_empty", 1}} : Arguments();
+}
+
 Value along_axes(const Lowering& op, const Primitive& reduction, Value x) {
-  Arguments arguments;
+  Arguments arguments = arguments_of(reduction);
   if (op.args.flag("keepdims", true)) arguments.emplace_back("keep_dims", 1);
-  if (&reduction == &kReduceMean) arguments.emplace_back("zero_if_empty", 1);
   const auto axes = op.args.integers("axes");
   if (axes.empty()) return emit(reduction, {x}, std::move(arguments));
-  return emit(reduction, {x, integers(op.graph, axes)}, std::move(arguments));
+  return emit(reduction, {x, distinct_axes(op.graph, axes)}, std::move(arguments));
 }
 
 template <const Primitive& Reduction>
@@ -48,9 +52,10 @@ Value reduce_prefixes(const Primitive& reduction, Value matrix, int64_t axis, Va
   const Value places = unsqueeze(count_to(extent), 1 - axis);
   const Value counts = less(places, unsqueeze(checked, axis));
   const bool is_max = &reduction == &kReduceMax;
-  const Value neutral = scalar_like(matrix, is_max ? -std::numeric_limits<double>::infinity() : 0);
+  const Value neutral = scalar_like(matrix, is_max ? -kInfinity : 0);
   const Value result = reduce(is_max ? kReduceMax : kReduceSum, select(counts, matrix, neutral), {axis});
-  return &reduction == &kReduceMean ? result / cast_like(checked, matrix) : result;
+  if (&reduction != &kReduceMean) return result;
+  return result / cast_like(emit(kMax, {checked, scalar_like(checked, 1)}), matrix);
 }
 
 template <End Side, const Primitive& Reduction>
@@ -67,7 +72,7 @@ void reduce_end(Lowering& op) {
   }
   std::vector<int64_t> axes(count);
   for (int64_t i = 0; i < count; ++i) axes[i] = Side == End::kFront ? i : i - count;
-  op.set(emit(Reduction, {x, integers(op.graph, axes)}));
+  op.set(emit(Reduction, {x, integers(op.graph, axes)}, arguments_of(Reduction)));
 }
 
 void arg_max(Lowering& op) {

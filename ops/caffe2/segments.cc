@@ -47,13 +47,6 @@ void unsorted_segment_sum(Lowering& op) {
 // Where each segment starts among `count` rows: the least of its row numbers.
 Value first_rows(Value lengths, Value count) { return -emit(kMaxBags, {-count_to(count), lengths}); }
 
-// Minus infinity, or 0 for a type that does not hold it.
-Value lowest_padding(Value like) {
-  const Value lowest = scalar_like(like, -std::numeric_limits<double>::infinity());
-  const Value is_float = less(lowest, scalar_like(like, std::numeric_limits<float>::lowest()));
-  return select(is_float, lowest, scalar_like(like, 0));
-}
-
 void pack_segments(Lowering& op) {
   const Value x = op.input(1);
   const Value count = dimension(x, 0);
@@ -63,7 +56,8 @@ void pack_segments(Lowering& op) {
   const Value steps = count_to(stated ? stated : largest(lengths, 0));
   const Value present = less(steps, unsqueeze(lengths, 1));
   // Every place past a segment's end reads one row of padding, put after the others.
-  const Value padding = op.args.flag("pad_minf") ? lowest_padding(x) : scalar_like(x, 0);
+  Value padding = scalar_like(x, 0);
+  if (op.args.flag("pad_minf")) padding = select(holds_floats(x), scalar_like(x, -kInfinity), padding);
   const Value row_shape = join({integers(op.graph, {1}), dimensions(x, 1)});
   const Value padded = join({x, broadcast(padding, row_shape)});
   op.set(emit(kGather, {padded, select(present, starts + steps, count)}));

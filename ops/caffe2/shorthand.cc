@@ -40,6 +40,13 @@ std::string_view storage_order(Args args) {
   fail(R"(the argument "order" must be "NCHW" or "NHWC", not {})", quote(order));
 }
 
+Value distinct_axes(Graph& graph, std::span<const int64_t> axes) {
+  std::vector<int64_t> sorted(axes.begin(), axes.end());
+  std::sort(sorted.begin(), sorted.end());
+  sorted.erase(std::unique(sorted.begin(), sorted.end()), sorted.end());
+  return integers(graph, sorted);
+}
+
 Value lengths_up_to(Value extent, Value lengths) {
   const Value whole = cast(lengths, DType::kInt64);
   const Value raised = emit(kMax, {whole, scalar_like(whole, 0)});

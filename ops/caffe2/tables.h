@@ -33,8 +33,7 @@ inline constexpr std::array kTables{
 
 /// Arguments that Caffe2's own tools put on any operator, and that change no result where the operator ignores them.
 inline constexpr std::string_view kHarmlessArguments =
-    "order use_cudnn cudnn_exhaustive_search exhaustive_search cudnn_state deterministic ws_nbytes_limit shared_buffer "
-    "force_algo force_algo_fwd force_algo_dgrad force_algo_wgrad enable_tensor_core float16_compute use_gpu_engine "
-    "convolution_transform_strategy algo training_mode net_pos";
+    "order use_cudnn cudnn_exhaustive_search exhaustive_search ws_nbytes_limit float16_compute enable_tensor_core "
+    "net_pos";
 
 }  // namespace backflow::caffe2
