@@ -4,9 +4,7 @@
 #include "runtime/fail.h"
 
 namespace backflow {
-namespace {
 
-// The type, and the operator's name or else the blob that best identifies it.
 std::string label(const Operator& op) {
   const std::string quoted_type = quote(op.type);
   const std::string type = quoted_type.substr(1, quoted_type.size() - 2);
@@ -17,8 +15,6 @@ std::string label(const Operator& op) {
   }
   return op.outputs.empty() ? type : type + " " + quote(op.outputs[0]);
 }
-
-}  // namespace
 
 void InputNotes::add(std::string_view name, std::string_view description) {
   constexpr int kMostShown = 12;

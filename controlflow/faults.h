@@ -10,6 +10,9 @@
 
 namespace backflow {
 
+/// The type, and the operator's name or else the blob that best identifies it.
+std::string label(const Operator& op);
+
 /// Lists what an operator read, for the end of a message.
 class InputNotes {
  public:

@@ -1,5 +1,7 @@
 // The reference interpreter. It walks the named net, so it checks lifting, naming, passes and fast kernels without
 // depending on them.
+#include "controlflow/interpreter.h"
+
 #include <backflow/program.h>
 
 #include <map>
@@ -68,6 +70,8 @@ class Environment {
 
 class Interpreter {
  public:
+  explicit Interpreter(const InterpreterHooks& hooks) : hooks_(hooks), evaluator_(hooks.all_float64) {}
+
   void run(const Net& net, Environment& blobs) {
     for (const Operator& op : net.operators) {
       switch (construct_of(op)) {
@@ -155,6 +159,13 @@ class Interpreter {
     const Block& block = lowered.graph.top();
     std::vector<Blob> values(lowered.graph.value_count());
     for (const Value argument : block.arguments) values[argument->id] = blobs.get(argument->name);
+    if (hooks_.before_operator) {
+      TensorMap read;
+      for (const Value argument : block.arguments) {
+        if (values[argument->id].is_tensor()) read.emplace(argument->name, values[argument->id].tensor());
+      }
+      hooks_.before_operator(op, read);
+    }
     try {
       for (const Node* node : block.nodes) run_node(*node, values, blobs);
     } catch (const Error& error) {
@@ -176,18 +187,24 @@ class Interpreter {
     }
     std::vector<Blob> outputs(node.outputs.size());
     evaluator_.evaluate(node, inputs, outputs);
+    if (hooks_.after_node) hooks_.after_node(node, outputs);
     for (size_t i = 0; i < outputs.size(); ++i) values[node.outputs[i]->id] = std::move(outputs[i]);
   }
 
+  const InterpreterHooks& hooks_;
   Evaluator evaluator_;
 };
 
 }  // namespace
 
+void interpret(const Net& net, Workspace& workspace, const InterpreterHooks& hooks) {
+  Environment blobs(workspace);
+  in_file(net, [&] { Interpreter(hooks).run(net, blobs); });
+}
+
 void run(const Net& net, Workspace& workspace) {
   validate(net);
-  Environment blobs(workspace);
-  in_file(net, [&] { Interpreter().run(net, blobs); });
+  interpret(net, workspace);
 }
 
 void seed_random(Workspace& workspace, uint64_t seed) {

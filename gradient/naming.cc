@@ -123,7 +123,7 @@ class Namer {
     const Lifted::Home home = lifted_.homes[value->id];
     if (!home.overwritten) return names_[value->id] = value->name;
     names_[value->id] = suffixed(value, "_saved");
-    insert(edit, home.after, kSave, {std::string(value->name)}, names_[value->id]);
+    insert(edit, home.after, kAlias, {std::string(value->name)}, names_[value->id]);
     return names_[value->id];
   }
 
@@ -170,7 +170,7 @@ class Namer {
 
   static void copy(std::string_view source, std::string_view target, Operators& ops) {
     if (source == target) return;
-    Operator& op = add_primitive(ops, kIdentity, nullptr);
+    Operator& op = add_primitive(ops, kAlias, nullptr);
     op.inputs.emplace_back(source);
     op.outputs.emplace_back(target);
   }

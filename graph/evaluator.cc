@@ -40,6 +40,9 @@ void Evaluator::evaluate(const Node& node, std::span<Blob> inputs, std::span<Blo
   if (apply_to_blobs(node, inputs, outputs)) return;
   infer(node, inputs);
   forget();
+  for (Type& type : output_types_) {
+    if (all_float64_ && type.dtype == DType::kFloat32) type.dtype = DType::kFloat64;
+  }
   Evaluation evaluation(node.args(), inputs, output_types_, outputs);
   node.primitive->reference(evaluation);
 }

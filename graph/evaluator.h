@@ -9,6 +9,9 @@ namespace backflow {
 /// Applies primitives to blobs with their reference kernels. Keeps its scratch space between calls.
 class Evaluator {
  public:
+  /// With `all_float64`, results that would be float32 are float64, unrounded.
+  explicit Evaluator(bool all_float64 = false) : all_float64_(all_float64) {}
+
   /// May move from the inputs. The caller has refused unset ones, since it knows their names.
   void evaluate(const Node& node, std::span<Blob> inputs, std::span<Blob> outputs);
 
@@ -21,6 +24,7 @@ class Evaluator {
   void forget() { input_types_.clear(); }
 
  private:
+  bool all_float64_;
   std::vector<Type> input_types_;
   std::vector<const Type*> input_pointers_;
   std::vector<Type> output_types_;

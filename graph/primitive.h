@@ -164,6 +164,8 @@ struct Primitive {
   void (*apply)(Args, std::span<Blob> inputs, std::span<Blob> outputs) = nullptr;
   /// Called after a complete `infer` on static types. May return an empty kernel, which leaves it to `reference`.
   Kernel (*prepare)(const Inference&) = nullptr;
+  /// The input, if any, on whose memory the fast kernel can also write output 0.
+  int (*reusable_input)(const Node&) = nullptr;
   /// The kernels::Opcode that does the same on float32, in a fused chain.
   int opcode = -1;
 

@@ -27,7 +27,7 @@ PrimitiveTable slicing_primitives();
 extern const Primitive kConcat, kSplit, kExtents, kSlice, kUnslice;
 
 PrimitiveTable reduction_primitives();
-extern const Primitive kSumTo, kReduceSum, kReduceMean, kReduceMax, kReduceMin, kReduceProd, kArgMax;
+extern const Primitive kSumTo, kReduceSum, kReduceMean, kReduceMax, kReduceMin, kReduceProd, kProductOfOthers, kArgMax;
 
 PrimitiveTable indexing_primitives();
 extern const Primitive kGather, kScatterAdd, kGatherElements, kScatterAddElements;
@@ -42,7 +42,7 @@ PrimitiveTable random_primitives();
 extern const Primitive kNextRandom, kRandomUniform, kRandomNormal, kDropoutMask;
 
 PrimitiveTable adjoint_primitives();
-extern const Primitive kAbsent, kSum, kSeed, kGradientOf, kDensify, kSave, kUnset, kNewTape, kPush, kPop, kNotEmpty;
+extern const Primitive kAbsent, kSum, kSeed, kGradientOf, kDensify, kAlias, kUnset, kNewTape, kPush, kPop, kNotEmpty;
 
 PrimitiveTable update_primitives();
 extern const Primitive kZerosIfUnset, kIncrement, kSgdUpdate, kMomentumUpdate, kAdagradUpdate, kAdamUpdate;

@@ -1,7 +1,6 @@
 #include "ops/registry.h"
 
 #include <algorithm>
-#include <deque>
 #include <unordered_map>
 
 #include "ops/bags.h"
@@ -28,17 +27,24 @@ constexpr std::array kPrimitiveTables{
 
 using Domain = std::unordered_map<std::string_view, OperatorType>;
 
+OperatorType type_of(const Primitive& primitive) {
+  return {.name = primitive.name,
+          .doc = primitive.doc,
+          .inputs = primitive.inputs,
+          .outputs = primitive.outputs,
+          .arguments = primitive.arguments,
+          .primitive = &primitive};
+}
+
+Domain& custom_domain() {
+  static Domain domain;
+  return domain;
+}
+
 Domain primitive_domain() {
   Domain domain;
   for (const auto table : kPrimitiveTables) {
-    for (const Primitive* primitive : table()) {
-      domain[primitive->name] = {.name = primitive->name,
-                                 .doc = primitive->doc,
-                                 .inputs = primitive->inputs,
-                                 .outputs = primitive->outputs,
-                                 .arguments = primitive->arguments,
-                                 .primitive = primitive};
-    }
+    for (const Primitive* primitive : table()) domain[primitive->name] = type_of(*primitive);
   }
   return domain;
 }
@@ -56,6 +62,7 @@ const Domain& find_domain(std::string_view name) {
   static const Domain caffe2 = caffe2_domain();
   if (name.empty()) return caffe2;
   if (name == kPrimitiveDomain) return primitives;
+  if (name == "custom") return custom_domain();
   fail("the domain {} is not known", quote(name));
 }
 
@@ -96,6 +103,8 @@ std::vector<const OperatorType*> operator_types(std::string_view domain) {
   std::sort(types.begin(), types.end(), [](const OperatorType* a, const OperatorType* b) { return a->name < b->name; });
   return types;
 }
+
+void add_custom_primitive(const Primitive& primitive) { custom_domain()[primitive.name] = type_of(primitive); }
 
 void check_arguments(const Operator& op, std::string_view known) {
   for (const Argument& argument : op.arguments) {

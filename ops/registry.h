@@ -15,6 +15,9 @@ inline constexpr std::string_view kRandomState = "backflow/random";
 /// Every type of a domain, by name.
 std::vector<const OperatorType*> operator_types(std::string_view domain);
 
+/// Adds a primitive, which must live for ever, to the domain "custom". No other thread may be using the library.
+void add_custom_primitive(const Primitive& primitive);
+
 /// Throws unless the type exists, and the operator has the inputs, outputs and arguments that it takes.
 const OperatorType& checked_type(const Operator& op);
 /// The part of checked_type() that is about arguments. `known` holds names, separated by spaces.

@@ -10,6 +10,11 @@ endfunction()
 
 backflow_test(runtime runtime/runtime_test.cc)
 
+add_library(test_nets OBJECT support/nets.cc)
+target_compile_options(test_nets PRIVATE -O0)
+target_link_libraries(test_nets PRIVATE backflow_internal GTest::gtest)
+backflow_test(ops ops/primitives_test.cc $<TARGET_OBJECTS:test_nets>)
+
 add_library(test_scratch OBJECT support/scratch.cc)
 target_compile_options(test_scratch PRIVATE -O0)
 target_link_libraries(test_scratch PRIVATE backflow_internal)

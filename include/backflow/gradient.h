@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <backflow/net.h>
+#include <backflow/workspace.h>
 
 namespace backflow {
 
@@ -37,8 +38,21 @@ struct Differentiated {
 /// Needs no shapes or weights.
 Differentiated differentiate(Net net, const GradientOptions& options);
 
+struct GradientCheck {
+  bool holds() const { return fault.empty(); }
+
+  std::string fault;  ///< What disagrees, and the first operator whose own rule does.
+  int compared = 0;   ///< How many derivatives agreed.
+  int skipped = 0;    ///< How many lay on a kink or at a change of path, where differences say nothing.
+};
+
+/// Compares derivatives up to `order` with central differences at the workspace's blobs, all in float64. Losses without
+/// a seed get a random one. Large blobs are sampled.
+GradientCheck check_gradients(const Net& net, const Workspace& workspace, const GradientOptions& options,
+                              int order = 1);
+
 /// Renames output `index` of an operator. In an If or a While it also renames every writer of that blob and every
-/// reader of what they wrote, in every subnet, at any depth.
+/// reader of what they wrote, in every subnet, at any depth. Throws if a reader may see either the old or a new value.
 void rename_output(Operator& op, size_t index, const std::string& name);
 
 /// For backward passes written by hand: where several operators write one of `gradients` before it is read, each gets

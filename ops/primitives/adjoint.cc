@@ -253,9 +253,9 @@ constinit const Primitive kDensify{
         },
 };
 
-constinit const Primitive kSave{
-    .name = "Save",
-    .doc = "Keeps a blob under another name, before it is overwritten. It may be unset.",
+constinit const Primitive kAlias{
+    .name = "Alias",
+    .doc = "Gives a blob another name. Unlike Identity, it takes an unset one.",
     .traits = kTakesUnset,
     .infer = [](Inference& node) { node.set(node.input(0)); },
     .apply = [](Args, std::span<Blob> in, std::span<Blob> out) { out[0] = std::move(in[0]); },
@@ -317,7 +317,7 @@ constinit const Primitive kNotEmpty{
 };
 
 PrimitiveTable adjoint_primitives() {
-  static constexpr std::array kTable{&kAbsent, &kSum,     &kSeed, &kGradientOf, &kDensify, &kSave,
+  static constexpr std::array kTable{&kAbsent, &kSum,     &kSeed, &kGradientOf, &kDensify, &kAlias,
                                      &kUnset,  &kNewTape, &kPush, &kPop,        &kNotEmpty};
   return kTable;
 }

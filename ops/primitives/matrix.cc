@@ -1,6 +1,7 @@
 // Matrix products.
 #include <Eigen/Core>
 
+#include "kernels/gemm.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -67,6 +68,33 @@ Tensor multiply(const Product& product, const Tensor& a, const Tensor& b) {
   return is_float(a.dtype()) ? compute(double{}) : compute(uint64_t{});
 }
 
+// The kernel takes two batch axes, so neighbours along which both operands step evenly become one.
+Kernel prepare_matmul(const Inference& node) {
+  if (node.dtype(0) != DType::kFloat32) return {};
+  const Product product(node.shape(0), node.shape(1), node.args);
+  const Strided a = Strided::broadcast(product.batch_a, product.batch);
+  const Strided b = Strided::broadcast(product.batch_b, product.batch);
+  const Strided c(product.batch);
+  std::array<kernels::BatchAxis, 2> axes{};
+  size_t used = 0;
+  for (int axis = product.batch.rank() - 1; axis >= 0; --axis) {
+    const kernels::BatchAxis next{product.batch[axis], a.strides[axis] * product.m * product.k,
+                                  b.strides[axis] * product.k * product.n, c.strides[axis] * product.m * product.n};
+    if (next.count == 1) continue;
+    kernels::BatchAxis& last = axes[std::max<size_t>(used, 1) - 1];
+    if (used > 0 && next.a == last.a * last.count && next.b == last.b * last.count) {
+      last.count *= next.count;
+    } else if (used == axes.size()) {
+      return {};
+    } else {
+      axes[used++] = next;
+    }
+  }
+  const kernels::Gemm gemm{product.m, product.n, product.k, product.transpose_a, product.transpose_b};
+  if (used == 0) return [=](const Operands& at) { kernels::gemm(gemm, {at.in(0), at.in(1), at.out()}); };
+  return [=](const Operands& at) { kernels::gemm_batched(gemm, {at.in(0), at.in(1), at.out()}, axes[1], axes[0]); };
+}
+
 void matmul_gradient(Backward& back) {
   const auto [a, b] = back.inputs<2>();
   const Value g = back.grad();
@@ -106,6 +134,13 @@ void linear_elements(Evaluation& node) {
   node.set(combine(y, node.input(2), y.shape(), kWrappingAdd));
 }
 
+Kernel prepare_linear(const Inference& node) {
+  if (node.dtype(0) != DType::kFloat32) return {};
+  const Shape x = as_matrix(node.shape(0), split_axis(node.args, "axis", node.shape(0)));
+  const kernels::Gemm gemm{.m = x[0], .n = node.shape(2)[0], .k = x[1], .transpose_b = true};
+  return [=](const Operands& at) { kernels::gemm(gemm, {at.in(0), at.in(1), at.out(), at.in(2)}); };
+}
+
 void linear_gradient(Backward& back) {
   const auto [x, w, b] = back.inputs<3>();
   const Value g = flatten(back.grad(), -1);
@@ -132,6 +167,7 @@ constinit const Primitive kMatMul{
           const Tensor& b = node.input(1);
           node.set(multiply(Product(a.shape(), b.shape(), node.args), a, b));
         },
+    .prepare = prepare_matmul,
     .gradient = matmul_gradient,
 };
 
@@ -143,6 +179,7 @@ constinit const Primitive kLinear{
     .arguments = "axis axis_w",
     .infer = infer_linear,
     .reference = linear_elements,
+    .prepare = prepare_linear,
     .gradient = linear_gradient,
 };
 

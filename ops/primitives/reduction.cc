@@ -1,12 +1,15 @@
 // Reductions along axes.
 #include <limits>
 
+#include "kernels/reduce.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
 namespace {
+
+constexpr int kMostDirections = 16;
 
 Shape reduced_shape(const Shape& shape, const Tensor* axes, bool keep_dims) {
   const AxisSet reduced = axes == nullptr ? AxisSet().set() : checked_axes(*axes, shape.rank());
@@ -58,6 +61,44 @@ void mean_elements(Evaluation& node) {
   node.set(means);
 }
 
+// Sums each run of neighbouring axes in turn, the outermost first, which reads the tensor in long rows.
+Kernel prepare_sum(const Inference& node, const Shape& kept, bool mean) {
+  if (node.dtype(0) != DType::kFloat32 || node.shape(0).size() == 0) return {};
+  struct Stage {
+    int64_t outer, length, inner;
+  };
+  std::vector<Stage> stages;
+  Shape shape = node.shape(0);
+  const auto is_summed = [&](int axis) {
+    return axis < shape.rank() - kept.rank() || kept[axis - shape.rank() + kept.rank()] == 1;
+  };
+  for (int first = 0; first < shape.rank(); ++first) {
+    int end = first;
+    while (end < shape.rank() && is_summed(end)) ++end;
+    const int64_t length = product(shape, first, end);
+    if (length > 1) stages.push_back({product(shape, 0, first), length, product(shape, end, shape.rank())});
+    for (; first < end; ++first) shape[first] = 1;
+  }
+  if (stages.empty()) return {};
+  const float scale = mean ? static_cast<float>(kept.size()) / static_cast<float>(node.shape(0).size()) : 1;
+  return [=](const Operands& at) {
+    const float* from = at.in(0);
+    Tensor partial;
+    for (const Stage& stage : std::span(stages).first(stages.size() - 1)) {
+      Tensor next = Tensor::uninitialized(DType::kFloat32, {stage.outer, stage.inner});
+      kernels::sum_middle(stage.outer, stage.length, stage.inner, 1, from, next.mutable_data<float>());
+      partial = std::move(next);
+      from = partial.data<float>();
+    }
+    kernels::sum_middle(stages.back().outer, stages.back().length, stages.back().inner, scale, from, at.out());
+  };
+}
+
+template <bool kMean>
+Kernel prepare_reduction(const Inference& node) {
+  return prepare_sum(node, reduced_shape(node.shape(0), node.input_count() > 1 ? node.value(1) : nullptr, true), kMean);
+}
+
 // Makes a value of the output's shape broadcast against the input.
 Value with_reduced_axes(const Backward& back, Value reduced) {
   if (back.input_count() == 1 || back.args.flag("keep_dims")) return reduced;
@@ -82,24 +123,68 @@ void extremum_gradient(Backward& back) {
   back.give(0, select(wins, g / reduce_alike(back, kReduceSum, cast_like(wins, g)), scalar_like(g, 0)));
 }
 
-// The product of the other elements, without dividing by a zero. With the zeros set apart it is the product of the
-// other non-zeros, times the product of the other zeros, and the latter stays a function of them for higher orders.
 void product_gradient(Backward& back) {
-  const Value x = back.input(0);
-  const Value zero = scalar_like(x, 0);
-  const Value one = scalar_like(x, 1);
-  const Value is_zero = equal(x, zero);
-  const Value non_zeros = select(is_zero, one, x);
-  const Value flags = cast_like(is_zero, x);
-  const Value other_zero_count = reduce_alike(back, kReduceSum, flags) - flags;
-  // With one other zero, their sum is their product. With two, the product is a function of their power sums.
-  const Value zeros = select(is_zero, x, zero);
-  const Value sum = reduce_alike(back, kReduceSum, zeros) - zeros;
-  const Value squares = reduce_alike(back, kReduceSum, zeros * zeros) - zeros * zeros;
-  const Value of_two = select(equal(other_zero_count, scalar_like(x, 2)), (sum * sum - squares) * 0.5, zero);
-  const Value of_zeros = select(equal(other_zero_count, zero), one, select(equal(other_zero_count, one), sum, of_two));
-  back.give(0,
-            with_reduced_axes(back, back.grad()) * (reduce_alike(back, kReduceProd, non_zeros) / non_zeros * of_zeros));
+  const Value g = with_reduced_axes(back, back.grad());
+  back.give(0, g * emit(kProductOfOthers, {back.input(0), shape_of(g)}));
+}
+
+void infer_product_of_others(Inference& node) {
+  const size_t tensors = node.input_count() - 1;
+  require_same_dtype(node, tensors);
+  const std::optional<Shape> kept = shape_operand(node, tensors);
+  for (size_t i = 1; i <= tensors; ++i) {
+    const Shape shape = i < tensors ? node.shape(i) : broadcast_shapes(kept.value_or(Shape()), node.shape(0));
+    if (!shapes_agree(shape, node.shape(0))) fail("input {} does not fit {}", i, to_string(node.input(0)));
+  }
+  infer_same_float(node);
+}
+
+// Multiplies what comes before each element by what comes after it, so nothing is divided by a zero. The numbers are
+// x + e1 v1 + ... + ek vk, where each e squares to 0, with a coefficient for each set of the e's.
+void product_of_others(Evaluation& node) {
+  const int directions = static_cast<int>(node.input_count()) - 2;
+  const int64_t sets = int64_t{1} << directions;
+  const int64_t count = node.shape().size();
+  const Shape kept = small_integers(node.input(directions + 1));
+  Result<int64_t> group(node.shape());
+  int64_t next = 0;
+  for_each_offset(Strided::broadcast(kept, node.shape()), [&](int64_t offset) { group[next++] = offset; });
+  std::array<Tensor, kMostDirections + 1> factors;
+  for (int k = 0; k <= directions; ++k) factors[k] = node.input(k).cast(DType::kFloat64);
+
+  Result<double> before({count, sets});
+  Result<double> result(node.shape());
+  for (const bool forwards : {true, false}) {
+    Result<double> running({kept.size(), sets});
+    for (int64_t i = 0; i < running.size(); i += sets) running[i] = 1;
+    for (int64_t step = 0; step < count; ++step) {
+      const int64_t i = forwards ? step : count - 1 - step;
+      double* product = &running[group[i] * sets];
+      for (int64_t set = sets - 1; set >= 0; --set) {
+        if (forwards) before[i * sets + set] = product[set];
+        if (!forwards) result[i] += before[i * sets + (sets - 1 - set)] * product[set];
+        product[set] *= factors[0].data<double>()[i];
+        for (int k = 0; k < directions; ++k) {
+          if ((set >> k & 1) != 0) product[set] += product[set ^ (1 << k)] * factors[k + 1].data<double>()[i];
+        }
+      }
+    }
+  }
+  node.set(result);
+}
+
+// The derivatives of a product are symmetric, so the gradient is one more direction, or takes the place of one.
+void product_of_others_gradient(Backward& back) {
+  for (size_t i = 0; i + 1 < back.input_count(); ++i) {
+    if (!back.wants(i)) continue;
+    std::vector<Value> inputs(back.node.inputs.begin(), back.node.inputs.end());
+    if (i == 0) {
+      inputs.insert(inputs.end() - 1, back.grad());
+    } else {
+      inputs[i] = back.grad();
+    }
+    back.give(i, emit(kProductOfOthers, inputs));
+  }
 }
 
 void infer_arg_max(Inference& node) {
@@ -154,6 +239,7 @@ constinit const Primitive kSumTo{
           const Tensor& x = node.input(0);
           node.set(x.size() == node.shape().size() ? x : fold(x, node.shape(), Tensor::scalar(0), kWrappingAdd));
         },
+    .prepare = [](const Inference& node) { return prepare_sum(node, node.output().shape, false); },
     .differentiable = 1,
     .gradient = [](Backward& back) { back.give(0, broadcast(back.grad(), shape_of(back.input(0)))); },
 };
@@ -165,6 +251,7 @@ constinit const Primitive kReduceSum{
     .arguments = "keep_dims",
     .infer = infer_reduction,
     .reference = [](Evaluation& node) { node.set(fold(node, 0, kWrappingAdd)); },
+    .prepare = prepare_reduction<false>,
     .differentiable = 1,
     .gradient =
         [](Backward& back) { back.give(0, broadcast(with_reduced_axes(back, back.grad()), shape_of(back.input(0)))); },
@@ -177,6 +264,7 @@ constinit const Primitive kReduceMean{
     .arguments = "keep_dims zero_if_empty",
     .infer = infer_reduction,
     .reference = mean_elements,
+    .prepare = prepare_reduction<true>,
     .differentiable = 1,
     .gradient = mean_gradient,
 };
@@ -205,14 +293,24 @@ constinit const Primitive kReduceMin{
 
 constinit const Primitive kReduceProd{
     .name = "ReduceProd",
-    .doc =
-        "(x, [axes]): products along the axes, or along all. Where x has zeros, derivatives are exact to third order.",
+    .doc = "(x, [axes]): products along the axes, or along all.",
     .inputs = {1, 2},
     .arguments = "keep_dims",
     .infer = infer_reduction,
     .reference = [](Evaluation& node) { node.set(fold(node, 1, kWrappingMul)); },
     .differentiable = 1,
     .gradient = product_gradient,
+};
+
+constinit const Primitive kProductOfOthers{
+    .name = "ProductOfOthers",
+    .doc =
+        "(x, directions..., shape): the gradient of x's products down to that shape, differentiated along each "
+        "direction.",
+    .inputs = {2, kMostDirections + 2},
+    .infer = infer_product_of_others,
+    .reference = product_of_others,
+    .gradient = product_of_others_gradient,
 };
 
 constinit const Primitive kArgMax{
@@ -224,8 +322,8 @@ constinit const Primitive kArgMax{
 };
 
 PrimitiveTable reduction_primitives() {
-  static constexpr std::array kTable{&kSumTo,     &kReduceSum,  &kReduceMean, &kReduceMax,
-                                     &kReduceMin, &kReduceProd, &kArgMax};
+  static constexpr std::array kTable{&kSumTo,     &kReduceSum,  &kReduceMean,      &kReduceMax,
+                                     &kReduceMin, &kReduceProd, &kProductOfOthers, &kArgMax};
   return kTable;
 }
 

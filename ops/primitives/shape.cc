@@ -1,6 +1,8 @@
 // Constants, measurements, and the same elements in another arrangement.
 #include <cmath>
 
+#include "kernels/elementwise.h"
+#include "kernels/transpose.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -105,6 +107,24 @@ void transpose_elements(Evaluation& node) {
   Strided part(node.shape());
   for (int axis = 0; axis < order.rank(); ++axis) part.strides[axis] = source.strides[order[axis]];
   node.set(read_strided(node.input(0), part));
+}
+
+// For orders that swap two runs of axes at the end. Others keep the last axis, and are copied in rows, or are rare.
+Kernel prepare_transpose(const Inference& node) {
+  const Shape& shape = node.shape(0);
+  const int rank = shape.rank();
+  const Shape order = permutation(node.args, rank);
+  int first = 0;
+  while (first < rank && order[first] == first) ++first;
+  if (node.dtype(0) != DType::kFloat32 || first == rank) return {};
+  const auto middle = static_cast<int>(order[first]);
+  for (int axis = first; axis < rank; ++axis) {
+    if (order[axis] != first + (axis - first + middle - first) % (rank - first)) return {};
+  }
+  return [batch = product(shape, 0, first), rows = product(shape, first, middle),
+          columns = product(shape, middle, rank)](const Operands& at) {
+    kernels::transpose(batch, rows, columns, at.in(0), at.out());
+  };
 }
 
 void transpose_back(Backward& back) {
@@ -240,6 +260,7 @@ constinit const Primitive kBroadcast{
             node.set(node.dtype(0), broadcast_shapes(node.shape(0), *shape));
         },
     .reference = [](Evaluation& node) { node.set(broadcast_to(node.input(0), node.shape())); },
+    .opcode = static_cast<int>(kernels::Opcode::kCopy),
     .differentiable = 1,
     .gradient = [](Backward& back) { back.give(0, sum_to(back.grad(), shape_of(back.input(0)))); },
 };
@@ -255,6 +276,7 @@ constinit const Primitive kTranspose{
           node.set(node.dtype(0), shape);
         },
     .reference = transpose_elements,
+    .prepare = prepare_transpose,
     .gradient = transpose_back,
 };
 

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/softmax.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -53,6 +54,13 @@ void softmax_gradient_elements(Evaluation& node) {
   node.set(result);
 }
 
+template <auto Function>
+Kernel prepare_rows(const Inference& node) {
+  const Around dims(node.shape(0), checked_axis(axis_argument(node.args), node.rank(0)));
+  if (node.dtype(0) != DType::kFloat32 || dims.inner != 1) return {};
+  return [=](const Operands& at) { Function(dims.outer, dims.length, at); };
+}
+
 Value line_sums(const Backward& back, Value x) { return reduce(kReduceSum, x, {axis_argument(back.args)}, true); }
 
 }  // namespace
@@ -63,6 +71,9 @@ constinit const Primitive kSoftmax{
     .arguments = "axis",
     .infer = infer_softmax,
     .reference = [](Evaluation& node) { normalise(node, false); },
+    .prepare = prepare_rows<[](int64_t rows, int64_t n, const Operands& at) {
+      kernels::softmax(rows, n, at.in(0), at.out());
+    }>,
     .gradient =
         [](Backward& back) { back.give(0, emit(kSoftmaxGradient, {back.grad(), back.output()}, back.args.all())); },
 };
@@ -73,6 +84,9 @@ constinit const Primitive kLogSoftmax{
     .arguments = "axis",
     .infer = infer_softmax,
     .reference = [](Evaluation& node) { normalise(node, true); },
+    .prepare = prepare_rows<[](int64_t rows, int64_t n, const Operands& at) {
+      kernels::log_softmax(rows, n, at.in(0), at.out());
+    }>,
     .gradient =
         [](Backward& back) { back.give(0, back.grad() - emit(kExp, {back.output()}) * line_sums(back, back.grad())); },
 };
@@ -89,6 +103,9 @@ constinit const Primitive kSoftmaxGradient{
           infer_softmax(node);
         },
     .reference = softmax_gradient_elements,
+    .prepare = prepare_rows<[](int64_t rows, int64_t n, const Operands& at) {
+      kernels::softmax_gradient(rows, n, at.in(1), at.in(0), at.out());
+    }>,
     .gradient =
         [](Backward& back) {
           const auto [g, y] = back.inputs<2>();

@@ -1,6 +1,7 @@
 // The steps of optimisers.
 #include <cmath>
 
+#include "kernels/optimizers.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -85,6 +86,42 @@ void adam_elements(Evaluation& node) {
   });
 }
 
+bool is_float32(const Inference& node, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    if (node.dtype(i) != DType::kFloat32) return false;
+  }
+  return true;
+}
+
+Kernel prepare_sgd(const Inference& node) {
+  if (!is_float32(node, 3)) return {};
+  return
+      [count = node.shape(0).size()](const Operands& at) { kernels::sgd_update(count, *at.in(2), at.in(1), at.out()); };
+}
+
+Kernel prepare_momentum(const Inference& node) {
+  if (!is_float32(node, 4)) return {};
+  return [count = node.shape(0).size(),
+          momentum = static_cast<float>(node.args.real("momentum", 0.9))](const Operands& at) {
+    kernels::momentum_update(count, *at.in(3), momentum, at.in(2), at.out(1), at.out(0));
+  };
+}
+
+Kernel prepare_adam(const Inference& node) {
+  if (!is_float32(node, 5) || node.dtype(5) != DType::kInt64) return {};
+  return [count = node.shape(0).size(), adam = AdamSettings(node.args)](const Operands& at) {
+    const auto step = static_cast<double>(*at.in<int64_t>(5));
+    const kernels::AdamStep settings{*at.in(4),
+                                     float(adam.beta1),
+                                     float(adam.beta2),
+                                     float(adam.epsilon),
+                                     float(adam.weight_decay),
+                                     float(1 - std::pow(adam.beta1, step)),
+                                     float(1 - std::pow(adam.beta2, step))};
+    kernels::adam_update(count, settings, at.in(3), at.out(1), at.out(2), at.out(0));
+  };
+}
+
 // Differentiating through a step would otherwise give zeros without a word.
 void refuse_gradient(Backward& back) {
   fail("{} has no gradient; write the step with ordinary operators to differentiate it", back.node.primitive->name);
@@ -135,6 +172,7 @@ constinit const Primitive kSgdUpdate{
     .traits = kUpdate,
     .infer = infer_update,
     .reference = sgd_elements,
+    .prepare = prepare_sgd,
     .gradient =
         [](Backward& back) {
           const auto [w, g, rate] = back.inputs<3>();
@@ -154,6 +192,7 @@ constinit const Primitive kMomentumUpdate{
     .traits = kUpdate,
     .infer = infer_update,
     .reference = momentum_elements,
+    .prepare = prepare_momentum,
     .gradient = refuse_gradient,
 };
 
@@ -180,6 +219,7 @@ constinit const Primitive kAdamUpdate{
     .traits = kUpdate,
     .infer = infer_update,
     .reference = adam_elements,
+    .prepare = prepare_adam,
     .gradient = refuse_gradient,
 };
 

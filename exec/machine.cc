@@ -1,0 +1,289 @@
+#include "exec/machine.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "controlflow/constructs.h"
+#include "controlflow/faults.h"
+#include "runtime/access.h"
+#include "runtime/fail.h"
+
+namespace backflow {
+namespace {
+
+using detail::Access;
+using detail::Buffer;
+
+constexpr size_t kLaunchesCached = 32;
+
+template <class T>
+std::span<T> first(std::vector<T>& scratch, size_t count) {
+  if (scratch.size() < count) scratch.resize(count);
+  return {scratch.data(), count};
+}
+
+// The inputs of an operator that lead to a node, which may lie deep inside its lowering.
+void find_operands(const Node& node, std::vector<Value>& found) {
+  for (const Value input : node.inputs) {
+    if (input->node != nullptr && input->node->origin == node.origin && input->name.empty()) {
+      find_operands(*input->node, found);
+    } else if (!input->name.empty() && std::find(found.begin(), found.end(), input) == found.end()) {
+      found.push_back(input);
+    }
+  }
+}
+
+}  // namespace
+
+Machine::Machine(std::shared_ptr<const Plan> plan)
+    : plan_(std::move(plan)), caches_(plan_->cache_count), results_(plan_->top.results.size()) {
+  reset();
+}
+
+void Machine::reset() {
+  slots_.assign(plan_->slot_count, Blob());
+  for (const auto& [slot, value] : plan_->constants) slots_[slot] = value;
+  inputs_.clear();
+  outputs_.clear();
+  evaluator_.forget();
+}
+
+std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob* const> stores,
+                             const Workspace& workspace) {
+  stores_ = stores;
+  workspace_ = &workspace;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (plan_->input_slots[i] >= 0) slots_[plan_->input_slots[i]] = *inputs[i];
+  }
+  try {
+    run(plan_->top);
+  } catch (...) {
+    reset();
+    throw;
+  }
+  for (size_t i = 0; i < results_.size(); ++i) {
+    const auto [slot, is_last] = plan_->top.results[i];
+    results_[i] = is_last ? std::move(slots_[slot]) : slots_[slot];
+  }
+  return results_;
+}
+
+void Machine::run(const Routine& routine) {
+  for (const int slot : routine.unused_arguments) Access::take(slots_[slot]);
+  for (const Step& step : routine.steps) {
+    if (step.kind == Step::Kind::kIf) {
+      run_if(step);
+    } else if (step.kind == Step::Kind::kLoop) {
+      run_loop(step);
+    } else {
+      run_step(step);
+    }
+    for (const int slot : step.releases) Access::take(slots_[slot]);
+  }
+}
+
+void Machine::run_step(const Step& step) {
+  const bool all_tensors =
+      std::all_of(step.inputs.begin(), step.inputs.end(), [&](Read read) { return slots_[read.slot].is_tensor(); });
+  if (!all_tensors && !step.regions.empty()) {
+    run(step.regions[0]);
+    return deliver(step.regions[0], step.outputs);
+  }
+  try {
+    switch (all_tensors ? step.kind : Step::Kind::kBlobs) {
+      case Step::Kind::kKernel:
+        return launch_kernel(step, step.launch);
+      case Step::Kind::kView: {
+        Blob& source = slots_[step.inputs[0].slot];
+        return Access::assign(slots_[step.outputs[0]], step.launch.layouts[0],
+                              step.inputs[0].is_last ? Access::take(source) : Access::buffer(source));
+      }
+      case Step::Kind::kReference:
+        return run_reference(step, step.launch.types);
+      case Step::Kind::kDynamic:
+        return run_dynamic(step);
+      default:
+        return run_on_blobs(step);
+    }
+  } catch (const Error& error) {
+    report(step, error);
+  }
+}
+
+bool Machine::condition(const Step& step, Read read) const {
+  const Operator& op = *step.node->origin;
+  return at_operator(op, [&] { return condition_value(slots_[read.slot], op.inputs[0]); });
+}
+
+void Machine::run_if(const Step& step) {
+  const size_t taken = condition(step, step.inputs[0]) ? 0 : 1;
+  try {
+    run(step.regions[taken]);
+  } catch (const Error& error) {
+    fail_inside(*step.node->origin, subnet_role(Construct::kIf, taken), error);
+  }
+  deliver(step.regions[taken], step.outputs);
+}
+
+// A carry has one slot: in the head, in the body and afterwards.
+void Machine::run_loop(const Step& step) {
+  for (size_t i = 0; i < step.inputs.size(); ++i) slots_[step.outputs[i]] = slots_[step.inputs[i].slot];
+  const auto run_region = [&](size_t index, int64_t trip) {
+    try {
+      run(step.regions[index]);
+    } catch (const Error& error) {
+      fail_inside(*step.node->origin, loop_place(index, trip), error);
+    }
+  };
+  const Read test = step.regions[0].results[0];
+  for (int64_t trip = 0;; ++trip) {
+    run_region(0, trip);
+    const bool again = condition(step, test);
+    if (test.is_last) Access::take(slots_[test.slot]);
+    deliver(step.regions[0], step.outputs);
+    if (!again) return;
+    run_region(1, trip);
+    deliver(step.regions[1], step.outputs);
+  }
+}
+
+// Moves the last results of a routine into these slots.
+void Machine::deliver(const Routine& routine, std::span<const int> targets) {
+  const std::span<const Read> sources = std::span(routine.results).last(targets.size());
+  const std::span<Blob> staged = first(outputs_, routine.results_cross ? targets.size() : 0);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (sources[i].slot == targets[i] && !routine.results_cross) continue;
+    Blob& source = slots_[sources[i].slot];
+    Blob& target = routine.results_cross ? staged[i] : slots_[targets[i]];
+    if (sources[i].is_last) {
+      target = std::move(source);
+    } else {
+      target = source;
+    }
+  }
+  for (size_t i = 0; i < staged.size(); ++i) slots_[targets[i]] = std::move(staged[i]);
+}
+
+void Machine::launch_kernel(const Step& step, const Launch& launch) {
+  const std::span<const void*> in = first(input_memory_, step.inputs.size());
+  const std::span<void*> out = first(output_memory_, step.outputs.size());
+  for (size_t i = 0; i < in.size(); ++i) in[i] = Access::buffer(slots_[step.inputs[i].slot]).data();
+  for (size_t i = 0; i < out.size(); ++i) {
+    Buffer memory;
+    if (!step.final_stores.empty()) memory = memory_to_update(step, i);
+    for (const int donor : launch.donors[i]) {
+      Blob& blob = slots_[step.inputs[donor].slot];
+      if (!step.inputs[donor].is_last || Access::buffer(blob).owners() != 1) continue;
+      memory = Access::take(blob);
+      break;
+    }
+    if (memory.data() == nullptr) memory = Buffer(launch.layouts[i].byte_size());
+    out[i] = memory.data();
+    Access::assign(slots_[step.outputs[i]], launch.layouts[i], std::move(memory));
+  }
+  launch.kernel({in.data(), out.data()});
+}
+
+// The memory of input i if nobody else can see it change, and else a copy.
+Buffer Machine::memory_to_update(const Step& step, size_t i) {
+  const Read read = step.inputs[i];
+  Blob& blob = slots_[read.slot];
+  const Buffer& memory = Access::buffer(blob);
+  const int store = step.final_stores[i];
+  const bool is_in_store = store >= 0 && Access::buffer(*stores_[store]).data() == memory.data();
+  const auto reads =
+      std::count_if(step.inputs.begin(), step.inputs.end(), [&](Read other) { return other.slot == read.slot; });
+  if (read.is_last && reads == 1 && memory.owners() == (is_in_store ? 2 : 1)) return Access::take(blob);
+  const size_t bytes = blob.tensor().byte_size();
+  Buffer copy(bytes);
+  if (bytes > 0) std::memcpy(copy.data(), memory.data(), bytes);
+  return copy;
+}
+
+std::span<Blob> Machine::gather(const Step& step, bool may_take) {
+  const std::span<Blob> blobs = first(inputs_, step.inputs.size());
+  for (size_t i = 0; i < blobs.size(); ++i) {
+    Blob& source = slots_[step.inputs[i].slot];
+    if (may_take && step.inputs[i].is_last) {
+      blobs[i] = std::move(source);
+    } else {
+      blobs[i] = source;
+    }
+  }
+  return blobs;
+}
+
+// Moves the scratch outputs into their slots, and lets go of the scratch inputs.
+void Machine::scatter(const Step& step) {
+  for (size_t i = 0; i < step.outputs.size(); ++i) slots_[step.outputs[i]] = std::move(outputs_[i]);
+  for (size_t i = 0; i < step.inputs.size(); ++i) Access::take(inputs_[i]);
+}
+
+void Machine::run_reference(const Step& step, std::span<const Type> types) {
+  Evaluation evaluation(step.node->args(), gather(step, true), types, first(outputs_, step.outputs.size()));
+  step.node->primitive->reference(evaluation);
+  scatter(step);
+}
+
+void Machine::run_dynamic(const Step& step) {
+  const Primitive& primitive = *step.node->primitive;
+  const Inference inference = evaluator_.infer(*step.node, gather(step, false));
+  const bool may_be_fast = primitive.prepare != nullptr || primitive.opcode >= 0;
+  const Launch* launch = may_be_fast ? &cached_launch(step, inference) : nullptr;
+  evaluator_.forget();
+  for (size_t i = 0; i < step.inputs.size(); ++i) Access::take(inputs_[i]);
+  if (launch != nullptr && launch->kernel) return launch_kernel(step, *launch);
+  run_reference(step, evaluator_.output_types());
+}
+
+const Launch& Machine::cached_launch(const Step& step, const Inference& inference) {
+  const auto matches = [&](const CachedLaunch& entry) {
+    for (size_t i = 0; i < entry.inputs.size(); ++i) {
+      const Type& then = entry.inputs[i];
+      const Type& now = inference.input(i);
+      if (then.dtype != now.dtype || then.shape != now.shape || (then.value && then.value != now.value)) return false;
+    }
+    return true;
+  };
+  Cache& cache = caches_[step.cache];
+  const auto found = std::find_if(cache.entries.begin(), cache.entries.end(), matches);
+  if (found != cache.entries.end()) return found->launch;
+
+  CachedLaunch entry{.launch = prepare_launch(*step.node, inference)};
+  for (size_t i = 0; i < step.inputs.size(); ++i) {
+    entry.inputs.push_back(inference.read_value(i) ? inference.input(i)
+                                                   : Type::tensor(inference.dtype(i), inference.shape(i)));
+  }
+  if (cache.entries.size() < kLaunchesCached) return cache.entries.emplace_back(std::move(entry)).launch;
+  return (cache.entries[cache.oldest++ % kLaunchesCached] = std::move(entry)).launch;
+}
+
+void Machine::run_on_blobs(const Step& step) {
+  const Node& node = *step.node;
+  for (size_t i = 0; i < step.inputs.size() && !node.primitive->has(kTakesUnset); ++i) {
+    const std::string_view name = node.inputs[i]->name;
+    if (!slots_[step.inputs[i].slot].is_set()) fail_unset(name, did_you_mean(name, workspace_->names()));
+  }
+  Evaluator::apply_to_blobs(node, gather(step, true), first(outputs_, step.outputs.size()));
+  scatter(step);
+}
+
+void Machine::report(const Step& step, const Error& error) const {
+  if (step.node->origin == nullptr) throw error;
+  // A blob that was moved from has lost only its memory.
+  InputNotes notes;
+  std::vector<Value> operands;
+  find_operands(*step.node, operands);
+  for (const Value operand : operands) {
+    const auto& inputs = step.node->inputs;
+    const auto direct = std::find(inputs.begin(), inputs.end(), operand);
+    if (direct != inputs.end()) {
+      notes.add(operand->name, describe(slots_[step.inputs[direct - inputs.begin()].slot]));
+    } else if (const Type& type = plan_->type_of(operand); type.is_tensor()) {
+      notes.add(operand->name, to_string(type));
+    }
+  }
+  fail_at(*step.node->origin, error, notes);
+}
+
+}  // namespace backflow

@@ -1,0 +1,85 @@
+// A net, specialised to the types of its inputs: lists of steps on numbered slots. A plan never changes, so threads
+// share it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "controlflow/lift.h"
+#include "exec/launch.h"
+#include "passes/types.h"
+
+namespace backflow {
+
+/// Reading a slot. The last reader may take its blob, and leaves it empty.
+struct Read {
+  int slot;
+  bool is_last;
+};
+
+struct Step;
+
+struct Routine {
+  std::vector<int> unused_arguments;
+  std::vector<Step> steps;
+  std::vector<Read> results;
+  bool results_cross = false;  ///< A carry moves to the slot of another, so all must be read before any is written.
+};
+
+struct Step {
+  enum class Kind : uint8_t {
+    kKernel,     ///< a fast kernel, prepared in advance
+    kView,       ///< the same memory under a known shape
+    kReference,  ///< a reference kernel, on types known in advance
+    kDynamic,    ///< types are worked out as it runs
+    kBlobs,      ///< a primitive that has only `apply`
+    kIf,
+    kLoop,
+  };
+
+  Kind kind;
+  const Node* node;
+  std::vector<Read> inputs;
+  std::vector<int> outputs;
+  std::vector<int> releases;  ///< Slots that nothing reads after this step.
+  Launch launch;
+  /// For an update that nothing can fail after: the store that output i ends up in, or -1. It may then work on the
+  /// memory that the workspace still holds there.
+  std::vector<int> final_stores;
+  /// The regions of an If or a Loop. For a fused chain, its nodes one by one, in case an input is absent.
+  std::vector<Routine> regions;
+  int cache = -1;  ///< Of a dynamic step: the number of its list of launches.
+};
+
+/// What all plans of a program have in common.
+struct PlanSource {
+  Net net;
+  std::vector<std::string> inputs;
+  std::vector<std::string> stores;  ///< The fetches, and then the rest of the state.
+  size_t fetch_count = 0;
+};
+
+class Plan {
+ public:
+  /// `after_pass` is for tests.
+  Plan(const PlanSource& source, std::vector<Type> input_types, void (*after_pass)(const Graph&) = nullptr);
+
+  bool fits(std::span<const Blob* const> inputs) const;
+  const Graph& graph() const { return lifted_.graph; }
+  const Type& type_of(Value value) const { return (*types_)[value]; }
+
+  Routine top;
+  std::vector<int> input_slots;                   ///< -1 for an input that is not read.
+  std::vector<std::pair<int, Tensor>> constants;  ///< Their slots are filled once, and never emptied.
+  int slot_count = 0;
+  int cache_count = 0;
+
+ private:
+  std::vector<Type> input_types_;
+  Lifted lifted_;
+  std::optional<Types> types_;
+};
+
+}  // namespace backflow

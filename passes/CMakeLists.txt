@@ -1,0 +1,14 @@
+target_sources(backflow PRIVATE
+  common_subexpressions.cc
+  dead_code.cc
+  dead_fields.cc
+  fuse_elementwise.cc
+  fuse_products.cc
+  fuse_updates.cc
+  fused.cc
+  loops.cc
+  optimize.cc
+  rewriter.cc
+  simplify.cc
+  types.cc
+)

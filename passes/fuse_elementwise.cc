@@ -1,0 +1,127 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "passes/fused.h"
+#include "passes/passes.h"
+#include "passes/rewriter.h"
+
+namespace backflow {
+namespace {
+
+// Longer chains gain nothing, and keep more inputs alive.
+constexpr size_t kLongestChain = 48;
+
+// Chains stay open, waiting for more nodes, until something outside them reads one of their values. So an open chain
+// depends only on what has been placed, and closing chains in any order is safe.
+class ChainFuser {
+ public:
+  ChainFuser(Graph& graph, Types& types)
+      : graph_(graph), types_(types), uses_(count_uses(graph)), chain_of_(graph.value_count(), -1) {}
+
+  void fuse(Block& block) {
+    const std::vector<Node*> old(block.nodes.begin(), block.nodes.end());
+    block.nodes.clear();
+    for (Node* node : old) {
+      if (types_.is_static(*node) && !node->inputs.empty() &&
+          has_opcode(*node, types_[node->inputs[0]], types_[node->output()])) {
+        extend(block, *node);
+        continue;
+      }
+      // Regions read values without listing them, and an update must find the old readers of its weight done.
+      if (!node->regions.empty() || node->primitive->has(kUpdate)) close_all(block);
+      for (const Value input : node->inputs) close(block, chain_of_[input->id]);
+      for (Block* region : node->regions) fuse(*region);
+      block.nodes.push_back(node);
+    }
+    close_all(block);
+  }
+
+ private:
+  void extend(Block& block, Node& node) {
+    int joined = -1;
+    for (const Value input : node.inputs) {
+      const int chain = chain_of_[input->id];
+      if (chain < 0 || chain == joined) continue;
+      const size_t length = open_[chain].size() + (joined < 0 ? 0 : open_[joined].size());
+      if (types_[input].shape != types_[node.output()].shape || length >= kLongestChain) {
+        close(block, chain);
+      } else if (joined < 0) {
+        joined = chain;
+      } else {
+        for (Node* member : std::exchange(open_[chain], {})) add(joined, *member);
+      }
+    }
+    if (joined < 0) {
+      joined = static_cast<int>(open_.size());
+      open_.emplace_back();
+    }
+    add(joined, node);
+  }
+
+  void add(int chain, Node& node) {
+    open_[chain].push_back(&node);
+    chain_of_[node.output()->id] = chain;
+  }
+
+  void close_all(Block& block) {
+    for (int chain = 0; chain < std::ssize(open_); ++chain) close(block, chain);
+    open_.clear();
+  }
+
+  void close(Block& block, int chain) {
+    if (chain < 0 || open_[chain].empty()) return;
+    const std::vector<Node*> members = std::exchange(open_[chain], {});
+    if (members.size() == 1) {
+      block.nodes.push_back(members[0]);
+    } else {
+      wrap(block, members, chain);
+    }
+    for (const Value output : block.nodes.back()->outputs) chain_of_[output->id] = -1;
+  }
+
+  void wrap(Block& block, const std::vector<Node*>& members, int chain) {
+    std::vector<Value> inputs;
+    std::unordered_map<int, int> inner_uses;
+    for (const Node* member : members) {
+      for (const Value input : member->inputs) {
+        if (chain_of_[input->id] == chain) {
+          ++inner_uses[input->id];
+        } else if (std::find(inputs.begin(), inputs.end(), input) == inputs.end()) {
+          inputs.push_back(input);
+        }
+      }
+    }
+    const Graph::Appending appending(block, members[0]->origin);
+    Node& fused = graph_.add(kFusedChain, inputs, {}, 0);
+    Block& region = graph_.add_region(fused);
+    // A value that is read outside becomes an output of the fused node, and the member gets a new one.
+    std::unordered_map<int, Value> inner;
+    for (Node* member : members) {
+      for (Value& input : member->inputs) {
+        if (inner.contains(input->id)) input = inner[input->id];
+      }
+      const Value value = member->output();
+      if (uses_[value->id] > inner_uses[value->id]) {
+        member->outputs.clear();
+        region.results.push_back(inner[value->id] = graph_.add_output(*member, region));
+        types_.infer(*member);
+        value->node = &fused;
+        value->index = static_cast<int>(fused.outputs.size());
+        fused.outputs.push_back(value);
+      }
+      append_node(region, *member);
+    }
+  }
+
+  Graph& graph_;
+  Types& types_;
+  const std::vector<int> uses_;
+  std::vector<int> chain_of_;  // by value: the open chain that makes it, or -1
+  std::vector<std::vector<Node*>> open_;
+};
+
+}  // namespace
+
+void fuse_elementwise(Graph& graph, Types& types) { ChainFuser(graph, types).fuse(graph.top()); }
+
+}  // namespace backflow

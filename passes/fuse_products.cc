@@ -1,0 +1,116 @@
+#include "controlflow/regions.h"
+#include "ops/primitives.h"
+#include "ops/type_rules.h"
+#include "ops/window.h"
+#include "passes/fused.h"
+#include "passes/passes.h"
+#include "passes/rewriter.h"
+
+namespace backflow {
+namespace {
+
+using kernels::Activation;
+
+// Whether a value is defined outside a loop whose region directly holds the node being rewritten.
+bool is_loop_invariant(Rewriter& edit, Value value) {
+  const Block& block = edit.graph.current_block();
+  return block.owner != nullptr && block.owner->is(kLoop) && value->block != &block && !edit.type(value).partial;
+}
+
+Value gemm(Rewriter& edit, std::vector<Value> inputs, GemmSettings settings) {
+  const Shape b = edit.type(inputs[1]).shape;
+  if (is_loop_invariant(edit, inputs[1]) && b.size() > 0) {
+    inputs[1] = emit(kPackMatrix, {inputs[1]}, {{"transpose_b", settings.transpose_b}});
+    settings.packed_columns = b[settings.transpose_b ? 0 : 1];
+  }
+  return emit(kGemm, inputs, settings.arguments());
+}
+
+Value as_matrix(Rewriter& edit, Value x, int64_t axis) {
+  const Shape shape = edit.type(x).shape;
+  const int split = checked_axis(axis, shape.rank());
+  return edit.reshaped(x, {product(shape, 0, split), product(shape, split, shape.rank())});
+}
+
+bool start_product(Rewriter& edit, const Node& node) {
+  const Args args = node.args();
+  Value result;
+  if (node.is(kLinear)) {
+    const Value x = as_matrix(edit, node.inputs[0], args.integer("axis", 1));
+    const Value w = as_matrix(edit, node.inputs[1], args.integer("axis_w", 1));
+    result = gemm(edit, {x, w, node.inputs[2]}, {.transpose_b = true, .has_bias = true});
+  } else {
+    const GemmSettings settings = GemmSettings::of(args);
+    const bool is_batched = edit.type(node.inputs[0]).shape.rank() > 2;
+    if (edit.type(node.inputs[1]).shape.rank() > 2 || (is_batched && settings.transpose_a)) return false;
+    result = gemm(edit, {as_matrix(edit, node.inputs[0], -1), node.inputs[1]}, settings);
+  }
+  return edit.replace(node, edit.reshaped(result, edit.type(node.output()).shape));
+}
+
+// The product that makes `value`, perhaps through a reshape, if nothing else reads it and it has no activation yet.
+const Node* open_product(Rewriter& edit, Value value) {
+  const Node* view = edit.sole_use_of(value, kReshape);
+  if (view != nullptr && edit.type(view->inputs[1]).partial) return nullptr;
+  const Node* node = edit.sole_use_of(view != nullptr ? view->inputs[0] : value, kGemm);
+  return node != nullptr && GemmSettings::of(node->args()).activation == Activation::kNone ? node : nullptr;
+}
+
+bool extend_product(Rewriter& edit, const Node& node, const std::vector<Value>& inputs, const GemmSettings& settings) {
+  return edit.replace(node, edit.reshaped(emit(kGemm, inputs, settings.arguments()), edit.type(node.output()).shape));
+}
+
+bool fuse_addition(Rewriter& edit, const Node& node) {
+  const Shape shape = edit.type(node.output()).shape;
+  for (size_t i = 2; i-- > 0;) {
+    const Node* product = open_product(edit, node.inputs[i]);
+    const Value term = node.inputs[1 - i];
+    if (product == nullptr || edit.type(node.inputs[i]).shape != shape) continue;
+    if (node.is(kSum) && (edit.type(term).partial || edit.type(node.inputs[i]).partial)) continue;
+    GemmSettings settings = GemmSettings::of(product->args());
+    std::vector<Value> inputs(product->inputs.begin(), product->inputs.end());
+    const Shape matrix = edit.type(product->output()).shape;
+    const Shape added = edit.type(term).shape;
+    const bool is_row = added.rank() > 0 && added.size() == matrix[1] && added[added.rank() - 1] == matrix[1];
+    if (is_row && !settings.has_bias) {
+      settings.has_bias = true;
+      inputs.insert(inputs.begin() + 2, edit.reshaped(term, {matrix[1]}));
+    } else if (added.size() == matrix.size() && !settings.has_addend) {
+      settings.has_addend = true;
+      inputs.push_back(edit.reshaped(term, matrix));
+    } else {
+      continue;
+    }
+    return extend_product(edit, node, inputs, settings);
+  }
+  return false;
+}
+
+bool fuse_activation(Rewriter& edit, const Node& node, Activation activation) {
+  if (const Node* conv = edit.sole_use_of(node.inputs[0], kConv); conv != nullptr && activation == Activation::kRelu) {
+    Arguments arguments = conv->arguments;
+    if (!conv->args().has("relu")) arguments.emplace_back("relu", 1);
+    return Args(arguments).flag("relu") &&
+           edit.replace(node, emit(kConv, ValueList(conv->inputs), std::move(arguments)));
+  }
+  const Node* product = open_product(edit, node.inputs[0]);
+  if (product == nullptr) return false;
+  GemmSettings settings = GemmSettings::of(product->args());
+  settings.activation = activation;
+  return extend_product(edit, node, {product->inputs.begin(), product->inputs.end()}, settings);
+}
+
+bool fuse_node(Rewriter& edit, Node& node) {
+  if (!edit.types.is_static(node) || edit.type(node.output()).dtype != DType::kFloat32) return false;
+  if (node.is(kLinear) || node.is(kMatMul)) return start_product(edit, node);
+  if (node.is(kAdd) || (node.is(kSum) && node.inputs.size() == 2)) return fuse_addition(edit, node);
+  if (node.is(kRelu)) return fuse_activation(edit, node, Activation::kRelu);
+  if (node.is(kTanh)) return fuse_activation(edit, node, Activation::kTanh);
+  return node.is(kSigmoid) && fuse_activation(edit, node, Activation::kSigmoid);
+}
+
+}  // namespace
+
+void fuse_products(Graph& graph, Types& types) { Rewriter::run(graph, types, fuse_node); }
+
+}  // namespace backflow

@@ -1,0 +1,247 @@
+#include "passes/fused.h"
+
+#include <algorithm>
+
+#include "kernels/optimizers.h"
+#include "kernels/rows.h"
+#include "ops/bags.h"
+#include "ops/primitives.h"
+#include "runtime/fail.h"
+#include "runtime/tape.h"
+
+namespace backflow {
+namespace {
+
+constexpr DType kFloat = DType::kFloat32;
+
+kernels::Gemm product_of(const Inference& node, size_t first) {
+  const GemmSettings settings = GemmSettings::of(node.args);
+  const Shape& a = node.shape(first);
+  const Shape& b = node.shape(first + 1);
+  return {.m = a[settings.transpose_a ? 1 : 0],
+          .n = settings.packed_columns > 0 ? settings.packed_columns : b[settings.transpose_b ? 0 : 1],
+          .k = a[settings.transpose_a ? 0 : 1],
+          .transpose_a = settings.transpose_a,
+          .transpose_b = settings.transpose_b,
+          .activation = settings.activation};
+}
+
+Kernel prepare_gemm(const Inference& node) {
+  return [product = product_of(node, 0), settings = GemmSettings::of(node.args)](const Operands& at) {
+    const kernels::GemmOperands operands{at.in(0), at.in(1), at.out(), settings.has_bias ? at.in(2) : nullptr,
+                                         settings.has_addend ? at.in(settings.has_bias ? 3 : 2) : nullptr};
+    settings.packed_columns > 0 ? kernels::gemm_packed(product, operands) : kernels::gemm(product, operands);
+  };
+}
+
+kernels::Gemm packing_of(const Inference& node) {
+  const bool transposed = node.args.flag("transpose_b");
+  return {.n = node.shape(0)[transposed ? 0 : 1], .k = node.shape(0)[transposed ? 1 : 0], .transpose_b = transposed};
+}
+
+void infer_step(Inference& node) {
+  if (node.input(0).is_tensor()) node.set(node.input(0));
+}
+
+void skip_step(Args /*args*/, std::span<Blob> in, std::span<Blob> out) { out[0] = std::move(in[0]); }
+
+// The reference kernel of these primitives is the nodes that they replace, so this stands where one is expected.
+void never_called(Evaluation& /*node*/) { fail("a fused node has no kernel for its inputs"); }
+
+void check_rows(Evaluation& node) {
+  const int64_t rows = node.args.integer("rows");
+  Tensor indices = node.input(0).cast(DType::kInt64);
+  const std::span<const int64_t> given = indices.values<int64_t>();
+  if (node.args.flag("wrap") && std::any_of(given.begin(), given.end(), [](int64_t index) { return index < 0; })) {
+    for (int64_t& index : std::span(indices.mutable_data<int64_t>(), given.size()))
+      index += index < 0 && index >= -rows ? rows : 0;
+  }
+  const Tensor lengths = node.input_count() > 1 ? node.input(1).cast(DType::kInt64)
+                                                : Tensor::full(DType::kInt64, {1}, double(indices.size()));
+  check_bags(rows, {indices.data<int64_t>(), indices.size()}, {lengths.data<int64_t>(), lengths.size()});
+  node.set(indices);
+  if (node.output_count() > 1) node.set(lengths, 1);
+}
+
+int64_t row_width(const Inference& node) { return product(node.shape(0), 1, node.rank(0)); }
+
+Kernel prepare_rows_step(const Inference& node) {
+  return [width = row_width(node), count = node.shape(3).size()](const Operands& at) {
+    kernels::scatter_add_rows(width, -*at.in(1), at.in(2), {at.in<int64_t>(3), count}, at.out());
+  };
+}
+
+Kernel prepare_bags_step(const Inference& node) {
+  return [width = row_width(node), count = node.shape(3).size(), bags = node.shape(4).size()](const Operands& at) {
+    kernels::scatter_add_bags(width, -*at.in(1), at.in(2), {at.in<int64_t>(3), count}, {at.in<int64_t>(4), bags},
+                              at.out());
+  };
+}
+
+void infer_stack(Inference& node) {
+  const Type& tape = node.input(0);
+  for (size_t i = 0; tape.fields != nullptr && i < node.output_count(); ++i) {
+    const Type& field = (*tape.fields)[i];
+    if (!field.is_tensor()) continue;
+    Type type = Type::tensor(field.dtype, field.shape);
+    type.shape[0] = kUnknownDim;
+    type.partial = true;
+    node.set(type, i);
+  }
+}
+
+template <class Visit>
+void for_each_whole_record(const Blob& tape, const Visit& visit) {
+  for (std::span<const Blob> record = newest_record(tape); !record.empty(); record = newest_record(record[0])) {
+    if (std::none_of(record.begin() + 1, record.end(), is_absent)) visit(record.subspan(1));
+  }
+}
+
+void stack_records(Args /*args*/, std::span<Blob> in, std::span<Blob> out) {
+  for (size_t field = 0; field < out.size(); ++field) {
+    const Tensor* example = nullptr;
+    int64_t rows = 0;
+    for_each_whole_record(in[0], [&](std::span<const Blob> fields) {
+      example = &fields[field].tensor();
+      rows += example->shape()[0];
+    });
+    if (example == nullptr) return std::fill(out.begin(), out.end(), absent_blob());
+    Shape shape = example->shape();
+    shape[0] = rows;
+    Tensor stacked = Tensor::uninitialized(example->dtype(), shape);
+    auto* to = static_cast<char*>(stacked.mutable_bytes());
+    for_each_whole_record(in[0], [&](std::span<const Blob> fields) {
+      const Tensor& part = fields[field].tensor();
+      to = std::copy_n(static_cast<const char*>(part.bytes()), part.byte_size(), to);
+    });
+    out[field] = std::move(stacked);
+  }
+}
+
+}  // namespace
+
+GemmSettings GemmSettings::of(Args args) {
+  return {args.flag("transpose_a"),
+          args.flag("transpose_b"),
+          args.flag("bias"),
+          args.flag("addend"),
+          args.integer("packed_columns", 0),
+          static_cast<kernels::Activation>(args.integer("activation", 0))};
+}
+
+Arguments GemmSettings::arguments() const {
+  Arguments list{
+      {"transpose_a", transpose_a}, {"transpose_b", transpose_b},       {"bias", has_bias},
+      {"addend", has_addend},       {"packed_columns", packed_columns}, {"activation", static_cast<int>(activation)}};
+  std::erase_if(list, [](const Argument& argument) { return std::get<int64_t>(argument.value) == 0; });
+  return list;
+}
+
+constinit const Primitive kGemm{
+    .name = "Gemm",
+    .inputs = {2, 4},
+
+    .infer =
+        [](Inference& node) {
+          const kernels::Gemm product = product_of(node, 0);
+          node.set(kFloat, {product.m, product.n});
+        },
+    .reference = never_called,
+    .prepare = prepare_gemm,
+    .reusable_input = [](const Node& node) { return node.args().flag("addend") ? int(node.inputs.size()) - 1 : -1; },
+};
+
+constinit const Primitive kPackMatrix{
+    .name = "PackMatrix",
+    .infer = [](Inference& node) { node.set(kFloat, {kernels::packed_b_size(packing_of(node))}); },
+    .reference = never_called,
+    .prepare = [](const Inference& node) -> Kernel {
+      return [packing = packing_of(node)](const Operands& at) { kernels::pack_b(packing, at.in(0), at.out()); };
+    },
+};
+
+constinit const Primitive kDenseStep{
+    .name = "DenseStep",
+    .inputs = 3,
+    .traits = kUpdate,
+    .infer = infer_step,
+    .reference = never_called,
+    .apply = skip_step,
+    .prepare = [](const Inference& node) -> Kernel {
+      return [count = node.shape(0).size()](const Operands& at) {
+        kernels::sgd_update(count, *at.in(1), at.in(2), at.out());
+      };
+    },
+};
+
+constinit const Primitive kProductStep{
+    .name = "ProductStep",
+    .inputs = 4,
+    .traits = kUpdate,
+    .infer = infer_step,
+    .reference = never_called,
+    .apply = skip_step,
+    .prepare = [](const Inference& node) -> Kernel {
+      return [product = product_of(node, 2)](const Operands& at) {
+        kernels::Gemm step = product;
+        step.alpha = -*at.in(1);
+        kernels::gemm(step, {.a = at.in(2), .b = at.in(3), .c = at.out(), .addend = at.out()});
+      };
+    },
+};
+
+constinit const Primitive kCheckRows{
+    .name = "CheckRows",
+    .inputs = {1, 2},
+    .outputs = {1, 2},
+    .traits = kFallible,
+    .infer =
+        [](Inference& node) {
+          for (size_t i = 0; i < node.input_count(); ++i) node.set(DType::kInt64, node.shape(i), i);
+        },
+    .reference = check_rows,
+};
+
+constinit const Primitive kRowsStep{
+    .name = "RowsStep",
+    .inputs = 4,
+    .traits = kUpdate,
+    .infer = infer_step,
+    .reference = never_called,
+    .apply = skip_step,
+    .prepare = prepare_rows_step,
+};
+
+constinit const Primitive kBagsStep{
+    .name = "BagsStep",
+    .inputs = 5,
+    .traits = kUpdate,
+    .infer = infer_step,
+    .reference = never_called,
+    .apply = skip_step,
+    .prepare = prepare_bags_step,
+};
+
+constinit const Primitive kStackRecords{
+    .name = "StackRecords",
+    .outputs = {1, 2},
+    .infer = infer_stack,
+    .apply = stack_records,
+};
+
+constinit const Primitive kFusedChain{
+    .name = "FusedChain",
+    .inputs = {1, kMany},
+    .outputs = {1, kMany},
+    .fits_regions =
+        [](const Node& node) {
+          return node.regions.size() == 1 && node.regions[0]->results.size() == node.outputs.size();
+        },
+};
+
+bool has_opcode(const Node& node, const Type& input, const Type& output) {
+  return node.primitive->opcode >= 0 && node.inputs.size() <= 2 && (node.inputs.size() == 2 || !node.is(kSum)) &&
+         input.dtype == kFloat && output.dtype == kFloat;
+}
+
+}  // namespace backflow

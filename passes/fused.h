@@ -1,0 +1,46 @@
+// Primitives that only passes make. They are never saved or differentiated. Their floats are float32.
+#pragma once
+
+#include "graph/primitive.h"
+#include "kernels/gemm.h"
+
+namespace backflow {
+
+/// Gemm(a, b, [bias], [addend]) = activation(a * b + bias + addend), on matrices.
+extern const Primitive kGemm;
+struct GemmSettings {
+  static GemmSettings of(Args args);
+  Arguments arguments() const;
+
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool has_bias = false;
+  bool has_addend = false;
+  int64_t packed_columns = 0;  ///< If not 0, b comes from PackMatrix, and had this many columns.
+  kernels::Activation activation = kernels::Activation::kNone;
+};
+
+/// PackMatrix(b) with `transpose_b`: b laid out for Gemm.
+extern const Primitive kPackMatrix;
+
+/// CheckRows(indices, [lengths]) with `rows` and `wrap`: the same as int64, in range and not negative.
+extern const Primitive kCheckRows;
+
+/// Steps of SGD on (w, rate, operands...). Each leaves w alone if an operand is absent. None can fail, since others may
+/// have run before it, so indices come from CheckRows.
+extern const Primitive kDenseStep;    ///< (gradient)
+extern const Primitive kProductStep;  ///< (a, b), as for MatMul
+extern const Primitive kRowsStep;     ///< (rows, indices), as for ScatterAdd along axis 0
+extern const Primitive kBagsStep;     ///< (rows, indices, lengths), as for ScatterBags
+
+/// StackRecords(tape): for each field, the tensors of all records joined along axis 0. Records with an absent field
+/// are left out, and without any record the outputs are absent.
+extern const Primitive kStackRecords;
+
+/// Runs its region, which holds elementwise nodes of one shape that read the node's inputs.
+extern const Primitive kFusedChain;
+
+/// Whether a node with inputs and an output of these types can be an instruction of an elementwise program.
+bool has_opcode(const Node& node, const Type& input, const Type& output);
+
+}  // namespace backflow

@@ -1,0 +1,109 @@
+// Rewrites that move work out of loops.
+#include <algorithm>
+
+#include "controlflow/regions.h"
+#include "ops/primitives.h"
+#include "passes/fused.h"
+#include "passes/passes.h"
+#include "passes/rewriter.h"
+
+namespace backflow {
+namespace {
+
+// With more rows than this in each trip, a product is efficient as it is, and keeping its operands only costs memory.
+constexpr int64_t kMostDeferredRows = 128;
+
+// How many leading inputs of a term can be stacked over the trips, so that one node gives the sum of all its values.
+size_t stackable_inputs(Rewriter& edit, const Node& term) {
+  if (!edit.types.is_static(term) || edit.type(term.output()).dtype != DType::kFloat32) return 0;
+  const Shape& first = edit.type(term.inputs[0]).shape;
+  const Shape& result = edit.type(term.output()).shape;
+  const bool has_known_shape = edit.types.constant(term.inputs.back()) != nullptr;
+  if (term.is(kScatterAdd)) {
+    return has_known_shape && term.args().integer("axis", 0) == 0 && edit.type(term.inputs[1]).shape.rank() > 0 ? 2 : 0;
+  }
+  if (first.rank() != 2 || first[0] > kMostDeferredRows) return 0;
+  if (term.is(kMatMul))
+    return result.rank() == 2 && term.args().flag("transpose_a") && !term.args().flag("transpose_b") ? 2 : 0;
+  return term.is(kSumTo) && has_known_shape && result == Shape{first[1]} ? 1 : 0;
+}
+
+// The term that the body adds to a carry, if the loop does nothing else with that carry.
+const Node* running_term(Rewriter& edit, const Node& loop, size_t carry) {
+  const Block& head = head_of(loop);
+  const Block& body = body_of(loop);
+  const Node* sum = body.results[carry].made_by(kSum);
+  if (sum == nullptr || sum->inputs.size() != 2 || sum->inputs[0] != body.arguments[carry]) return nullptr;
+  const Value term = sum->inputs[1];
+  const bool is_private = head.results[carry + 1] == head.arguments[carry] && edit.uses(head.arguments[carry]) == 1 &&
+                          edit.uses(body.arguments[carry]) == 1 && edit.uses(sum->output()) == 1 &&
+                          edit.uses(term) == 1;
+  return is_private && term->block == &body && term->node != nullptr && !term->node->inputs.empty() ? term->node
+                                                                                                    : nullptr;
+}
+
+bool defer_sums(Rewriter& edit, Node& loop) {
+  if (!loop.is(kLoop)) return false;
+  struct Deferred {
+    size_t carry;
+    const Node* term;
+    size_t stacked;
+    Value initial;
+  };
+  std::vector<Deferred> deferred;
+  for (size_t i = 0; i < loop.inputs.size(); ++i) {
+    const Node* term = running_term(edit, loop, i);
+    const size_t stacked = term == nullptr ? 0 : stackable_inputs(edit, *term);
+    if (stacked > 0) deferred.push_back({i, term, stacked, loop.inputs[i]});
+  }
+  if (deferred.empty()) return false;
+
+  // Each such carry becomes a tape of the term's operands.
+  Block& body = body_of(loop);
+  for (const Deferred& sum : deferred) {
+    loop.inputs[sum.carry] = edit.graph.add(kNewTape, {}).output();
+    const Graph::Appending appending(body, sum.term->origin);
+    std::vector<Value> record{body.arguments[sum.carry]};
+    record.insert(record.end(), sum.term->inputs.begin(), sum.term->inputs.begin() + sum.stacked);
+    body.results[sum.carry] = emit(kPush, record);
+  }
+  Block& block = edit.graph.current_block();
+  block.nodes.push_back(&loop);
+  for (const Deferred& sum : deferred) {
+    const Graph::Appending appending(block, sum.term->origin);
+    const Value tape = loop.outputs[sum.carry];
+    const Values& stacks = edit.graph.add(kStackRecords, {tape}, {}, sum.stacked).outputs;
+    std::vector<Value> inputs(stacks.begin(), stacks.end());
+    if (!sum.term->is(kMatMul)) inputs.push_back(constant(edit.graph, *edit.types.constant(sum.term->inputs.back())));
+    const Value total = emit(*sum.term->primitive, inputs, sum.term->arguments);
+    edit.replace(tape, sum.initial.made_by(kAbsent) != nullptr ? total : emit(kSum, {sum.initial, total}));
+  }
+  return true;
+}
+
+void hoist_from(Block& block, const Types& types) {
+  const std::vector<Node*> old(block.nodes.begin(), block.nodes.end());
+  block.nodes.clear();
+  for (Node* node : old) {
+    for (Block* region : node->regions) {
+      hoist_from(*region, types);
+      if (!node->is(kLoop)) continue;
+      std::erase_if(region->nodes, [&](Node* inner) {
+        const auto is_invariant = [&](Value input) { return input->block != region && !types[input].partial; };
+        if (!types.cannot_fail(*inner) || !std::all_of(inner->inputs.begin(), inner->inputs.end(), is_invariant))
+          return false;
+        append_node(block, *inner);
+        return true;
+      });
+    }
+    block.nodes.push_back(node);
+  }
+}
+
+}  // namespace
+
+void defer_loop_sums(Graph& graph, Types& types) { Rewriter::run(graph, types, defer_sums); }
+
+void hoist_invariants(Graph& graph, const Types& types) { hoist_from(graph.top(), types); }
+
+}  // namespace backflow

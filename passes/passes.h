@@ -1,0 +1,32 @@
+// Rewrites of a graph that keep its results. Those that take types leave them out of date.
+#pragma once
+
+#include "passes/types.h"
+
+namespace backflow {
+
+/// Removes the nodes, branch outputs and loop carries that no result depends on.
+void remove_dead_code(Graph& graph);
+/// Removes the fields of tapes that nothing reads. Returns whether there were any.
+bool remove_dead_fields(Graph& graph);
+void merge_common_subexpressions(Graph& graph);
+
+/// Folds constants and decided branches, and drops what the types show to do nothing.
+void simplify(Graph& graph, Types& types);
+/// Turns a loop's running sums of small matrix products, of rows and of scattered rows into a single one after the
+/// loop.
+void defer_loop_sums(Graph& graph, Types& types);
+/// Makes each SGD step read the operands of its gradient, so that no dense gradient is made and none for a branch
+/// that did not run.
+void fuse_updates(Graph& graph, Types& types);
+/// Folds biases, sums and activations into the matrix products and convolutions before them.
+void fuse_products(Graph& graph, Types& types);
+/// Moves what cannot fail, and is the same on every trip, out of loops.
+void hoist_invariants(Graph& graph, const Types& types);
+/// Groups chains of float32 elementwise nodes. It keeps the types, and must come last.
+void fuse_elementwise(Graph& graph, Types& types);
+
+/// All of them. `after_pass` is for tests.
+void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&) = nullptr);
+
+}  // namespace backflow

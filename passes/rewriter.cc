@@ -1,0 +1,84 @@
+#include "passes/rewriter.h"
+
+#include "ops/primitives.h"
+
+namespace backflow {
+
+std::vector<int> count_uses(const Graph& graph) {
+  std::vector<int> uses(graph.value_count());
+  const auto count = [&](const Values& values) {
+    for (const Value value : values) ++uses[value->id];
+  };
+  count(graph.top().results);
+  for_each_node(graph.top(), [&](const Node& node) {
+    count(node.inputs);
+    for (const Block* region : node.regions) count(region->results);
+  });
+  return uses;
+}
+
+void append_node(Block& block, Node& node) {
+  for (const Value output : node.outputs) output->block = &block;
+  block.nodes.push_back(&node);
+}
+
+Rewriter::Rewriter(Graph& target, Types& table, const Rule& rule)
+    : graph(target), types(table), rule_(rule), uses_(count_uses(target)) {}
+
+bool Rewriter::run(Graph& graph, Types& types, const Rule& rule) {
+  Rewriter rewriter(graph, types, rule);
+  rewriter.rewrite(graph.top());
+  return rewriter.changed_;
+}
+
+Value Rewriter::resolve(Value value) const {
+  while (value->id < std::ssize(replacements_) && replacements_[value->id]) value = replacements_[value->id];
+  return value;
+}
+
+void Rewriter::rewrite(Block& block) {
+  const std::vector<Node*> old(block.nodes.begin(), block.nodes.end());
+  block.nodes.clear();
+  for (Node* node : old) {
+    for (Value& input : node->inputs) input = resolve(input);
+    for (Block* region : node->regions) rewrite(*region);
+    const Graph::Appending appending(block, node->origin);
+    typed_ = block.nodes.size();
+    const bool goes = rule_(*this, *node);
+    type_new_nodes();
+    if (!goes) block.nodes.push_back(node);
+  }
+  for (Value& result : block.results) result = resolve(result);
+}
+
+void Rewriter::type_new_nodes() {
+  for (const auto& nodes = graph.current_block().nodes; typed_ < nodes.size(); ++typed_) {
+    if (nodes[typed_]->regions.empty()) types.infer(*nodes[typed_]);
+  }
+}
+
+const Type& Rewriter::type(Value value) {
+  type_new_nodes();
+  return types[value];
+}
+
+bool Rewriter::replace(Value old, Value fresh) {
+  replacements_.resize(graph.value_count());
+  uses_.resize(graph.value_count());
+  replacements_[old->id] = fresh;
+  uses_[fresh->id] += uses_[old->id];
+  if (fresh->name.empty()) fresh->name = old->name;
+  changed_ = true;
+  return true;
+}
+
+Node* Rewriter::sole_use_of(Value value, const Primitive& primitive) const {
+  return uses(value) == 1 && value->block == &graph.current_block() ? value.made_by(primitive) : nullptr;
+}
+
+Value Rewriter::reshaped(Value x, const Shape& shape) {
+  if (type(x).shape == shape) return x;
+  return reshape(x, integers(graph, std::span(shape.begin(), shape.end())));
+}
+
+}  // namespace backflow

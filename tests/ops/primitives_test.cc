@@ -1,0 +1,238 @@
+// One table holds every primitive: its fast path against its reference kernel, and its derivatives to third order.
+#include <set>
+
+#include "ops/registry.h"
+#include "tests/support/errors.h"
+#include "tests/support/nets.h"
+
+namespace backflow::test {
+namespace {
+
+struct Case {
+  std::string primitive;
+  std::vector<Tensor> inputs;
+  Arguments arguments;
+  int outputs = 1;
+  Tensor expected;  // of the first output, where arithmetic gives it
+};
+
+Tensor any(const Shape& shape) {
+  static unsigned seed = 0;
+  return random_tensor(shape, ++seed, -2, 2);
+}
+Tensor positive(const Shape& shape) { return random_tensor(shape, shape.size(), 0.5, 2); }
+Tensor bools(const std::vector<bool>& values) { return Tensor::from({std::ssize(values)}, values); }
+Tensor one(float value) { return Tensor::scalar(value); }
+Tensor counting(const Shape& shape) {
+  std::vector<float> values(shape.size());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i + 1);
+  return floats(shape, values);
+}
+
+std::vector<Case> core_cases() {
+  std::vector<Case> cases;
+  for (const char* name : {"Identity", "StopGradient", "Alias",   "Neg",        "Abs",       "Sign",    "Floor",
+                           "Ceil",     "Exp",          "Sin",     "Cos",        "Tanh",      "Sigmoid", "Erf",
+                           "Softplus", "Relu",         "Softmax", "LogSoftmax", "Transpose", "Shape"}) {
+    cases.push_back({name, {any({3, 7})}});
+  }
+  for (const char* name : {"Log", "Sqrt"}) cases.push_back({name, {positive({19})}});
+  for (const char* name : {"Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Equal", "Less", "LessEqual"}) {
+    cases.push_back({name, {any({2, 1, 5}), positive({3, 1})}});
+    cases.push_back({name, {any({}), positive({2, 9})}});
+  }
+  for (const char* name : {"ReluGradient", "TanhGradient", "SigmoidGradient", "SoftmaxGradient", "Sum", "Seed",
+                           "GradientOf", "ZerosIfUnset"}) {
+    cases.push_back({name, {any({3, 5}), any({3, 5})}});
+  }
+  for (const char* name : {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"}) {
+    cases.push_back({name, {any({3, 4})}});
+    cases.push_back({name, {any({2, 3, 4}), ints({-2})}});
+    cases.push_back({name, {any({2, 3, 2}), ints({0, 2})}, {{"keep_dims", 1}}});
+  }
+  for (const int a : {0, 1}) {
+    for (const int b : {0, 1}) {
+      const Arguments flags{{"transpose_a", a}, {"transpose_b", b}};
+      cases.push_back(
+          {"MatMul", {any(a != 0 ? Shape{5, 3} : Shape{3, 5}), any(b != 0 ? Shape{7, 5} : Shape{5, 7})}, flags});
+      cases.push_back({"MatMul", {any({2, 1, 3, 3}), any({4, 3, 3})}, flags});
+      cases.push_back({"MatMul", {any({2, 3, 3}), any({3, 3})}, flags});
+    }
+  }
+  const std::vector<Case> others{
+      {"Affine", {floats({2}, {1, 2})}, {{"scale", 3}, {"shift", -1}}, 1, floats({2}, {2, 5})},
+      {"Not", {bools({true, false})}, {}, 1, bools({false, true})},
+      {"And", {bools({true, true, false}), bools({true, false, false})}, {}, 1, bools({true, false, false})},
+      {"Or", {bools({true, true, false}), bools({true, false, false})}, {}, 1, bools({true, true, false})},
+      {"Cast", {any({5})}, {{"to", "float64"}}},
+      {"CastLike", {any({5}), Tensor::scalar(1.0)}},
+      {"CastGradient", {any({5}), Tensor::scalar(1.0)}},
+      {"Pow", {positive({2, 3}), any({3})}},
+      {"Pow", {ints({2, -3, 2}), ints({10, 3, -1})}, {}, 1, ints({1024, -27, 0})},
+      {"Div", {ints({7, -7, INT64_MIN}), ints({2, 2, -1})}, {}, 1, ints({3, -3, INT64_MIN})},
+      {"Mod", {ints({7, -7, 7}), ints({3, 3, -3})}, {{"floored", 1}}, 1, ints({1, 2, -2})},
+      {"Select", {any({2, 3}), any({}), bools({true, false, true})}},
+      {"Constant", {}, {{"value", ints({4})}}, 1, ints({4})},
+      {"ScalarLike", {ints({1})}, {{"value", 3}}, 1, Tensor::scalar<int64_t>(3)},
+      {"Reshape", {counting({2, 6}), ints({0, -1, 2})}, {{"copy_zeros", 1}}, 1, counting({2, 3, 2})},
+      {"Flatten", {counting({2, 3, 2})}, {{"axis", -1}}, 1, counting({6, 2})},
+      {"Squeeze", {counting({1, 3, 1}), ints({-1})}, {}, 1, counting({1, 3})},
+      {"Unsqueeze", {counting({3}), ints({0, -1})}, {}, 1, counting({1, 3, 1})},
+      {"Broadcast", {counting({2, 1}), ints({1, 2})}, {}, 1, floats({2, 2}, {1, 1, 2, 2})},
+      {"Broadcast", {any({3}), ints({4, 3})}},
+      {"Transpose", {counting({2, 3})}, {}, 1, floats({3, 2}, {1, 4, 2, 5, 3, 6})},
+      {"Transpose", {any({2, 3, 4, 5})}, {{"axes", {0, 2, 3, 1}}}},
+      {"Transpose", {any({2, 3, 4, 5})}, {{"axes", {2, 0, 1, 3}}}},
+      {"Range", {one(1), one(2.2F), one(0.5F)}, {}, 1, floats({3}, {1, 1.5, 2})},
+      {"Concat", {counting({2, 1}), counting({2, 2})}, {{"axis", 1}}, 1, floats({2, 3}, {1, 1, 2, 2, 3, 4})},
+      {"Split", {counting({2, 3}), ints({1, 2})}, {{"axis", -1}}, 2, floats({2, 1}, {1, 4})},
+      {"Extents", {ints({2, 3}), ints({4, 5})}, {{"axis", 1}}, 1, ints({3, 5})},
+      {"Slice",
+       {counting({2, 5}), ints({-1}), ints({-99}), ints({1}), ints({-2})},
+       {},
+       1,
+       floats({2, 3}, {5, 3, 1, 10, 8, 6})},
+      {"Unslice", {counting({2}), ints({4}), ints({1}), ints({3})}, {}, 1, floats({4}, {0, 1, 2, 0})},
+      {"SumTo", {counting({2, 3}), ints({3})}, {}, 1, floats({3}, {5, 7, 9})},
+      {"SumTo", {any({2, 3, 4}), ints({3, 1})}},
+      {"ReduceProd",
+       {floats({4, 3}, {2, 0, 3, 0, 0, 4, 0, 0, 0, 1, 2, 3}), ints({1})},
+       {},
+       1,
+       floats({4}, {0, 0, 0, 6})},
+      {"ProductOfOthers", {floats({3}, {2, 0, 5}), ints({1})}, {}, 1, floats({3}, {0, 10, 0})},
+      {"ArgMax", {floats({2, 3}, {1, 3, 3, 5, 4, 5})}, {{"axis", 1}}, 1, ints({1, 0})},
+      {"ArgMax", {floats({2, 3}, {1, 3, 1, 5, 4, 5})}, {{"axis", 1}, {"smallest", 1}, {"last", 1}}, 1, ints({2, 1})},
+      {"Gather", {counting({3, 2}), ints({2, 2, 0})}, {}, 1, floats({3, 2}, {5, 6, 5, 6, 1, 2})},
+      {"Gather", {counting({2, 3}), ints({-1})}, {{"axis", 1}, {"wrap", 1}}, 1, floats({2, 1}, {3, 6})},
+      {"ScatterAdd", {counting({3}), ints({1, 0, 1}), ints({3})}, {}, 1, floats({3}, {2, 4, 0})},
+      {"GatherElements", {counting({2, 3}), ints({2, 0}).reshaped({2, 1})}, {{"axis", 1}}, 1, floats({2, 1}, {3, 4})},
+      {"ScatterAddElements",
+       {counting({2, 1}), ints({1, 0}).reshaped({2, 1}), ints({2, 2})},
+       {{"axis", 1}},
+       1,
+       floats({2, 2}, {0, 1, 2, 0})},
+      {"Linear", {counting({1, 2}), counting({2, 2}), counting({2})}, {}, 1, floats({1, 2}, {6, 13})},
+      {"Linear", {any({2, 3, 2, 2}), any({5, 4}), any({5})}, {{"axis", 2}}},
+      {"Softmax", {any({3, 4, 2})}, {{"axis", 1}}},
+      {"NextRandom", {ints({7, 1})}, {}, 1, ints({7, 2})},
+      {"RandomUniform", {ints({7, 1}), ints({3, 5}), one(0)}},
+      {"RandomNormal", {ints({7, 1}), ints({3, 5}), one(0)}},
+      {"Densify", {any({2}), any({3}), ints({2}), ints({3})}, {}, 2},
+      {"Increment", {Tensor::scalar<int64_t>(4)}, {}, 1, Tensor::scalar<int64_t>(5)},
+      {"SgdUpdate", {counting({2}), counting({2}), one(0.5)}, {}, 1, floats({2}, {0.5, 1})},
+  };
+  cases.insert(cases.end(), others.begin(), others.end());
+  return cases;
+}
+
+// These have no gradient, and refuse to be differentiated.
+std::vector<Case> update_cases() {
+  return {
+      {"MomentumUpdate", {one(1), one(2), one(3), one(0.5)}, {{"momentum", 0.5}}, 2, one(-1)},
+      {"AdagradUpdate", {one(1), one(9), one(4), one(0.5)}, {}, 2, one(0.6F)},
+      {"AdamUpdate",
+       {one(1), one(0), one(0), one(7), one(0.25), Tensor::scalar<int64_t>(1)},
+       {{"weight_decay", 1}},
+       3,
+       one(0.5)},
+      {"AdamUpdate", {any({37}), any({37}), positive({37}), any({37}), one(0.1F), Tensor::scalar<int64_t>(5)}, {}, 3},
+  };
+}
+
+struct Lone {
+  explicit Lone(const Case& c) {
+    Operator op{.type = c.primitive, .arguments = c.arguments, .domain = "backflow"};
+    for (const Tensor& input : c.inputs) {
+      inputs[op.inputs.emplace_back("x" + std::to_string(op.inputs.size()))] = input;
+      if (is_float(input.dtype())) options.wrt.push_back(op.inputs.back());
+    }
+    for (int i = 0; i < c.outputs; ++i) op.outputs.push_back("y" + std::to_string(i));
+    net.operators.push_back(op);
+  }
+
+  Net net;
+  TensorMap inputs;
+  GradientOptions options;
+};
+
+// The same primitive with its integer inputs as constants, which lets the plan settle every shape in advance.
+Net with_constant_integers(const Lone& lone) {
+  Net net;
+  for (const auto& [name, tensor] : lone.inputs) {
+    if (!is_float(tensor.dtype())) net.add("Constant", {}, {name}, {{"value", tensor}}).domain = "backflow";
+  }
+  net.operators.push_back(lone.net.operators[0]);
+  return net;
+}
+
+void check_values(const Case& c, const Lone& lone) {
+  const std::vector<std::string>& outputs = lone.net.operators[0].outputs;
+  if (c.expected.size() > 0) {
+    EXPECT_TRUE(is_close(interpreted(lone.net, lone.inputs, {"y0"})["y0"], c.expected));
+  }
+  EXPECT_TRUE(plan_agrees(lone.net, lone.inputs, outputs));
+  EXPECT_TRUE(plan_agrees(with_constant_integers(lone), lone.inputs, outputs));
+}
+
+std::vector<Case> differentiable_cases() {
+  std::vector<Case> cases;
+  for (const auto family : {core_cases}) {
+    for (Case& c : family()) cases.push_back(std::move(c));
+  }
+  return cases;
+}
+
+TEST(Primitives, AgreeWithTheReferenceAndWithFiniteDifferences) {
+  for (const Case& c : differentiable_cases()) {
+    SCOPED_TRACE(c.primitive + (c.inputs.empty() ? "" : " of " + to_string(c.inputs[0])));
+    Lone lone(c);
+    check_values(c, lone);
+    // A sine afterwards gives even a linear primitive higher derivatives that pass through its rule's rules.
+    Net net = with_constant_integers(lone);
+    for (const auto& [name, output] : interpreted(lone.net, lone.inputs, lone.net.operators[0].outputs)) {
+      if (!is_float(output.dtype())) continue;
+      net.add("Sin", {name}, {name});
+      lone.options.losses.emplace_back(name);
+    }
+    if (lone.options.losses.empty() || lone.options.wrt.empty()) continue;
+    EXPECT_TRUE(gradients_hold(net, lone.inputs, lone.options));
+  }
+}
+
+TEST(Primitives, UpdatesRefuseToBeDifferentiated) {
+  for (const Case& c : update_cases()) {
+    SCOPED_TRACE(c.primitive);
+    const Lone lone(c);
+    check_values(c, lone);
+    EXPECT_TRUE(fails_with([&] { differentiate(lone.net, {{"y0"}, {"x0"}}); }, {c.primitive, "no gradient"}));
+  }
+}
+
+TEST(Primitives, TapesAndAbsentGradientsDifferentiateToThirdOrder) {
+  Net net;
+  net.add("NewTape", {}, {"tape"});
+  net.add("Unset", {}, {"nothing"});
+  net.add("Push", {"tape", "x", "nothing"}, {"tape"});
+  net.add("Mul", {"x", "w"}, {"product"});
+  net.add("Push", {"tape", "product", "w"}, {"tape"});
+  net.add("Pop", {"tape"}, {"older", "a", "b"});
+  net.add("Pop", {"tape"}, {"ignored", "a_again", "unused"});
+  net.add("NotEmpty", {"older"}, {"more"});
+  net.add("Pop", {"older"}, {"older", "c", "nothing"});
+  net.add("NotEmpty", {"older"}, {"still_more"});
+  net.add("Absent", {}, {"absent"});
+  net.add("Mul", {"absent", "x"}, {"absent"});
+  net.add("Sum", {"a", "absent", "b", "c", "a_again"}, {"y"});
+  net.add("Sin", {"y"}, {"loss"});
+  for (Operator& op : net.operators) op.domain = "backflow";
+  const TensorMap inputs{{"x", one(2)}, {"w", one(3)}};
+  TensorMap results = compiled(net, inputs, {"y", "more", "still_more"});
+  EXPECT_EQ(results["y"].item<float>(), 6 + 3 + 2 + 6);
+  EXPECT_TRUE(results["more"].item<bool>());
+  EXPECT_FALSE(results["still_more"].item<bool>());
+  EXPECT_TRUE(gradients_hold(net, inputs, {{"loss"}, {"x", "w"}}));
+}
+
+}  // namespace
+}  // namespace backflow::test
