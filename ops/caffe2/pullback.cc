@@ -26,7 +26,7 @@ class Sweep {
   }
 
   void run() {
-    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) pull(**node);
+    for (; !nodes_.empty(); nodes_.pop_back()) pull(*nodes_.back());
   }
 
   // Null if there is none.

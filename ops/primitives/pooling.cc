@@ -1,4 +1,5 @@
 // Pooling: the maximum or the mean of each window, and their transposes.
+#include <cmath>
 #include <limits>
 
 #include "kernels/pool.h"
@@ -38,7 +39,7 @@ void for_each_winner(Args args, const Tensor& input, const std::function<void(in
     for_each_window(args, input.shape(), [&](const Window& window, int64_t position, int64_t channel, int64_t at) {
       int64_t best = -1;
       window.for_each_tap(position, [&](int64_t, int64_t offset) {
-        if (best < 0 || !(x[best] >= x[channel + offset] || x[best] != x[best])) best = channel + offset;
+        if (best < 0 || !(x[best] >= x[channel + offset] || std::isnan(x[best]))) best = channel + offset;
       });
       if (best < 0 || (through_relu && !(x[best] > 0))) return;
       visit(best, at);
