@@ -104,11 +104,10 @@ void lower_pool(Lowering& op, const Primitive& pool) {
 }
 
 // From `shared_buffer` on, these are hints for Caffe2's engines, which change no result.
-#define BACKFLOW_WINDOW_ARGUMENTS                                                                                  \
-  "kernel kernel_h kernel_w kernels stride stride_h stride_w strides pad pad_t pad_l pad_b pad_r pads legacy_pad " \
-  "order "                                                                                                         \
-  "shared_buffer ws_nbytes_limit exhaustive_search deterministic cudnn_state force_algo force_algo_fwd "           \
-  "force_algo_dgrad force_algo_wgrad enable_tensor_core float16_compute algo convolution_transform_strategy "
+#define BACKFLOW_WINDOW_ARGUMENTS                                                                                   \
+  "kernel kernel_h kernel_w kernels stride stride_h stride_w strides pad pad_t pad_l pad_b pad_r pads legacy_pad "  \
+  "order shared_buffer deterministic cudnn_state force_algo force_algo_fwd force_algo_dgrad force_algo_wgrad algo " \
+  "convolution_transform_strategy "
 #define BACKFLOW_DILATED_WINDOW_ARGUMENTS BACKFLOW_WINDOW_ARGUMENTS "dilation dilation_h dilation_w dilations "
 
 constexpr OperatorType conv(std::string_view name) {

@@ -126,10 +126,69 @@ std::vector<Case> core_cases() {
   return cases;
 }
 
+std::vector<Case> layer_cases() {
+  const auto small = [](const Shape& shape) { return random_tensor(shape, shape.size(), -0.5, 0.5); };
+  const auto line = [](const std::vector<float>& values) { return floats({1, 1, std::ssize(values)}, values); };
+  const Arguments conv{{"strides", {2, 1}}, {"dilations", {1, 2}}, {"pads", {1, 0, 0, 2}}, {"groups", 2}};
+  const Arguments pool{{"kernel", {2, 3}}, {"strides", {2, 1}}, {"pads", {0, 1, 0, 1}}, {"rounding", "up"}};
+  const Argument two{"kernel", {2}};
+  const Argument by_two{"strides", {2}};
+  const Argument by_three{"strides", {3}};
+  return {
+      {"Conv", {any({2, 4, 5, 4}), small({6, 2, 2, 2}), any({6})}, conv},
+      {"Conv", {any({1, 2, 3, 3, 3}), small({2, 2, 2, 1, 2})}, {{"pads", {1, 0, -1, 0, 1, 1}}}},
+      {"Conv", {line({1, 2, -3}), line({1, 1})}, {{"relu", 1}}, 1, line({3, 0})},
+      {"Conv", {line({1, 2, 3}), line({1, 0.5})}, {{"padding", "same_lower"}}, 1, line({0.5, 2, 3.5})},
+      {"Conv", {counting({1, 1, 6}), line({1})}, {by_three, {"padding", "same_upper"}}, 1, line({1, 4})},
+      {"Conv", {counting({1, 1, 6}), line({1})}, {by_three, {"padding", "same_centred"}}, 1, line({2, 5})},
+      {"ConvInputGradient", {any({2, 6, 3, 4}), small({6, 2, 2, 2}), ints({2, 4, 5, 4})}, conv},
+      {"ConvInputGradient", {line({1, 2}), line({1, 2, 3})}, {by_two}, 1, line({1, 2, 5, 4, 6})},
+      {"ConvInputGradient",
+       {line({1, 2}), line({1, 2, 3})},
+       {by_two, {"padding", "same_upper"}},
+       1,
+       line({1, 2, 5, 4})},
+      {"ConvWeightGradient", {any({2, 4, 5, 4}), small({2, 6, 3, 4}), ints({6, 2, 2, 2})}, conv, 2},
+      {"ConvWeightGradient", {line({1, 2, 3}), line({1, 0.5}), ints({1, 1, 2})}, {}, 1, line({2, 3.5})},
+      {"MaxPool", {any({2, 2, 5, 3})}, pool},
+      {"MaxPool", {line({1, 4, 3, 2})}, {two, {"dilations", {2}}}, 1, line({3, 4})},
+      {"MaxPool", {counting({1, 1, 4})}, {two, by_two, {"pads", {0, 1}}, {"rounding", "up"}}, 1, line({2, 4})},
+      {"MaxPool", {ints({-5, -4}).reshaped({1, 1, 2})}, {}, 1, ints({-4}).reshaped({1, 1, 1})},
+      {"MaxPoolGradient", {any({2, 2, 3, 3}), any({2, 2, 5, 3})}, pool},
+      {"MaxPoolGradient", {line({1, 2, 4}), line({-1, -2, 3, 1})}, {two, {"through_relu", 1}}, 1, line({0, 0, 6, 0})},
+      {"MaxPoolSelect", {line({1, 2, 4}), line({3, 2, 5})}, {two}, 1, line({1, 4})},
+      {"AveragePool", {any({2, 2, 5, 3})}, pool},
+      {"AveragePool", {any({1, 2, 2, 3, 2})}},
+      {"AveragePool", {line({2, 4, 6})}, {two, by_two, {"rounding", "up"}, {"count_padding", 1}}, 1, line({3, 6})},
+      {"AveragePoolGradient", {any({2, 2, 3, 3}), ints({2, 2, 5, 3})}, pool},
+      {"AveragePoolGradient", {line({2, 4}), ints({1, 1, 3})}, {two}, 1, line({1, 3, 2})},
+      {"ChannelsFirst", {counting({1, 2, 3})}, {}, 1, floats({1, 3, 2}, {1, 4, 2, 5, 3, 6})},
+      {"ChannelsLast", {any({2, 3, 4, 5})}},
+      {"PerChannel", {counting({3}), ints({2, 3, 4, 5})}, {}, 1, counting({3, 1, 1})},
+      {"Standardize", {line({1, 7})}, {{"epsilon", 16}}, 3, line({-0.6F, 0.6F})},
+      {"Standardize", {any({2, 3, 19})}, {{"epsilon", 0.01}}, 3},
+      {"Standardize", {any({5, 2})}, {{"epsilon", 0}}, 3},
+      {"StandardizeGradient", {any({2, 3, 19}), any({2, 3, 19}), any({3})}},
+  };
+}
+
 // These have no gradient, and refuse to be differentiated.
 std::vector<Case> update_cases() {
   return {
       {"MomentumUpdate", {one(1), one(2), one(3), one(0.5)}, {{"momentum", 0.5}}, 2, one(-1)},
+      {"SparseAddUpdate", {counting({2}), counting({2}), ints({1, 1}), one(2), one(3)}, {}, 1, floats({2}, {1, 24})},
+      {"SparseMomentumUpdate",
+       {any({4, 3}), any({4, 3}), any({3, 3}), ints({2, 0, 2}), one(0.5)},
+       {{"momentum", 0.5}},
+       3},
+      {"SparseAdagradUpdate",
+       {any({4, 3}), positive({4}), any({2, 3}), ints({2, 2}), one(0.5)},
+       {{"epsilon", 0}, {"row_wise", 1}},
+       2},
+      {"SparseAdamUpdate",
+       {any({4, 3}), any({4, 3}), positive({4, 3}), any({2, 3}), ints({3, 1}), one(0.5)},
+       {{"beta1", 0.5}, {"beta2", 0.5}, {"epsilon", 0}},
+       3},
       {"AdagradUpdate", {one(1), one(9), one(4), one(0.5)}, {}, 2, one(0.6F)},
       {"AdamUpdate",
        {one(1), one(0), one(0), one(7), one(0.25), Tensor::scalar<int64_t>(1)},
@@ -177,7 +236,7 @@ void check_values(const Case& c, const Lone& lone) {
 
 std::vector<Case> differentiable_cases() {
   std::vector<Case> cases;
-  for (const auto family : {core_cases}) {
+  for (const auto family : {layer_cases, core_cases}) {
     for (Case& c : family()) cases.push_back(std::move(c));
   }
   return cases;
