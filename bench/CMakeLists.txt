@@ -2,6 +2,11 @@ find_package(benchmark REQUIRED)
 find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(hwy REQUIRED)
 
-# Benchmarks are built on request: cmake --build --preset release --target kernels_bench
-add_executable(kernels_bench EXCLUDE_FROM_ALL kernels_bench.cc)
-target_link_libraries(kernels_bench PRIVATE backflow_internal benchmark::benchmark Eigen3::Eigen hwy::hwy)
+# Benchmarks are built on request: cmake --build --preset release --target benchmarks
+add_custom_target(benchmarks)
+foreach(name generation_bench kernels_bench plan_bench)
+  add_executable(${name} EXCLUDE_FROM_ALL ${name}.cc)
+  target_link_libraries(${name} PRIVATE backflow_internal benchmark::benchmark)
+  add_dependencies(benchmarks ${name})
+endforeach()
+target_link_libraries(kernels_bench PRIVATE Eigen3::Eigen hwy::hwy)

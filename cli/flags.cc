@@ -210,6 +210,9 @@ void declare_commands(CLI::App& app, Flags& flags, OptimizerFlags& optimizer) {
   bench.optimizer(optimizer);
   bench.option("--steps", "N", "How many to run (default: 100)", whole_number<int64_t>(flags.steps, 1));
   bench.json();
+
+  Command check(app, flags, "check", "Validate a model and, with --loss, test its gradients", check_command);
+  check.option("--order", "N", "Test derivatives up to this order (default: 1)", whole_number(flags.order, 1));
 }
 
 // CLI11 would complain first of what the misspelt word left missing.
@@ -247,7 +250,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
     refuse_unknown_word(app);
     throw UsageError(error.what());
   }
-  if (flags.command == nullptr) throw UsageError("a command is needed: run, grad, train or bench");
+  if (flags.command == nullptr) throw UsageError("a command is needed: run, grad, train, bench or check");
   optimizer.apply_to(flags.training.optimizer);
   return flags;
 }

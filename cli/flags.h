@@ -35,6 +35,7 @@ struct Flags {
   std::string out;
   bool json = false;
   bool reference = false;
+  int order = 1;
   int64_t repeat = 1;
   int64_t steps = 100;
   TrainOptions training{.losses = {}};  ///< Every command takes its losses, wrt, seed and threads from here.

@@ -139,8 +139,11 @@ HWY_INLINE Bundle exp(const Bundle& x) {
 }
 
 HWY_INLINE Bundle sigmoid(const Bundle& x) {
-  const auto finish = [](Vector v, Vector e)
-                          HWY_ATTR { return hn::IfThenElse(hn::Lt(v, zero()), e, splat(1)) / (e + splat(1)); };
+  // Near 1 the small remainder is computed first, because the gradient magnifies every ulp of error there.
+  const auto finish = [](Vector v, Vector e) HWY_ATTR {
+    const Vector remainder = e / (e + splat(1));
+    return hn::IfThenElse(hn::Lt(v, zero()), remainder, splat(1) - remainder);
+  };
   return each(finish, x, exp_of_negative(each([](Vector v) HWY_ATTR { return hn::Or(v, splat(-0.0f)); }, x)));
 }
 
@@ -149,7 +152,10 @@ HWY_INLINE Bundle tanh(const Bundle& x) {
   const auto finish = [](Vector v, Vector rounded, Vector fraction) HWY_ATTR {
     const Vector scale = power_of_two(hn::BitCast(kInts, rounded));
     const Vector one_less = hn::NegMulAdd(fraction, scale, splat(1) - scale);  // 1 - exp(-2|x|), without cancellation
-    return hn::CopySignToAbs(one_less / hn::MulAdd(fraction, scale, splat(1) + scale), v);
+    const Vector e = hn::MulAdd(fraction, scale, scale);
+    const auto is_near_one = hn::Lt(scale, splat(0.3f));  // As in sigmoid().
+    const Vector ratio = hn::IfThenElse(is_near_one, e + e, one_less) / hn::MulAdd(fraction, scale, splat(1) + scale);
+    return hn::CopySignToAbs(hn::IfThenElse(is_near_one, splat(1) - ratio, ratio), v);
   };
   return each(finish, x, parts.rounded, parts.fraction);
 }

@@ -100,10 +100,20 @@ bool fuse_activation(Rewriter& edit, const Node& node, Activation activation) {
   return extend_product(edit, node, {product->inputs.begin(), product->inputs.end()}, settings);
 }
 
+// The gradient of a max pool after a relu reads the relu's output anyway.
+bool fuse_relu_gradient(Rewriter& edit, const Node& node) {
+  const Node* pool = edit.sole_use_of(node.inputs[0], kMaxPoolGradient);
+  if (pool == nullptr || pool->inputs[1] != node.inputs[1] || pool->args().has("through_relu")) return false;
+  Arguments arguments = pool->arguments;
+  arguments.emplace_back("through_relu", 1);
+  return edit.replace(node, emit(kMaxPoolGradient, ValueList(pool->inputs), std::move(arguments)));
+}
+
 bool fuse_node(Rewriter& edit, Node& node) {
   if (!edit.types.is_static(node) || edit.type(node.output()).dtype != DType::kFloat32) return false;
   if (node.is(kLinear) || node.is(kMatMul)) return start_product(edit, node);
   if (node.is(kAdd) || (node.is(kSum) && node.inputs.size() == 2)) return fuse_addition(edit, node);
+  if (node.is(kReluGradient)) return fuse_relu_gradient(edit, node);
   if (node.is(kRelu)) return fuse_activation(edit, node, Activation::kRelu);
   if (node.is(kTanh)) return fuse_activation(edit, node, Activation::kTanh);
   return node.is(kSigmoid) && fuse_activation(edit, node, Activation::kSigmoid);

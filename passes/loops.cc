@@ -12,12 +12,15 @@ namespace {
 
 // With more rows than this in each trip, a product is efficient as it is, and keeping its operands only costs memory.
 constexpr int64_t kMostDeferredRows = 128;
+// Adding up less than this costs no more than recording the operands.
+constexpr int64_t kSmallestDeferredSum = 32;
 
 // How many leading inputs of a term can be stacked over the trips, so that one node gives the sum of all its values.
 size_t stackable_inputs(Rewriter& edit, const Node& term) {
   if (!edit.types.is_static(term) || edit.type(term.output()).dtype != DType::kFloat32) return 0;
   const Shape& first = edit.type(term.inputs[0]).shape;
   const Shape& result = edit.type(term.output()).shape;
+  if (result.size() < kSmallestDeferredSum) return 0;
   const bool has_known_shape = edit.types.constant(term.inputs.back()) != nullptr;
   if (term.is(kScatterAdd)) {
     return has_known_shape && term.args().integer("axis", 0) == 0 && edit.type(term.inputs[1]).shape.rank() > 0 ? 2 : 0;
