@@ -2,6 +2,7 @@
 #include "ops/searching.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "ops/reference.h"
@@ -43,8 +44,8 @@ void top_places(Evaluation& node) {
       std::partial_sort(order, order + k, order + dims.length, [&](int64_t i, int64_t j) {
         const T a = elements[(outer * dims.length + i) * dims.inner + inner];
         const T b = elements[(outer * dims.length + j) * dims.inner + inner];
-        if (a == b || (a != a && b != b)) return i < j;
-        return a != a || better(a, b) == a;
+        if (a == b || (std::isnan(a) && std::isnan(b))) return i < j;
+        return std::isnan(a) || better(a, b) == a;
       });
       for (int64_t i = 0; i < k; ++i) places[(outer * k + i) * dims.inner + inner] = order[i];
     }
