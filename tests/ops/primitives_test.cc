@@ -172,6 +172,30 @@ std::vector<Case> layer_cases() {
   };
 }
 
+std::vector<Case> bag_and_search_cases() {
+  const Tensor lengths = ints({2, 0, 1});
+  const Tensor ids = ints({2, 2, 0});
+  return {
+      {"SumBags", {counting({3, 2}), ids, lengths}, {}, 1, floats({3, 2}, {10, 12, 0, 0, 1, 2})},
+      {"SumBags", {any({4, 19}), ids.cast(DType::kInt32), lengths.cast(DType::kInt32)}},
+      {"ScatterBags", {counting({3}), ids, lengths, ints({4})}, {}, 1, floats({4}, {3, 0, 2, 0})},
+      {"ScatterBags", {any({3, 2, 3}), ids.cast(DType::kInt32), lengths, ints({3, 2, 3})}},
+      {"MaxBags", {floats({3}, {-2, -1, 3}), lengths}, {}, 1, floats({3}, {-1, 0, 3})},
+      {"MaxBags", {any({3, 4}), lengths}},
+      {"TopPlaces", {floats({4}, {1, 3, 2, 3}), ints({3})}, {}, 1, ints({1, 3, 2})},
+      {"TopPlaces", {counting({3, 1}), ints({2})}, {{"axis", 0}, {"smallest", 1}}, 1, ints({0, 1}).reshaped({2, 1})},
+      {"TruePlaces", {bools({false, true, true})}, {}, 1, ints({1, 2})},
+  };
+}
+
+std::vector<Case> fitting_cases() {
+  return {
+      {"ExpectShape", {counting({2, 3}), ints({-1, 3})}, {}, 1, counting({2, 3})},
+      {"Align", {counting({1, 3}), ints({2, 3, 4})}, {{"axis", 0}}, 1, counting({3, 1})},
+      {"Require", {counting({2}), bools({true})}, {{"message", "never"}}, 1, counting({2})},
+  };
+}
+
 // These have no gradient, and refuse to be differentiated.
 std::vector<Case> update_cases() {
   return {
@@ -236,7 +260,7 @@ void check_values(const Case& c, const Lone& lone) {
 
 std::vector<Case> differentiable_cases() {
   std::vector<Case> cases;
-  for (const auto family : {layer_cases, core_cases}) {
+  for (const auto family : {layer_cases, core_cases, bag_and_search_cases, fitting_cases}) {
     for (Case& c : family()) cases.push_back(std::move(c));
   }
   return cases;
