@@ -23,6 +23,7 @@ target_sources(backflow PRIVATE
   primitives/shape.cc
   primitives/slicing.cc
   primitives/softmax.cc
+  primitives/softmax_loss.cc
   primitives/sparse_updates.cc
   primitives/unary.cc
   primitives/update.cc

@@ -10,6 +10,7 @@
 #include "ops/normalization.h"
 #include "ops/primitives.h"
 #include "ops/searching.h"
+#include "ops/softmax_loss.h"
 #include "ops/sparse_updates.h"
 #include "ops/window.h"
 #include "runtime/fail.h"
@@ -19,10 +20,10 @@ namespace {
 
 // Explicit lists, because a static library drops objects that only register themselves.
 constexpr std::array kPrimitiveTables{
-    unary_primitives,    binary_primitives,  shape_primitives,         slicing_primitives,       reduction_primitives,
-    indexing_primitives, matrix_primitives,  softmax_primitives,       random_primitives,        adjoint_primitives,
-    update_primitives,   fitting_primitives, bag_primitives,           searching_primitives,     convolution_primitives,
-    pooling_primitives,  channel_primitives, normalization_primitives, sparse_update_primitives,
+    unary_primitives,       binary_primitives,  shape_primitives,   slicing_primitives,       reduction_primitives,
+    indexing_primitives,    matrix_primitives,  softmax_primitives, random_primitives,        adjoint_primitives,
+    update_primitives,      fitting_primitives, bag_primitives,     searching_primitives,     softmax_loss_primitives,
+    convolution_primitives, pooling_primitives, channel_primitives, normalization_primitives, sparse_update_primitives,
 };
 
 using Domain = std::unordered_map<std::string_view, OperatorType>;

@@ -1,6 +1,7 @@
 // Caffe2's softmax, losses, distances and accuracy.
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
+#include "ops/softmax_loss.h"
 #include "runtime/fail.h"
 
 namespace backflow::caffe2 {
@@ -29,8 +30,8 @@ void softmax(Lowering& op) {
 }
 
 Value softmax_row_losses(const Lowering& op, Value logits) {
+  if (!op.args.flag("label_prob")) return softmax_loss(logits, as_vector(op.input(1)));
   const Value logarithms = emit(kLogSoftmax, {logits});
-  if (!op.args.flag("label_prob")) return -as_vector(labelled(logarithms, op.input(1)));
   const Value targets = expect_shape(as_rows(op.input(1), op.args.integer("axis", 1)), shape_of(logits), "the labels");
   // A class that is masked by a logit of minus infinity, and has no probability, costs nothing.
   const Value zero = scalar_like(logits, 0);
@@ -53,6 +54,7 @@ Value weighted_mean(const Lowering& op, Value losses, Value logits) {
 
 void softmax_with_loss(Lowering& op) {
   const Value logits = as_rows(op.input(0), op.args.integer("axis", 1));
+  // Computed apart from the loss, so that fetching them alone needs no labels.
   const Value probabilities = emit(kSoftmax, {logits});
   op.set(reshape(probabilities, shape_of(op.input(0))));
   const Value loss = weighted_mean(op, softmax_row_losses(op, logits), logits);

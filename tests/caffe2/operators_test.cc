@@ -236,6 +236,7 @@ std::vector<Case> edge_cases() {
   const Tensor masked = floats({1, 2}, {0, -kInf});
   const Tensor certain = floats({1, 2}, {1, 0});
   return {
+      {"SoftmaxWithLoss", {floats({1, 2}, {0, -500}), int32s({1})}, {}, {certain, one(500)}},
       {"SoftmaxWithLoss", {masked, certain}, {{"label_prob", 1}}, {certain, one(0)}},
       {"SoftmaxWithLoss", {masked, int32s({0}), vec({0})}, {}, {certain, one(0)}},
       {"LabelCrossEntropy", {certain, int32s({1})}, {}, {vec({20 * std::numbers::ln10_v<float>})}},
@@ -392,7 +393,7 @@ TEST(Caffe2Operators, RefuseWithTheCause) {
       {"ReduceBackSum", {wide}, {{"num_reduce_dims", 2}}, R"(Did you mean "num_reduce_dim")"},
       {"ReduceBackSum", {wide, int32s({4, 1})}, {}, "each length"},
       {"SoftmaxWithLoss", {wide, int32s({0, 7})}, {}, "7 is out of range", 2},
-      {"SoftmaxWithLoss", {wide, int32s({0})}, {}, "the labels must be int32[2]", 2},
+      {"SoftmaxWithLoss", {wide, int32s({0})}, {}, "one label for each row", 2},
       {"SquaredL2Distance", {counting({2, 1}), vec({1, 2})}, {}, "the second input must be float32[2, 1]"},
       {"BatchGather", {wide, ints({-1})}, {}, "-1 is out of range"},
       {"TopK", {wide}, {{"k", 0}}, "at least 1"},

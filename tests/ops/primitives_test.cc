@@ -188,6 +188,20 @@ std::vector<Case> bag_and_search_cases() {
   };
 }
 
+std::vector<Case> loss_cases() {
+  const Tensor labels = ints({2, 0, 2});
+  return {
+      {"SoftmaxLoss", {floats({1, 2}, {3, 3}), ints({1})}, {}, 2, floats({1}, {0.6931472F})},
+      {"SoftmaxLoss", {any({3, 19}), labels.cast(DType::kInt32)}, {}, 2},
+      {"SoftmaxLossGradient",
+       {floats({1}, {2}), floats({1, 2}, {0.25, 0.75}), ints({0})},
+       {},
+       1,
+       floats({1, 2}, {-1.5, 1.5})},
+      {"SoftmaxLossGradient", {any({3}), any({3, 5}), labels.cast(DType::kInt32)}},
+  };
+}
+
 std::vector<Case> fitting_cases() {
   return {
       {"ExpectShape", {counting({2, 3}), ints({-1, 3})}, {}, 1, counting({2, 3})},
@@ -260,7 +274,7 @@ void check_values(const Case& c, const Lone& lone) {
 
 std::vector<Case> differentiable_cases() {
   std::vector<Case> cases;
-  for (const auto family : {layer_cases, core_cases, bag_and_search_cases, fitting_cases}) {
+  for (const auto family : {layer_cases, core_cases, bag_and_search_cases, loss_cases, fitting_cases}) {
     for (Case& c : family()) cases.push_back(std::move(c));
   }
   return cases;

@@ -1,0 +1,162 @@
+// The cross-entropy of logits against class labels, and its gradient.
+#include "ops/softmax_loss.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/softmax.h"
+#include "ops/reference.h"
+#include "ops/type_rules.h"
+
+namespace backflow {
+namespace {
+
+int64_t checked_label(int64_t label, int64_t classes) {
+  if (label < 0 || label >= classes) fail("the label {} is out of range for {} classes", label, classes);
+  return label;
+}
+
+void require_labelled_rows(const Inference& node, size_t matrix) {
+  const size_t labels = matrix + 1;
+  require_float(node, matrix);
+  require_integer(node, labels, "labels");
+  if (node.rank(matrix) != 2) fail("it takes a matrix, not {}", to_string(node.input(matrix)));
+  if (!shapes_agree(node.shape(labels), {node.shape(matrix)[0]})) {
+    fail("it needs one label for each row of {}, not {}", to_string(node.input(matrix)), to_string(node.input(labels)));
+  }
+}
+
+void infer_loss(Inference& node) {
+  require_labelled_rows(node, 0);
+  node.set(node.dtype(0), {node.shape(0)[0]}, 0);
+  node.set(node.dtype(0), node.shape(0), 1);
+}
+
+void loss_elements(Evaluation& node) {
+  const int64_t classes = node.shape(1)[1];
+  const Elements<double> x(node.input(0));
+  const Elements<int64_t> labels(node.input(1));
+  Result<double> losses(node.shape(0));
+  Result<double> softmax(node.shape(1));
+  for (int64_t row = 0; row < losses.size(); ++row) {
+    const int64_t first = row * classes;
+    const double own = x[first + checked_label(labels[row], classes)];
+    double top = own;
+    double total = 0;
+    for (int64_t i = first; i < first + classes; ++i) top = kLarger(top, x[i]);
+    for (int64_t i = first; i < first + classes; ++i) total += softmax[i] = std::exp(x[i] - top);
+    for (int64_t i = first; i < first + classes; ++i) softmax[i] /= total;
+    losses[row] = top - own + std::log(total);
+  }
+  node.set(losses, 0);
+  node.set(softmax, 1);
+}
+
+template <class Label>
+Kernel loss_kernel(int64_t rows, int64_t classes) {
+  return [=](const Operands& at) {
+    kernels::softmax(rows, classes, at.in(0), at.out(1));
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* x = at.in(0) + row * classes;
+      const float* softmax = at.out(1) + row * classes;
+      const int64_t label = checked_label(at.in<Label>(1)[row], classes);
+      // A probability near underflow has lost its digits, so go by way of the likeliest class.
+      const int64_t known = softmax[label] > 1e-30F ? label : std::max_element(x, x + classes) - x;
+      at.out(0)[row] = x[known] - x[label] - std::log(softmax[known]);
+    }
+  };
+}
+
+void loss_gradient(Backward& back) {
+  const Value softmax = back.output(1);
+  std::vector<Value> terms;
+  if (back.grad(0)) terms.push_back(emit(kSoftmaxLossGradient, {back.grad(0), softmax, back.input(1)}));
+  if (back.grad(1)) terms.push_back(emit(kSoftmaxGradient, {back.grad(1), softmax}));
+  back.give(0, terms.size() == 1 ? terms[0] : emit(kSum, terms));
+}
+
+void infer_gradient(Inference& node) {
+  require_same_dtype(node, 2);
+  require_labelled_rows(node, 1);
+  if (!shapes_agree(node.shape(0), node.shape(2))) fail("the gradient must have the shape of the labels");
+  node.set(node.dtype(1), node.shape(1));
+}
+
+template <class T, class Label>
+void scaled_errors(int64_t rows, int64_t classes, const T* scales, const T* softmax, const Label* labels, T* errors) {
+  for (int64_t row = 0; row < rows; ++row, softmax += classes, errors += classes) {
+    const T scale = scales[row];
+    const int64_t label = checked_label(labels[row], classes);
+    for (int64_t i = 0; i < classes; ++i) errors[i] = scale * softmax[i];
+    errors[label] = scale * (softmax[label] - 1);
+  }
+}
+
+void gradient_elements(Evaluation& node) {
+  const Tensor scales = node.input(0).cast(DType::kFloat64);
+  const Tensor softmax = node.input(1).cast(DType::kFloat64);
+  const Tensor labels = node.input(2).cast(DType::kInt64);
+  Tensor errors = Tensor::uninitialized(DType::kFloat64, node.shape());
+  scaled_errors(labels.size(), node.shape()[1], scales.data<double>(), softmax.data<double>(), labels.data<int64_t>(),
+                errors.mutable_data<double>());
+  node.set(errors);
+}
+
+template <class Label>
+Kernel gradient_kernel(int64_t rows, int64_t classes) {
+  return [=](const Operands& at) { scaled_errors(rows, classes, at.in(0), at.in(1), at.in<Label>(2), at.out()); };
+}
+
+void gradient_gradient(Backward& back) {
+  const auto [scales, softmax, labels] = back.inputs<3>();
+  const Value h = back.grad();
+  const Value second_axis = integers(h.graph(), {1});
+  if (back.wants(0)) {
+    const Value own = emit(kGatherElements, {h, emit(kUnsqueeze, {labels, second_axis})}, {{"axis", 1}});
+    back.give(0, emit(kSqueeze, {reduce(kReduceSum, h * softmax, {1}, true) - own, second_axis}));
+  }
+  if (back.wants(1)) back.give(1, h * emit(kUnsqueeze, {scales, second_axis}));
+}
+
+// The labels follow the input `Matrix`.
+template <size_t Matrix, auto ForInt32, auto ForInt64>
+Kernel prepare_by_label_type(const Inference& node) {
+  const Shape& shape = node.shape(Matrix);
+  if (node.dtype(Matrix) != DType::kFloat32 || shape.size() == 0) return {};
+  if (node.dtype(Matrix + 1) == DType::kInt32) return ForInt32(shape[0], shape[1]);
+  return node.dtype(Matrix + 1) == DType::kInt64 ? ForInt64(shape[0], shape[1]) : Kernel();
+}
+
+}  // namespace
+
+constinit const Primitive kSoftmaxLoss{
+    .name = "SoftmaxLoss",
+    .doc = "(logits, labels) -> (losses, softmax): for each row, -log of its softmax at its label.",
+    .inputs = 2,
+    .outputs = 2,
+    .traits = kFallible,
+    .infer = infer_loss,
+    .reference = loss_elements,
+    .prepare = prepare_by_label_type<0, loss_kernel<int32_t>, loss_kernel<int64_t>>,
+    .differentiable = 1,
+    .gradient = loss_gradient,
+};
+
+constinit const Primitive kSoftmaxLossGradient{
+    .name = "SoftmaxLossGradient",
+    .doc = "(g, softmax, labels): each row of the softmax, less 1 at its label, times its element of g.",
+    .inputs = 3,
+    .traits = kFallible,
+    .infer = infer_gradient,
+    .reference = gradient_elements,
+    .prepare = prepare_by_label_type<1, gradient_kernel<int32_t>, gradient_kernel<int64_t>>,
+    .differentiable = 2,
+    .gradient = gradient_gradient,
+};
+
+PrimitiveTable softmax_loss_primitives() {
+  static constexpr std::array kTable{&kSoftmaxLoss, &kSoftmaxLossGradient};
+  return kTable;
+}
+
+}  // namespace backflow
