@@ -127,7 +127,12 @@ Shape Window::output_dims() const {
 }
 
 bool Window::is_planar() const {
-  return rank_ <= 2 && height().pad_begin >= 0 && width().pad_begin >= 0 && inputs() > 0 && outputs() > 0;
+  if (rank_ > 2 || height().pad_begin < 0 || width().pad_begin < 0 || inputs() == 0 || outputs() == 0) return false;
+  // The fast kernels lay out all that the windows pass over, which must not be nearly all padding.
+  const auto sweep = [](const WindowAxis& axis) {
+    return static_cast<double>(axis.output * axis.stride + extent(axis));
+  };
+  return sweep(height()) * sweep(width()) <= 16 * (static_cast<double>(inputs()) + outputs()) + 0x1p20;
 }
 
 std::array<Window::Taps, Window::kMaxRank> Window::reach(int64_t output, bool with_padding) const {
