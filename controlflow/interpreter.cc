@@ -44,12 +44,14 @@ class Environment {
   Environment(DoFrame& frame, Environment& outer) : own_(frame.locals), frame_(&frame), outer_(&outer) {}
 
   Blob get(std::string_view name) const {
+    if (is_global(name)) return outer_->get(name);
     if (const std::string* outer = outer_name(name)) return outer_->get(*outer);
     const Blob* blob = own_.find(name);
     return blob == nullptr ? Blob() : *blob;
   }
 
   void set(std::string_view name, Blob value) {
+    if (is_global(name)) return outer_->set(name, std::move(value));
     if (const std::string* outer = outer_name(name)) return outer_->set(*outer, std::move(value));
     own_.set(name, std::move(value));
   }
@@ -57,6 +59,9 @@ class Environment {
   std::vector<std::string> names() const { return own_.names(); }
 
  private:
+  // With a random state of its own, a Do would draw the same numbers on every call.
+  bool is_global(std::string_view name) const { return outer_ != nullptr && name == kRandomState; }
+
   const std::string* outer_name(std::string_view name) const {
     if (frame_ == nullptr) return nullptr;
     const auto found = frame_->outer_names.find(name);

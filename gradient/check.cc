@@ -47,6 +47,7 @@ class Checker {
       while (results.has(loss.seed) || inputs_.has(loss.seed)) loss.seed += '\'';
       inputs_.set(loss.seed, random_like(results.tensor(loss.blob)));
     }
+    for (const Loss& loss : options_.losses) seeds_.push_back(results.tensor(loss.seed));
     centre_ = objective(results);
   }
 
@@ -89,7 +90,7 @@ class Checker {
 
   Objective objective(const Workspace& results) const {
     Objective sum;
-    for (const Loss& loss : options_.losses) add_products(results.tensor(loss.seed), results.tensor(loss.blob), sum);
+    for (size_t i = 0; i < seeds_.size(); ++i) add_products(seeds_[i], results.tensor(options_.losses[i].blob), sum);
     return sum;
   }
 
@@ -131,6 +132,7 @@ class Checker {
   const Net& net_;
   Workspace inputs_;
   GradientOptions options_;
+  std::vector<Tensor> seeds_;  // constants to a gradient, even those that the net computes
   std::vector<Blob> stopped_;
   Objective centre_;
   std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): a check should repeat.

@@ -117,8 +117,10 @@ class Disambiguator {
   // How an operator or a net treats a gradient.
   struct Use {
     bool reads = false;  // a value from before
-    bool writes = false;
+    bool reads_any = false;
+    int writes = 0;  // more than 1 for an operator that lists it more than once
     bool always_writes = false;
+    bool accumulates = false;  // a loop that adds to it, and so needs it absent at first
   };
   using Uses = std::map<std::string, Use>;
 
@@ -130,30 +132,36 @@ class Disambiguator {
     std::vector<std::vector<Operator>> before(net->operators.size() + 1);
     const auto settle = [&](const std::string& name) {
       const auto writers = std::exchange(unread[name], {});
+      if (writers.size() == 1 && writers[0].second.accumulates) before[writers[0].first].push_back(absent(name));
       if (writers.size() < 2) return;
-      Operator sum{.type = "Sum", .outputs = {name}, .is_gradient = true};
+      std::vector<std::string> parts;
       for (const auto& [index, use] : writers) {
-        const std::string part(taken_.fresh(autosplit_name(name, next_part_[name]++)));
+        Operator& op = net->operators[index];
+        const std::string& part = parts.emplace_back(next_part(name));
+        if (construct_of(op) == Construct::kNone) {
+          *std::find(op.outputs.begin(), op.outputs.end(), name) = part;
+          continue;
+        }
         // An update in place goes on from the gradient so far; a branch that writes nothing contributes nothing.
         if (use.reads) {
-          before[index].push_back({.type = "Copy", .inputs = {name}, .outputs = {part}});
+          before[index].push_back({.type = "Copy", .inputs = {name}, .outputs = {part}, .is_gradient = true});
         } else if (!use.always_writes) {
-          before[index].push_back({.type = "Absent", .outputs = {part}, .domain = std::string(kPrimitiveDomain)});
+          before[index].push_back(absent(part));
         }
-        Renamer(name, part).rename(net->operators[index], Renamer::kNew);
-        sum.inputs.push_back(part);
+        Renamer(name, part).rename(op, Renamer::kNew);
       }
       auto& place = before[writers.back().first + 1];
-      place.insert(place.begin(), std::move(sum));
+      place.insert(place.begin(), sum(std::move(parts), name));
     };
     for (size_t index = 0; index < net->operators.size(); ++index) {
       for (const auto& [name, use] : uses_of(net->operators[index])) {
         Use& total = uses[name];
         total.reads |= use.reads && !total.always_writes;
-        total.writes |= use.writes;
-        total.always_writes |= use.always_writes;
+        total.reads_any |= use.reads_any;
+        if (use.writes > 0) total.writes = 1;
+        total.always_writes |= use.always_writes || use.accumulates;
         if (use.reads) settle(name);
-        if (use.writes) unread[name].emplace_back(index, use);
+        unread[name].insert(unread[name].end(), use.writes, {index, use});
       }
     }
     for (const auto& entry : uses) settle(entry.first);
@@ -168,26 +176,58 @@ class Disambiguator {
   }
 
  private:
+  static Operator absent(const std::string& name) {
+    return {.type = "Absent", .outputs = {name}, .domain = std::string(kPrimitiveDomain), .is_gradient = true};
+  }
+
+  static Operator sum(std::vector<std::string> parts, const std::string& name) {
+    return {.type = "Sum", .inputs = std::move(parts), .outputs = {name}, .is_gradient = true};
+  }
+
+  std::string next_part(const std::string& name) {
+    return std::string(taken_.fresh(autosplit_name(name, next_part_[name]++)));
+  }
+
+  // Has a subnet of a loop add to a gradient, where it would overwrite what earlier trips gave.
+  void accumulate(Net* net, const std::string& name, const Use& use) {
+    if (use.writes == 0) return;
+    const std::string part = next_part(name);
+    for (Operator& op : net->operators) Renamer(name, part).rename(op, Renamer::kNew);
+    if (!use.always_writes) net->operators.insert(net->operators.begin(), absent(part));
+    net->operators.push_back(sum({name, part}, name));
+  }
+
   Uses uses_of(Operator& op) {
     Uses uses;
     const Construct construct = construct_of(op);
     if (!shares_names(op)) {
       for (const std::string& name : op.inputs) {
-        if (next_part_.contains(name)) uses[name].reads = true;
+        if (next_part_.contains(name)) uses[name].reads = uses[name].reads_any = true;
       }
       for (const std::string& name : op.outputs) {
-        if (next_part_.contains(name)) uses[name].writes = uses[name].always_writes = true;
+        if (!next_part_.contains(name)) continue;
+        uses[name].writes = construct == Construct::kNone ? uses[name].writes + 1 : 1;
+        uses[name].always_writes = true;
       }
       return uses;
     }
     check_construct(op, construct);
     const auto subnets = subnets_of(op, construct);
-    uses = disambiguate(const_cast<Net*>(subnets[0]));
-    Uses second = disambiguate(const_cast<Net*>(subnets[1]));
+    Net* const first_net = const_cast<Net*>(subnets[0]);
+    Net* const second_net = const_cast<Net*>(subnets[1]);
+    uses = disambiguate(first_net);
+    Uses second = disambiguate(second_net);
     for (const auto& entry : second) uses.try_emplace(entry.first);
     for (auto& [name, use] : uses) {
       const Use other = second[name];
+      if (construct == Construct::kWhile && !use.reads_any && !other.reads_any) {
+        accumulate(first_net, name, use);
+        accumulate(second_net, name, other);
+        use = {.writes = 1, .accumulates = true};
+        continue;
+      }
       use.reads |= other.reads && (construct == Construct::kIf || !use.always_writes);
+      use.reads_any |= other.reads_any;
       use.writes |= other.writes;
       use.always_writes &= construct == Construct::kWhile || other.always_writes;
     }

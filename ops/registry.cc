@@ -123,7 +123,9 @@ void check_arguments(const Operator& op, std::string_view known) {
 }
 
 const OperatorType& checked_type(const Operator& op) {
-  const Domain& domain = find_domain(op.domain);
+  // A backward pass writes every primitive in the one domain, also those that a custom rule made.
+  const bool is_custom = !custom_domain().empty() && op.domain == kPrimitiveDomain && custom_domain().contains(op.type);
+  const Domain& domain = is_custom ? custom_domain() : find_domain(op.domain);
   const auto found = domain.find(op.type);
   if (found == domain.end()) {
     std::vector<std::string> names{"If", "While", "Do"};

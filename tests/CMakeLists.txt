@@ -16,6 +16,8 @@ target_link_libraries(test_nets PRIVATE backflow_internal GTest::gtest)
 backflow_test(ops ops/primitives_test.cc $<TARGET_OBJECTS:test_nets>)
 backflow_test(nn nn/layers_test.cc nn/training_test.cc $<TARGET_OBJECTS:test_nets>)
 backflow_test(caffe2_operators caffe2/operators_test.cc $<TARGET_OBJECTS:test_nets>)
+backflow_test(gradient gradient/control_test.cc gradient/names_test.cc gradient/property_test.cc
+              gradient/random_nets.cc $<TARGET_OBJECTS:test_nets>)
 
 add_library(test_scratch OBJECT support/scratch.cc)
 target_compile_options(test_scratch PRIVATE -O0)

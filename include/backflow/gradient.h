@@ -56,7 +56,8 @@ GradientCheck check_gradients(const Net& net, const Workspace& workspace, const 
 void rename_output(Operator& op, size_t index, const std::string& name);
 
 /// For backward passes written by hand: where several operators write one of `gradients` before it is read, each gets
-/// its own output `NAME_autosplit_N`, and a Sum after the last one writes NAME. Subnets are treated alike.
+/// its own output `NAME_autosplit_N`, and a Sum after the last one writes NAME. Subnets are treated alike, and
+/// a While that writes one without reading it sums it over its trips.
 void disambiguate(Net& net, const std::vector<std::string>& gradients);
 
 }  // namespace backflow

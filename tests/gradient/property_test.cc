@@ -1,0 +1,223 @@
+// BACKFLOW_SEEDS=5000 asks for more programs, and BACKFLOW_FIRST_SEED for others.
+#include <backflow/io.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "controlflow/constructs.h"
+#include "controlflow/dataflow.h"
+#include "controlflow/inline_do.h"
+#include "controlflow/interpreter.h"
+#include "exec/plan.h"
+#include "tests/gradient/random_nets.h"
+#include "tests/support/nets.h"
+
+namespace backflow::test {
+namespace {
+
+using Names = std::vector<std::string>;
+
+// The program says nothing: it is invalid or endless, or rounding may decide its results.
+struct Unsuitable {};
+
+double largest(const Tensor& tensor) {
+  double most = 0;
+  for (const double value : tensor.to_vector<double>()) most = std::max(most, std::abs(value));
+  return most;
+}
+
+void run_reference(const Net& net, Workspace& workspace) {
+  int budget = 20000;
+  const auto watch = [&](const Operator& op, const TensorMap& read) {
+    if (--budget < 0) throw Unsuitable();
+    if (!op.domain.empty() || !std::ranges::all_of(op.inputs, [&](auto& name) { return read.contains(name); })) return;
+    for (const auto& [name, tensor] : read) {
+      if (is_float(tensor.dtype()) && op.name != "penalty" && largest(tensor) > 30) throw Unsuitable();
+    }
+    if (op.type != "LT" && op.type != "Relu") return;
+    for (const double value : read.at(op.inputs[0]).to_vector<double>()) {
+      if (op.type == "Relu" ? value != 0 && std::abs(value) < 1e-5
+                            : std::abs(value - read.at(op.inputs[1]).item<double>()) < 1e-3) {
+        throw Unsuitable();
+      }
+    }
+  };
+  interpret(net, workspace, {.before_operator = watch});
+}
+
+// Runs `planned` compiled and `net` interpreted, twice each, and compares the fetches and the state.
+void compare_runs(const Net& net, const Net& planned, const TensorMap& inputs, const Names& names) {
+  PlanSource source{.net = planned, .stores = names, .fetch_count = names.size()};
+  inline_do(source.net);
+  const Names state = state_blobs(planned);
+  std::vector<Type> types;
+  for (const auto& [name, tensor] : inputs) {
+    source.inputs.push_back(name);
+    types.push_back(Type::of(Blob(tensor)));
+    if (std::ranges::count(state, name) > std::ranges::count(names, name)) source.stores.push_back(name);
+  }
+  const Plan verified(source, types, verify);
+
+  const Program program = compile(planned, {.fetch = names, .threads = 1});
+  Workspace expected;
+  Workspace actual;
+  expected.set(inputs);
+  for (auto [name, tensor] : inputs) {
+    tensor.mutable_bytes();  // Only a sole owner is updated in place.
+    actual.set(name, std::move(tensor));
+  }
+  for (const char* which : {"first", "second"}) {
+    run_reference(net, expected);
+    program.run(actual);
+    for (const std::string& name : source.stores) {
+      const Tensor& wanted = expected.tensor(name);
+      const auto same = is_close(actual.tensor(name), wanted, 2e-4 * (1 + largest(wanted)));
+      if (!same) throw Error(std::string(which) + " run, '" + name + "': " + same.message());
+    }
+  }
+}
+
+bool may_spin(const Operator& op) {
+  const auto is_plain = [](const Operator& inner) { return construct_of(inner) == Construct::kNone; };
+  return op.type == "While" && std::ranges::none_of(op.subnet("loop_net")->operators, is_plain);
+}
+
+struct Verdict {
+  bool is_suitable = true;
+  std::string stage;  // empty if all is well
+  std::string fault;
+};
+
+void hold_properties(const Net& net, const RandomProgram& program, unsigned seed, std::string& stage) {
+  if (any_operator(net, may_spin)) throw Unsuitable();
+  Workspace fed;
+  fed.set(program.inputs);
+  try {
+    Workspace results(&fed);
+    run_reference(net, results);
+  } catch (const Error&) {
+    throw Unsuitable();
+  }
+  Net flat = net;
+  inline_do(flat);
+  const Lifted lifted(flat, {}, {});
+  GradientOptions options = program.options;
+  std::erase_if(options.losses, [&](const Loss& loss) { return !lifted.mentions(loss.blob); });
+  std::erase_if(options.wrt, [&](const std::string& name) { return !lifted.mentions(name); });
+  if (options.losses.empty() || options.wrt.empty()) throw Unsuitable();
+
+  Names blobs;
+  TensorMap inputs;
+  for (const auto& [name, tensor] : program.inputs) {
+    if (lifted.mentions(name)) blobs.push_back(name);
+    if (lifted.mentions(name) || name == "seed" || name == "rate") inputs[name] = tensor;
+  }
+
+  stage = "values";
+  compare_runs(net, net, inputs, blobs);
+
+  stage = "gradients, saved and reloaded";
+  const auto [training, gradients] = differentiate(net, options);
+  Names fetch;
+  for (const Gradient& gradient : gradients) fetch.push_back(gradient.name);
+  const Net reloaded = parse_net(to_text(training));
+  compare_runs(training, reloaded, inputs, fetch);
+
+  stage = "the forward pass of the training net";
+  compare_runs(net, training, inputs, blobs);
+
+  stage = "a training step";
+  Net step = training;
+  for (const auto& [blob, name] : gradients) {
+    if (blob != "rows") step.add("SgdUpdate", {blob, name, "rate"}, {blob}).domain = "backflow";
+  }
+  compare_runs(step, step, inputs, {});
+
+  stage = "second-order gradients";
+  Net penalized = reloaded;
+  GradientOptions again{.wrt = options.wrt};
+  for (const std::string& name : fetch) {
+    penalized.add("SumSqrElements", {name}, {name + "_penalty"}).name = "penalty";
+    again.losses.emplace_back(name + "_penalty");
+  }
+  const Differentiated second = differentiate(penalized, again);
+  fetch.clear();
+  for (const Gradient& gradient : second.gradients) fetch.push_back(gradient.name);
+  compare_runs(second.net, second.net, inputs, fetch);
+
+  stage = "finite differences";
+  const auto check = [&](int order) {
+    const GradientCheck result = check_gradients(net, fed, options, order);
+    if (!result.holds()) throw Error(result.fault);
+  };
+  check(1);
+  options.wrt = {options.wrt[seed % options.wrt.size()]};
+  check(seed % 8 == 0 ? 3 : 2);
+}
+
+Verdict judge(const Net& net, const RandomProgram& program, unsigned seed) {
+  std::string stage = "lifting";
+  try {
+    hold_properties(net, program, seed, stage);
+  } catch (const Unsuitable&) {
+    return {.is_suitable = false};
+  } catch (const Error& error) {
+    return {.stage = stage, .fault = error.what()};
+  }
+  return {};
+}
+
+unsigned setting(const char* name, unsigned otherwise) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? otherwise : std::stoul(text);
+}
+
+TEST(RandomPrograms, AgreeWithTheInterpreterAndFiniteDifferences) {
+  const unsigned first = setting("BACKFLOW_FIRST_SEED", 0);
+  const unsigned count = setting("BACKFLOW_SEEDS", 60);
+  unsigned suitable = 0;
+  for (unsigned seed = first; seed < first + count; ++seed) {
+    const RandomProgram program = random_program(seed);
+    const Verdict verdict = judge(program.net, program, seed);
+    suitable += verdict.is_suitable ? 1 : 0;
+    if (verdict.stage.empty()) continue;
+    const Net small =
+        shrink(program.net, [&](const Net& net) { return judge(net, program, seed).stage == verdict.stage; });
+    std::string task = "losses:";
+    for (const Loss& loss : program.options.losses) task += " " + loss.blob;
+    task += "; by:";
+    for (const std::string& name : program.options.wrt) task += " " + name;
+    ADD_FAILURE() << "seed " << seed << ", " << verdict.stage << ": " << judge(small, program, seed).fault << "\n"
+                  << task << "\n"
+                  << to_text(small);
+  }
+  RecordProperty("suitable", static_cast<int>(suitable));
+  EXPECT_GE(suitable, count / 2) << "too few programs were put to the test";
+}
+
+TEST(RandomPrograms, ShrinkToWhatMatters) {
+  const auto drops_in_a_loop = [](const Net& net) {
+    return any_operator(net, [](const Operator& op) {
+      return op.type == "While" &&
+             any_operator(*op.subnet("loop_net"), [](const Operator& inner) { return inner.type == "Dropout"; });
+    });
+  };
+  int shrunk = 0;
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    const Net net = random_program(seed).net;
+    if (!drops_in_a_loop(net)) continue;
+    const Net small = shrink(net, drops_in_a_loop);
+    ASSERT_EQ(small.operators.size(), 1) << to_text(small);
+    const Net* head = small.operators[0].subnet("cond_net");
+    EXPECT_TRUE(head == nullptr || head->operators.empty());
+    const auto& body = small.operators[0].subnet("loop_net")->operators;
+    ASSERT_EQ(body.size(), 1);
+    EXPECT_EQ(body[0].type, "Dropout");
+    ++shrunk;
+  }
+  EXPECT_GT(shrunk, 2);
+}
+
+}  // namespace
+}  // namespace backflow::test
