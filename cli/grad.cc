@@ -1,5 +1,6 @@
 #include <backflow/io.h>
 #include <fmt/core.h>
+#include <malloc.h>
 
 #include "cli/commands.h"
 #include "cli/job.h"
@@ -7,9 +8,22 @@
 #include "train/model.h"
 
 namespace backflow::cli {
+namespace {
+
+// Reading, differentiating and writing a large net each need about as much memory as the step before has freed.
+// Fetching it from the system again would take longer than the work.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
+#endif
+}
+
+}  // namespace
 
 void grad_command(const Flags& flags) {
   if (flags.training.losses.empty()) throw UsageError("grad needs --loss");
+  keep_freed_memory();
   Job job(flags);
   const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};
   declare_inputs(job.net, job.workspace, options.wrt);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 
 #include "graph/primitive.h"
 
@@ -90,8 +91,8 @@ inline constexpr auto kWrappingAdd = []<class T>(T a, T b) { return T(Wrapping<T
 inline constexpr auto kWrappingSub = []<class T>(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); };
 inline constexpr auto kWrappingMul = []<class T>(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); };
 /// Both let a NaN win.
-inline constexpr auto kLarger = []<class T>(T a, T b) { return a >= b || a != a ? a : b; };
-inline constexpr auto kSmaller = []<class T>(T a, T b) { return a <= b || a != a ? a : b; };
+inline constexpr auto kLarger = []<class T>(T a, T b) { return a >= b || std::isnan(a) ? a : b; };
+inline constexpr auto kSmaller = []<class T>(T a, T b) { return a <= b || std::isnan(a) ? a : b; };
 
 /// A function of two numbers in each wide type, made from a generic lambda.
 struct BinaryFunction {

@@ -36,3 +36,4 @@ backflow_test(kernels kernels/arrays_test.cc kernels/elementwise_test.cc kernels
               kernels/window_test.cc)
 find_package(hwy REQUIRED)
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
+backflow_test(plan plan/passes_test.cc plan/program_test.cc $<TARGET_OBJECTS:test_nets>)

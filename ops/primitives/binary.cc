@@ -1,4 +1,5 @@
 // Elementwise functions of several tensors, with NumPy's broadcasting.
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -107,6 +108,45 @@ void select_elements(Evaluation& node) {
     if (condition[i]) std::memcpy(to + i * bytes, static_cast<const char*>(yes.bytes()) + i * bytes, bytes);
   }
   node.set(result);
+}
+
+// For each input, 1 if it is as large as the output and 0 if it is one element. Nothing for any other broadcast.
+std::optional<std::array<int64_t, 3>> simple_strides(const Inference& node) {
+  std::array<int64_t, 3> strides{};
+  for (size_t i = 0; i < node.input_count(); ++i) {
+    strides[i] = node.shape(i).size() == 1 ? 0 : 1;
+    if (strides[i] == 1 && node.shape(i).size() != node.output().shape.size()) return {};
+  }
+  return node.dtype(0) == DType::kFloat32 ? std::optional(strides) : std::nullopt;
+}
+
+template <class Compare>
+Kernel prepare_comparison(const Inference& node) {
+  const auto strides = simple_strides(node);
+  if (!strides) return {};
+  return [step = *strides, count = node.output().shape.size()](const Operands& at) {
+    const float* x = at.in(0);
+    const float* y = at.in(1);
+    bool* result = at.out<bool>();
+    for (int64_t i = 0; i < count; ++i) result[i] = Compare()(x[i * step[0]], y[i * step[1]]);
+  };
+}
+
+// With masks, because a branch on the data would often be mispredicted.
+Kernel prepare_select(const Inference& node) {
+  const auto strides = simple_strides(node);
+  if (!strides) return {};
+  return [step = *strides, count = node.output().shape.size()](const Operands& at) {
+    const float* yes = at.in(0);
+    const float* no = at.in(1);
+    const bool* condition = at.in<bool>(2);
+    float* result = at.out();
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t mask = -static_cast<uint32_t>(condition[i * step[2]]);
+      result[i] = std::bit_cast<float>((std::bit_cast<uint32_t>(yes[i * step[0]]) & mask) |
+                                       (std::bit_cast<uint32_t>(no[i * step[1]]) & ~mask));
+    }
+  };
 }
 
 }  // namespace
@@ -275,6 +315,7 @@ constinit const Primitive kEqual{
     .traits = kElementwise,
     .infer = infer_comparison,
     .reference = [](Evaluation& node) { pairs(node, []<class T>(T x, T y) { return T(x == y); }); },
+    .prepare = prepare_comparison<std::equal_to<>>,
 };
 
 constinit const Primitive kLess{
@@ -284,6 +325,7 @@ constinit const Primitive kLess{
     .traits = kElementwise,
     .infer = infer_comparison,
     .reference = [](Evaluation& node) { pairs(node, []<class T>(T x, T y) { return T(x < y); }); },
+    .prepare = prepare_comparison<std::less<>>,
 };
 
 constinit const Primitive kLessEqual{
@@ -293,6 +335,7 @@ constinit const Primitive kLessEqual{
     .traits = kElementwise,
     .infer = infer_comparison,
     .reference = [](Evaluation& node) { pairs(node, []<class T>(T x, T y) { return T(x <= y); }); },
+    .prepare = prepare_comparison<std::less_equal<>>,
 };
 
 constinit const Primitive kAnd{
@@ -325,6 +368,7 @@ constinit const Primitive kSelect{
           node.set(node.dtype(0), broadcast_shapes(broadcast_shapes(node.shape(0), node.shape(1)), node.shape(2)));
         },
     .reference = select_elements,
+    .prepare = prepare_select,
     .differentiable = 2,
     .gradient =
         [](Backward& back) {

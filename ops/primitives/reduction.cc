@@ -207,7 +207,7 @@ void arg_max_elements(Evaluation& node) {
         return elements[(i / dims.inner * dims.length + k) * dims.inner + i % dims.inner];
       };
       int64_t best = last ? dims.length - 1 : 0;
-      for (int64_t step = 1; step < dims.length && at(best) == at(best); ++step) {
+      for (int64_t step = 1; step < dims.length && !std::isnan(at(best)); ++step) {
         const int64_t k = last ? dims.length - 1 - step : step;
         if (better(at(best), at(k)) != at(best)) best = k;
       }

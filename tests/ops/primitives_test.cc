@@ -72,6 +72,7 @@ std::vector<Case> core_cases() {
       {"Div", {ints({7, -7, INT64_MIN}), ints({2, 2, -1})}, {}, 1, ints({3, -3, INT64_MIN})},
       {"Mod", {ints({7, -7, 7}), ints({3, 3, -3})}, {{"floored", 1}}, 1, ints({1, 2, -2})},
       {"Select", {any({2, 3}), any({}), bools({true, false, true})}},
+      {"Select", {counting({3}), one(9), bools({true, false, true})}, {}, 1, floats({3}, {1, 9, 3})},
       {"Constant", {}, {{"value", ints({4})}}, 1, ints({4})},
       {"ScalarLike", {ints({1})}, {{"value", 3}}, 1, Tensor::scalar<int64_t>(3)},
       {"Reshape", {counting({2, 6}), ints({0, -1, 2})}, {{"copy_zeros", 1}}, 1, counting({2, 3, 2})},
@@ -334,6 +335,15 @@ TEST(Primitives, TapesAndAbsentGradientsDifferentiateToThirdOrder) {
   EXPECT_TRUE(results["more"].item<bool>());
   EXPECT_FALSE(results["still_more"].item<bool>());
   EXPECT_TRUE(gradients_hold(net, inputs, {{"loss"}, {"x", "w"}}));
+}
+
+TEST(Primitives, NoneIsLeftOut) {
+  std::set<std::string, std::less<>> tested{"NewTape", "Unset", "Push", "Pop", "NotEmpty", "Absent"};
+  for (const auto family : {differentiable_cases, update_cases}) {
+    for (const Case& c : family()) tested.insert(c.primitive);
+  }
+  for (const OperatorType* type : operator_types(kPrimitiveDomain))
+    EXPECT_TRUE(tested.contains(type->name)) << type->name;
 }
 
 }  // namespace

@@ -1,0 +1,229 @@
+// Each pass, before and after, in the graph's text form.
+#include "passes/passes.h"
+
+#include "controlflow/lift.h"
+#include "exec/plan.h"
+#include "tests/support/errors.h"
+#include "tests/support/nets.h"
+
+namespace backflow::test {
+namespace {
+
+Type matrix(int64_t rows, int64_t columns) { return Type::tensor(DType::kFloat32, {rows, columns}); }
+Type flag() { return Type::tensor(DType::kBool, {}); }
+
+class Passes : public testing::Test {
+ protected:
+  void lift(const std::vector<std::string>& inputs, std::vector<Type> input_types,
+            const std::vector<std::string>& results) {
+    lifted.emplace(net, inputs, results);
+    types.emplace(graph(), std::move(input_types));
+  }
+  Graph& graph() { return lifted->graph; }
+  std::string text() {
+    verify(graph());
+    return "\n" + to_string(graph());
+  }
+  std::string live_text() {
+    verify(graph());
+    remove_dead_code(graph());
+    return text();
+  }
+
+  Net net;
+  std::optional<Lifted> lifted;
+  std::optional<Types> types;
+};
+
+TEST_F(Passes, DeadCodeTakesBranchOutputsAndCarriesWithIt) {
+  net.add_while("c", [](Net& body) {
+    body.add("Sin", {"x"}, {"x"});
+    body.add("Cos", {"y"}, {"y"});
+  });
+  net.add("Neg", {"y"}, {"unused"}).domain = "backflow";
+  lift({"c", "x", "y"}, {}, {"x"});
+  EXPECT_NE(text().find("Cos"), std::string::npos);
+  EXPECT_EQ(live_text(), R"(
+(%0, %1, %2) {
+  %3 = Loop(%1) (%4) {
+    yield %0, %4
+  } (%5) {
+    %6 = Sin(%5)
+    yield %6
+  }
+  yield %3
+}
+)");
+}
+
+TEST_F(Passes, CommonSubexpressionsMergeIntoBranchesButNotOutOfThem) {
+  net.add("Sin", {"x"}, {"a"});
+  net.add_if("c", [](Net& branch) {
+    branch.add("Sin", {"x"}, {"b"});
+    branch.add("Cos", {"b"}, {"a"});
+  });
+  net.add("Sin", {"x"}, {"d"});
+  net.add("Cos", {"d"}, {"d"});
+  lift({"c", "x"}, {}, {"a", "d"});
+  merge_common_subexpressions(graph());
+  EXPECT_EQ(text(), R"(
+(%0, %1) {
+  %2 = Sin(%1)
+  %3 = If(%0) () {
+    %4 = Cos(%2)
+    yield %4
+  } () {
+    yield %2
+  }
+  %5 = Cos(%2)
+  yield %3, %5
+}
+)");
+}
+
+TEST_F(Passes, SimplifyFoldsShapesAndDecidedBranches) {
+  net.add("Size", {"x"}, {"size"});
+  net.add("GivenTensorInt64Fill", {}, {"limit"}, {{"shape", {1}}, {"values", {5}}});
+  net.add("GT", {"size", "limit"}, {"is_large"});
+  net.add_if(
+      "is_large", [](Net& branch) { branch.add("Flatten", {"x"}, {"y"}); },
+      [](Net& branch) { branch.add("Cos", {"x"}, {"y"}); });
+  net.add("Sin", {"y"}, {"y"});
+  lift({"x"}, {matrix(2, 3)}, {"y"});
+  EXPECT_NE(text().find("If"), std::string::npos);
+  simplify(graph(), *types);
+  EXPECT_EQ(live_text(), "\n(%0) {\n  %1 = Sin(%0)\n  yield %1\n}\n");
+}
+
+TEST_F(Passes, ATapeLosesTheFieldsThatNobodyReads) {
+  net.add("NewTape", {}, {"tape"});
+  net.add("Push", {"tape", "x", "y"}, {"tape"});
+  net.add("Pop", {"tape"}, {"tape", "a", "b"});
+  for (Operator& op : net.operators) op.domain = "backflow";
+  lift({"x", "y"}, {}, {"b"});
+  EXPECT_TRUE(remove_dead_fields(graph()));
+  EXPECT_EQ(text(), "\n(%0, %1) {\n  %2 = NewTape()\n  %3 = Push(%2, %1)\n  %4, %5 = Pop(%3)\n  yield %5\n}\n");
+
+  lift({"x", "y"}, {}, {"b", "tape"});
+  EXPECT_FALSE(remove_dead_fields(graph()));
+}
+
+TEST_F(Passes, AProductTakesInWhatFollowsItUnlessOthersReadIt) {
+  net.add("FC", {"x", "w", "b"}, {"y"});
+  net.add("Add", {"y", "x"}, {"sum"});
+  net.add("Tanh", {"sum"}, {"z"});
+  const std::vector<Type> input_types{matrix(2, 3), matrix(3, 3), Type::tensor(DType::kFloat32, {3})};
+  lift({"x", "w", "b"}, input_types, {"z"});
+  fuse_products(graph(), *types);
+  EXPECT_EQ(
+      live_text(),
+      "\n(%0, %1, %2) {\n  %3 = Gemm(%0, %1, %2, %0) transpose_b=1 bias=1 addend=1 activation=2\n  yield %3\n}\n");
+
+  lift({"x", "w", "b"}, input_types, {"z", "sum"});
+  fuse_products(graph(), *types);
+  EXPECT_NE(live_text().find("Tanh"), std::string::npos);
+}
+
+TEST_F(Passes, OnlyWhatCannotFailLeavesALoop) {
+  net.add_while("c", [](Net& body) {
+    body.add("Sin", {"w"}, {"safe"});
+    body.add("Gather", {"safe", "rows"}, {"checked"});
+    body.add("Add", {"x", "checked"}, {"x"});
+  });
+  lift({"c", "x", "w", "rows"}, {flag(), matrix(2, 3), matrix(4, 3), Type::tensor(DType::kInt32, {2})}, {"x"});
+  EXPECT_GT(text().find("Sin"), text().find("Loop"));
+  hoist_invariants(graph(), *types);
+  EXPECT_LT(text().find("Sin"), text().find("Loop"));
+  EXPECT_GT(text().find("Gather"), text().find("Loop"));
+}
+
+TEST_F(Passes, AChainEndsWhereSomethingElseReadsIt) {
+  net.add("Sin", {"x"}, {"a"});
+  net.add("Mul", {"a", "x"}, {"b"});
+  net.add("MatMul", {"b", "b"}, {"c"});
+  net.add("Add", {"c", "a"}, {"d"});
+  lift({"x"}, {matrix(3, 3)}, {"d"});
+  simplify(graph(), *types);
+  remove_dead_code(graph());
+  types->infer_all();
+  fuse_elementwise(graph(), *types);
+  EXPECT_EQ(text(), R"(
+(%0) {
+  %1, %2 = FusedChain(%0) () {
+    %3 = Sin(%0)
+    %4 = Mul(%3, %0)
+    yield %3, %4
+  }
+  %5 = MatMul(%2, %2)
+  %6 = Add(%5, %1)
+  yield %6
+}
+)");
+}
+
+TEST_F(Passes, TheVerifierRefusesAValueFromAClosedRegion) {
+  net.add_if("c", [](Net& branch) { branch.add("Sin", {"x"}, {"x"}); });
+  lift({"c", "x"}, {}, {"x"});
+  graph().top().results[0] = graph().top().nodes[0]->regions[0]->results[0];
+  EXPECT_TRUE(fails_with([&] { verify(graph()); }, {"not defined"}));
+}
+
+// A step of SGD on `w`. Checks it against the interpreter, and returns the plan's graph.
+std::string planned_step(const Net& forward, TensorMap inputs) {
+  auto [net, gradients] = differentiate(forward, {.losses = {"h"}, .wrt = {"w"}});
+  net.add("SgdUpdate", {"w", gradients[0].name, "rate"}, {"w"}).domain = "backflow";
+  inputs["rate"] = Tensor::scalar(0.1F);
+  EXPECT_TRUE(plan_agrees(net, inputs, {"w", "h"}));
+  PlanSource source{.net = net, .stores = {"w"}};
+  std::vector<Type> types;
+  for (const auto& [name, tensor] : inputs) {
+    source.inputs.push_back(name);
+    types.push_back(Type::of(tensor));
+  }
+  return to_string(Plan(source, types, verify).graph());
+}
+
+void three_trips(Net& net, const Net::Body& body) {
+  net.add("ConstantFill", {}, {"i"}, {{"value", 0}, {"dtype", 10}});
+  net.add("ConstantFill", {}, {"three"}, {{"value", 3}, {"dtype", 10}});
+  net.add_while(
+      "go", [](Net& test) { test.add("LT", {"i", "three"}, {"go"}); },
+      [&](Net& inner) {
+        body(inner);
+        inner.add("Increment", {"i"}, {"i"}).domain = "backflow";
+      });
+}
+
+TEST(Updates, ALoopsWeightGradientIsOneProductInsideTheStep) {
+  Net net;
+  three_trips(net, [](Net& body) {
+    body.add("MatMul", {"h", "w"}, {"h"});
+    body.add("Tanh", {"h"}, {"h"});
+  });
+  const std::string text = planned_step(net, {{"h", random_tensor({3, 9}, 1)}, {"w", random_tensor({9, 9}, 2)}});
+  for (const char* node : {"PackMatrix", "StackRecords", "ProductStep"})
+    EXPECT_NE(text.find(node), std::string::npos) << text;
+}
+
+TEST(Updates, ATableIsUpdatedSparselyFromBranchesAndLoops) {
+  const auto look_up = [](Net& net) {
+    net.add("Gather", {"w", "rows"}, {"found"});
+    net.add("Mul", {"h", "found"}, {"h"});
+  };
+  Net net;
+  look_up(net);
+  net.add_if("c", look_up);
+  three_trips(net, look_up);
+  for (const bool taken : {false, true}) {
+    const std::string text = planned_step(net, {{"h", random_tensor({3, 5}, 1)},
+                                                {"w", random_tensor({50, 5}, 2)},
+                                                {"rows", ints({7, -1, 7})},
+                                                {"c", Tensor::scalar(taken)}});
+    EXPECT_NE(text.find("RowsStep"), std::string::npos) << text;
+    for (const char* dense : {"ScatterAdd", "GradientOf", "DenseStep"})
+      EXPECT_EQ(text.find(dense), std::string::npos) << text;
+  }
+}
+
+}  // namespace
+}  // namespace backflow::test
