@@ -25,11 +25,7 @@ void append_node(Block& block, Node& node) {
 Rewriter::Rewriter(Graph& target, Types& table, const Rule& rule)
     : graph(target), types(table), rule_(rule), uses_(count_uses(target)) {}
 
-bool Rewriter::run(Graph& graph, Types& types, const Rule& rule) {
-  Rewriter rewriter(graph, types, rule);
-  rewriter.rewrite(graph.top());
-  return rewriter.changed_;
-}
+void Rewriter::run(Graph& graph, Types& types, const Rule& rule) { Rewriter(graph, types, rule).rewrite(graph.top()); }
 
 Value Rewriter::resolve(Value value) const {
   while (value->id < std::ssize(replacements_) && replacements_[value->id]) value = replacements_[value->id];
@@ -44,6 +40,7 @@ void Rewriter::rewrite(Block& block) {
     for (Block* region : node->regions) rewrite(*region);
     const Graph::Appending appending(block, node->origin);
     typed_ = block.nodes.size();
+    first_new_value_ = graph.value_count();
     const bool goes = rule_(*this, *node);
     type_new_nodes();
     if (!goes) block.nodes.push_back(node);
@@ -53,7 +50,11 @@ void Rewriter::rewrite(Block& block) {
 
 void Rewriter::type_new_nodes() {
   for (const auto& nodes = graph.current_block().nodes; typed_ < nodes.size(); ++typed_) {
-    if (nodes[typed_]->regions.empty()) types.infer(*nodes[typed_]);
+    const Node& node = *nodes[typed_];
+    if (node.regions.empty()) types.infer(node);
+    uses_.resize(graph.value_count());
+    // Older values keep their counts, since a new node reads them in the place of one that goes.
+    for (const Value input : node.inputs) uses_[input->id] += input->id >= first_new_value_ ? 1 : 0;
   }
 }
 
@@ -68,7 +69,7 @@ bool Rewriter::replace(Value old, Value fresh) {
   replacements_[old->id] = fresh;
   uses_[fresh->id] += uses_[old->id];
   if (fresh->name.empty()) fresh->name = old->name;
-  changed_ = true;
+
   return true;
 }
 

@@ -17,8 +17,7 @@ class Rewriter {
   /// Returns whether the node is to go. It is called after the node's regions have been rewritten.
   using Rule = std::function<bool(Rewriter&, Node&)>;
 
-  /// Returns whether anything was replaced.
-  static bool run(Graph& graph, Types& types, const Rule& rule);
+  static void run(Graph& graph, Types& types, const Rule& rule);
 
   /// Later readers of `old` read `fresh`. Returns true, for rules to pass on.
   bool replace(Value old, Value fresh);
@@ -28,7 +27,7 @@ class Rewriter {
   const Type& type(Value value);
   /// The node of that primitive which makes `value`, if it is in the block being rewritten and has no other reader.
   Node* sole_use_of(Value value, const Primitive& primitive) const;
-  int uses(Value value) const { return value->id < std::ssize(uses_) ? uses_[value->id] : 1; }
+  int uses(Value value) const { return value->id < std::ssize(uses_) ? uses_[value->id] : 0; }
 
   /// `x` under a static shape: itself if it has that shape already.
   Value reshaped(Value x, const Shape& shape);
@@ -46,7 +45,7 @@ class Rewriter {
   std::vector<int> uses_;
   std::vector<Value> replacements_;
   size_t typed_ = 0;  // how many nodes of the current block have their types
-  bool changed_ = false;
+  int first_new_value_ = 0;
 };
 
 /// Moves a node to the end of a block.

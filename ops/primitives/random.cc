@@ -141,6 +141,11 @@ constinit const Primitive kDropoutMask{
     .infer = infer_dropout_mask,
     .reference = dropout_mask_elements,
     .prepare = prepare_dropout_mask,
+    .gradient =
+        [](Backward& back) {
+          const Value ratio = back.input(2);
+          if (back.wants(2)) back.give(2, emit(kReduceSum, {back.grad() * back.output()}) / affine(ratio, -1, 1));
+        },
 };
 
 PrimitiveTable random_primitives() {

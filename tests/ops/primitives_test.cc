@@ -118,6 +118,7 @@ std::vector<Case> core_cases() {
       {"Softmax", {any({3, 4, 2})}, {{"axis", 1}}},
       {"NextRandom", {ints({7, 1})}, {}, 1, ints({7, 2})},
       {"RandomUniform", {ints({7, 1}), ints({3, 5}), one(0)}},
+      {"DropoutMask", {ints({7, 1}), ints({3, 50}), one(0.3F)}},
       {"RandomNormal", {ints({7, 1}), ints({3, 5}), one(0)}},
       {"Densify", {any({2}), any({3}), ints({2}), ints({3})}, {}, 2},
       {"Increment", {Tensor::scalar<int64_t>(4)}, {}, 1, Tensor::scalar<int64_t>(5)},

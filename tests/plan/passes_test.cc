@@ -124,6 +124,15 @@ TEST_F(Passes, AProductTakesInWhatFollowsItUnlessOthersReadIt) {
   EXPECT_NE(live_text().find("Tanh"), std::string::npos);
 }
 
+TEST_F(Passes, AProductTakesInAnActivationThroughAReshape) {
+  net.add("FC", {"x", "w", "b"}, {"y"}, {{"axis", 2}});
+  net.add("Relu", {"y"}, {"y"});
+  lift({"x", "w", "b"}, {Type::tensor(DType::kFloat32, {4, 2, 3}), matrix(5, 3), Type::tensor(DType::kFloat32, {5})},
+       {"y"});
+  fuse_products(graph(), *types);
+  EXPECT_NE(live_text().find("bias=1 activation=1"), std::string::npos);
+}
+
 TEST_F(Passes, OnlyWhatCannotFailLeavesALoop) {
   net.add_while("c", [](Net& body) {
     body.add("Sin", {"w"}, {"safe"});
