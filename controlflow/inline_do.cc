@@ -52,6 +52,7 @@ class Inliner {
     std::string prefix;
     std::vector<std::string> maybe_unwritten;  // locals that could be read before they are written
     int serial;
+    bool is_reused;
   };
   struct Local {
     std::string_view name;
@@ -85,6 +86,9 @@ class Inliner {
       return;
     }
     key_.assign(frame->prefix).append(name);
+    if (frame->is_reused && bound_earlier_.find(key_) >= 0) {
+      fail("{} is bound by an earlier Do in the workspace that this one reuses; bind it here too", quote(name));
+    }
     const auto number = static_cast<size_t>(keys_.intern(key_));
     if (number == locals_.size()) locals_.push_back({taken_.find(key_) < 0 ? keys_[int(number)] : unused_name(key_)});
     Local& local = locals_[number];
@@ -160,11 +164,15 @@ class Inliner {
     if (scopes_are_read_ || locals_are_shared_) rename(scope, outer, true);
     Frame frame{.bindings = at_operator(op, [&] { return bindings_of(op); }),
                 .prefix = prefix_for(scope, written_scope),
-                .serial = frame_count_++};
+                .serial = frame_count_++,
+                .is_reused = reuses_workspace(op)};
+    if (locals_are_shared_) {
+      for (const DoBinding& binding : frame.bindings) bound_earlier_.intern(frame.prefix + std::string(binding.inner));
+    }
     if (scopes_are_read_) flat.push_back(set_scope_flag(scope, true));
     const size_t first = flat.size();
     inside(op, "", [&] { append(*op.subnet("net"), &frame, true, flat); });
-    if (!frame.maybe_unwritten.empty() && !reuses_workspace(op)) {
+    if (!frame.maybe_unwritten.empty() && !frame.is_reused) {
       flat.insert(flat.begin() + first, primitive_operator(kUnset, {}, std::move(frame.maybe_unwritten)));
     }
   }
@@ -173,7 +181,8 @@ class Inliner {
   const bool locals_are_shared_;
   NameTable taken_;  // the outer names that a local's could equal
   NameTable prefixes_;
-  NameTable keys_;  // prefix and inner name, numbering `locals_`
+  NameTable keys_;           // prefix and inner name, numbering `locals_`
+  NameTable bound_earlier_;  // as `keys_`; a reused workspace keeps these bindings
   std::vector<Local> locals_;
   std::unordered_map<std::string, std::string> shared_prefixes_;
   std::string key_;

@@ -154,6 +154,18 @@ TEST(Do, SeesEarlierLocalsOnlyInAReusedWorkspace) {
   }
 }
 
+TEST(Do, ThatInheritsABindingIsOnlyInterpreted) {
+  Net net;
+  net.add("CreateScope", {}, {"scope"});
+  add_do(net, "x", "y", does("Copy", {"in"}, "out"));
+  Net inner;
+  inner.add("Add", {"x", "x"}, {"out"});
+  net.add("Do", {"x", "scope"}, {"scope"},
+          {{"net", inner}, {"inner_blobs", Names{"x"}}, {"outer_blobs_idx", {0}}, {"reuse_workspace", 1}});
+  EXPECT_EQ(interpreted(net, scalars({{"x", 2}}), {"y"}).at("y").item<float>(), 4);
+  EXPECT_TRUE(fails_with([&] { compiled(net, scalars({{"x", 2}}), {"y"}); }, {"\"out\" is bound by an earlier Do"}));
+}
+
 TEST(Do, DrawsNewRandomNumbersOnEachCall) {
   Net net;
   net.add("CreateScope", {}, {"scope"});

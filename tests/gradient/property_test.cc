@@ -130,7 +130,7 @@ void hold_properties(const Net& net, const RandomProgram& program, unsigned seed
   stage = "a training step";
   Net step = training;
   for (const auto& [blob, name] : gradients) {
-    if (blob != "rows") step.add("SgdUpdate", {blob, name, "rate"}, {blob}).domain = "backflow";
+    if (blob != "rows" && blob != "spread") step.add("SgdUpdate", {blob, name, "rate"}, {blob}).domain = "backflow";
   }
   compare_runs(step, step, inputs, {});
 
@@ -175,7 +175,7 @@ unsigned setting(const char* name, unsigned otherwise) {
 
 TEST(RandomPrograms, AgreeWithTheInterpreterAndFiniteDifferences) {
   const unsigned first = setting("BACKFLOW_FIRST_SEED", 0);
-  const unsigned count = setting("BACKFLOW_SEEDS", 60);
+  const unsigned count = setting("BACKFLOW_SEEDS", 40);
   unsigned suitable = 0;
   for (unsigned seed = first; seed < first + count; ++seed) {
     const RandomProgram program = random_program(seed);

@@ -40,6 +40,7 @@ class Generator {
     feed("table", {12, kWidth});
     feed("rows", {1, kWidth});
     feed("total", {});
+    feed("spread", {2, 1});
     inputs_["ids"] = ints({below(12), below(12)});
     inputs_["twice"] = ints({3, 3});
     inputs_["bag"] = ints({1, 7, 1});
@@ -52,10 +53,10 @@ class Generator {
     RandomProgram program{.inputs = inputs_};
     add_statements(program.net, 0, 2 + below(4));
     program.options.losses = {{"x", chance(2) ? "seed" : ""}};
-    for (const char* name : {"y", "total", "rows", "x_grad"}) {
+    for (const char* name : {"y", "total", "rows", "x_grad", "spread"}) {
       if (chance(2)) program.options.losses.emplace_back(name);
     }
-    for (const char* name : {"w", "table", "x", "w_grad", "y", "bias", "rows", "x_grad", "tape", "total"}) {
+    for (const char* name : {"w", "table", "x", "w_grad", "y", "bias", "rows", "x_grad", "tape", "total", "spread"}) {
       if (!chance(4)) program.options.wrt.emplace_back(name);
     }
     return program;
@@ -111,7 +112,8 @@ class Generator {
   }
 
   void add_branch(Net& net, int depth) {
-    const std::string condition = "c" + std::to_string(depth);
+    const bool is_one_sided = chance(4);
+    const std::string condition = is_one_sided ? "c" + std::to_string(depth) : "c";  // which inner ones overwrite
     const std::string one_sided = "only" + std::to_string(depth);
     if (chance(5)) {
       fill(net, "sum", below(2) - 0.5);
@@ -120,7 +122,6 @@ class Generator {
     }
     fill(net, "bar", 0.125);
     net.add("LT", {"sum", "bar"}, {condition});
-    const bool is_one_sided = chance(4);
     const Net::Body body = [&](Net& branch) { add_body(branch, depth + 1); };
     const auto then_body = [&](Net& branch) {
       if (is_one_sided) branch.add("Sin", {matrix()}, {one_sided});
@@ -135,7 +136,7 @@ class Generator {
 
   void add_loop(Net& net, int depth) {
     const std::string counter = "i" + std::to_string(depth);
-    const std::string condition = "go" + std::to_string(depth);
+    const std::string condition = pick({"c", "go"});
     const int trips = below(depth == 0 ? 4 : 3);
     const std::string limit = chance(3) ? "limit" + std::to_string(depth) : "n" + std::to_string(trips);
     if (!inputs_.contains(limit)) fill(net, limit, trips - 0.25);
@@ -180,7 +181,7 @@ class Generator {
     const auto add = [&](const std::string& type, const Names& in, const Names& to, const Arguments& arguments = {}) {
       net.add(type, in, to, arguments);
     };
-    switch (below(28)) {
+    switch (below(33)) {
       case 0:
         return add(squash, {a}, {out});
       case 1:
@@ -212,7 +213,7 @@ class Generator {
         add("Split", {a}, {"t", "u"}, {{"axis", 1}});
         return add("Concat", {"u", pick({"t", "u"})}, {out, "sizes"}, {{"axis", 1}});
       case 12:
-        return add("Dropout", {a}, {out, "mask"}, {{"ratio", 0.25}, {"is_test", 0}});
+        return add("Dropout", {a}, chance(2) ? Names{out, "mask"} : Names{out}, {{"ratio", 0.25}, {"is_test", 0}});
       case 13:
         return add("Concat", {"rows", a}, {"rows", "sizes"}, {{"axis", 0}});
       case 14:
@@ -253,6 +254,21 @@ class Generator {
         return add("Sum", {out, b}, {out});
       case 26:
         return chance(2) ? add("ReduceFrontMean", {a}, {"bias"}) : add("Copy", {w}, {pick(kWeights)});
+      case 27:  // of any rank, and always broadcast to a matrix
+        return add(pick({"Copy", "Sin"}), {pick({"total", "bias", a})}, {"spread"});
+      case 28:
+        return add(pick({"Add", "Mul"}), {"spread", a}, {chance(4) ? "spread" : out});
+      case 29:
+        add("Cast", {a}, {out}, {{"to", 13}});
+        add("Sin", {out}, {out});
+        return add("Cast", {out}, {out}, {{"to", 1}});
+      case 30:
+        add("Split", {a}, {"t", "t"}, {{"axis", 1}});
+        return add("Concat", {"t", "t"}, {out, "sizes"}, {{"axis", 1}});
+      case 31:
+        add("UniformFill", {}, {"t"}, {{"shape", {2, kWidth}}});
+        add("Mul", {a, "t"}, {"t"});
+        return add("LayerNorm", {"t"}, {out, "t", "u"}, {{"epsilon", 0.5}});
       default:
         return chance(3) ? add("Sin", {w}, {pick(kWeights)}) : add("Mul", {a, b}, {out});
     }
