@@ -27,6 +27,13 @@ double largest(const Tensor& tensor) {
   return most;
 }
 
+// Sums cancel, so the error of an element goes with the size of the whole tensor.
+Tensor in_units_of(double size, Tensor tensor) {
+  if (tensor.dtype() != DType::kFloat32) return tensor;
+  for (float& value : std::span(tensor.mutable_data<float>(), tensor.size())) value /= static_cast<float>(size);
+  return tensor;
+}
+
 void run_reference(const Net& net, Workspace& workspace) {
   int budget = 20000;
   const auto watch = [&](const Operator& op, const TensorMap& read) {
@@ -44,6 +51,15 @@ void run_reference(const Net& net, Workspace& workspace) {
     }
   };
   interpret(net, workspace, {.before_operator = watch});
+}
+
+Tensor in_float64(const Net& net, const TensorMap& inputs, int runs, const std::string& name) {
+  Workspace workspace;
+  for (const auto& [blob, tensor] : inputs) {
+    workspace.set(blob, is_float(tensor.dtype()) ? tensor.cast(DType::kFloat64) : tensor);
+  }
+  for (int i = 0; i < runs; ++i) interpret(net, workspace, {.all_float64 = true});
+  return workspace.tensor(name);
 }
 
 // Runs `planned` compiled and `net` interpreted, twice each, and compares the fetches and the state.
@@ -67,13 +83,18 @@ void compare_runs(const Net& net, const Net& planned, const TensorMap& inputs, c
     tensor.mutable_bytes();  // Only a sole owner is updated in place.
     actual.set(name, std::move(tensor));
   }
-  for (const char* which : {"first", "second"}) {
+  for (int runs = 1; runs <= 2; ++runs) {
     run_reference(net, expected);
     program.run(actual);
     for (const std::string& name : source.stores) {
       const Tensor& wanted = expected.tensor(name);
-      const auto same = is_close(actual.tensor(name), wanted, 2e-4 * (1 + largest(wanted)));
-      if (!same) throw Error(std::string(which) + " run, '" + name + "': " + same.message());
+      const double size = 1 + largest(wanted);
+      const auto same = is_close(in_units_of(size, actual.tensor(name)), in_units_of(size, wanted), 1e-4);
+      if (same) continue;
+      // Rounding is to blame only if it also moves the interpreter, which rounds far less often than a fast kernel.
+      const Tensor exact = in_float64(net, inputs, runs, name).cast(wanted.dtype());
+      if (!is_close(in_units_of(size, wanted), in_units_of(size, exact), 1e-5)) throw Unsuitable();
+      throw Error("run " + std::to_string(runs) + ", '" + name + "': " + same.message());
     }
   }
 }
