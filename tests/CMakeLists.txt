@@ -1,39 +1,39 @@
 find_package(GTest REQUIRED)
+find_package(hwy REQUIRED)
 
-# One program for each folder under tests/. Tests are not timed, so they are built for a quick compile.
+# Tests are not timed, so they are built for a quick compile. They share one precompiled header, and so its flags.
+set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
+add_compile_options(-O0)
+
+add_library(test_support STATIC support/nets.cc support/scratch.cc)
+target_link_libraries(test_support PUBLIC backflow_internal GTest::gtest)
+target_precompile_headers(test_support PRIVATE ${BACKFLOW_COMMON_HEADERS} <gtest/gtest.h> <random>)
+
+# One program for each folder under tests/.
 function(backflow_test name)
+  list(TRANSFORM ARGN PREPEND ${name}/)
   add_executable(${name}_test ${ARGN})
-  target_compile_options(${name}_test PRIVATE -O0)
-  target_link_libraries(${name}_test PRIVATE backflow_internal GTest::gtest_main)
+  target_link_libraries(${name}_test PRIVATE test_support GTest::gtest_main)
+  target_precompile_headers(${name}_test REUSE_FROM test_support)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 
-backflow_test(runtime runtime/runtime_test.cc)
+backflow_test(runtime runtime_test.cc)
+backflow_test(kernels arrays_test.cc elementwise_test.cc gemm_test.cc harness.cc window_test.cc)
+target_link_libraries(kernels_test PRIVATE hwy::hwy)
+backflow_test(ops primitives_test.cc)
+backflow_test(caffe2 operators_test.cc)
+backflow_test(nn layers_test.cc training_test.cc)
+backflow_test(gradient control_test.cc names_test.cc property_test.cc random_nets.cc)
+backflow_test(plan passes_test.cc program_test.cc)
+backflow_test(proto netdef_test.cc)
+backflow_test(data data_test.cc)
+backflow_test(train train_test.cc)
 
-add_library(test_nets OBJECT support/nets.cc)
-target_compile_options(test_nets PRIVATE -O0)
-target_link_libraries(test_nets PRIVATE backflow_internal GTest::gtest)
-backflow_test(ops ops/primitives_test.cc $<TARGET_OBJECTS:test_nets>)
-backflow_test(nn nn/layers_test.cc nn/training_test.cc $<TARGET_OBJECTS:test_nets>)
-backflow_test(caffe2_operators caffe2/operators_test.cc $<TARGET_OBJECTS:test_nets>)
-backflow_test(gradient gradient/control_test.cc gradient/names_test.cc gradient/property_test.cc
-              gradient/random_nets.cc $<TARGET_OBJECTS:test_nets>)
-
-add_library(test_scratch OBJECT support/scratch.cc)
-target_compile_options(test_scratch PRIVATE -O0)
-target_link_libraries(test_scratch PRIVATE backflow_internal)
-backflow_test(proto proto/netdef_test.cc $<TARGET_OBJECTS:test_scratch>)
-backflow_test(data data/data_test.cc $<TARGET_OBJECTS:test_scratch>)
-backflow_test(train train/train_test.cc)
-backflow_test(cli cli/cli_test.cc $<TARGET_OBJECTS:test_scratch>)
+backflow_test(cli cli_test.cc)
 add_dependencies(cli_test backflow_cli nested_net train_model)
 target_compile_definitions(cli_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backflow_cli>"
                                             BACKFLOW_EXAMPLES="${PROJECT_SOURCE_DIR}/examples"
                                             BACKFLOW_EXAMPLES_BUILT="$<TARGET_FILE_DIR:nested_net>")
-add_test(NAME layering COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake)
 
-backflow_test(kernels kernels/arrays_test.cc kernels/elementwise_test.cc kernels/gemm_test.cc kernels/harness.cc
-              kernels/window_test.cc)
-find_package(hwy REQUIRED)
-target_link_libraries(kernels_test PRIVATE hwy::hwy)
-backflow_test(plan plan/passes_test.cc plan/program_test.cc $<TARGET_OBJECTS:test_nets>)
+add_test(NAME layering COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake)
