@@ -213,6 +213,11 @@ void declare_commands(CLI::App& app, Flags& flags, OptimizerFlags& optimizer) {
 
   Command check(app, flags, "check", "Validate a model and, with --loss, test its gradients", check_command);
   check.option("--order", "N", "Test derivatives up to this order (default: 1)", whole_number(flags.order, 1));
+
+  CLI::App& ops = *app.add_subcommand("ops", "List the operators, or describe one");
+  ops.callback([&flags] { flags.command = ops_command; });
+  ops.add_option("NAME", flags.operator_type, "An operator's type");
+  ops.add_option("--threads", flags.training.threads, "Has no effect here");
 }
 
 // CLI11 would complain first of what the misspelt word left missing.
@@ -250,7 +255,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
     refuse_unknown_word(app);
     throw UsageError(error.what());
   }
-  if (flags.command == nullptr) throw UsageError("a command is needed: run, grad, train, bench or check");
+  if (flags.command == nullptr) throw UsageError("a command is needed: run, grad, train, bench, check or ops");
   optimizer.apply_to(flags.training.optimizer);
   return flags;
 }

@@ -26,6 +26,7 @@ struct Flags {
   void (*command)(const Flags&) = nullptr;
 
   std::string model;
+  std::string operator_type;
   std::string init;
   std::vector<std::string> archives;  ///< --inputs
   std::vector<Feed> inputs;           ///< --input

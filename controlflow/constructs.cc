@@ -11,6 +11,23 @@
 namespace backflow {
 namespace {
 
+// In the order of Construct.
+constexpr std::array<OperatorType, 5> kConstructs{{
+    {"If", "Runs one subnet or the other, as the first input says.", {1, kMany}, {0, kMany}, "then_net else_net"},
+    {"While",
+     "Runs `cond_net`, and then `loop_net` and `cond_net` for as long as the first input is true.",
+     {1, kMany},
+     {0, kMany},
+     "loop_net cond_net"},
+    {"Do",
+     "Runs `net` in a workspace of its own. The last input and output is a scope.",
+     {1, kMany},
+     {1, kMany},
+     "net inner_blobs outer_blobs_idx copy_external_blobs reuse_workspace saved_fwd_blobs"},
+    {"CreateScope", "Makes an empty scope for Do.", 0, 1},
+    {"HasScope", "Whether a Do has left a workspace on the scope."},
+}};
+
 void check_subnet(const Operator& op, std::string_view name, bool required) {
   const Argument* argument = Args(op.arguments).find(name);
   if (argument == nullptr && required) fail("the argument {} is missing", quote(name));
@@ -38,29 +55,16 @@ Construct construct_of(const Operator& op) {
   return type == "HasScope" ? Construct::kHasScope : Construct::kNone;
 }
 
+OperatorTable construct_types() { return kConstructs; }
+
 void check_construct(const Operator& op, Construct construct) {
-  switch (construct) {
-    case Construct::kIf:
-    case Construct::kWhile: {
-      const bool is_if = construct == Construct::kIf;
-      check_arguments(op, is_if ? "then_net else_net" : "loop_net cond_net");
-      check_subnet(op, is_if ? "then_net" : "loop_net", true);
-      check_subnet(op, is_if ? "else_net" : "cond_net", false);
-      if (op.inputs.empty()) fail("it takes a condition as its first input, but has no inputs");
-      return;
-    }
-    case Construct::kDo:
-      check_arguments(op, "net inner_blobs outer_blobs_idx copy_external_blobs reuse_workspace saved_fwd_blobs");
-      check_subnet(op, "net", true);
-      if (op.inputs.empty() || op.outputs.empty() || op.inputs.back() != op.outputs.back()) {
-        fail("its last input and its last output must be the same scope");
-      }
-      return;
-    default:
-      check_arguments(op, "");
-      if (op.inputs.size() != (construct == Construct::kHasScope ? 1 : 0) || op.outputs.size() != 1) {
-        fail("it takes {} and one output", construct == Construct::kHasScope ? "one input" : "no input");
-      }
+  check_against(op, kConstructs[static_cast<size_t>(construct) - 1]);
+  if (construct == Construct::kIf || construct == Construct::kWhile) {
+    check_subnet(op, construct == Construct::kIf ? "then_net" : "loop_net", true);
+    check_subnet(op, construct == Construct::kIf ? "else_net" : "cond_net", false);
+  } else if (construct == Construct::kDo) {
+    check_subnet(op, "net", true);
+    if (op.inputs.back() != op.outputs.back()) fail("its last input and its last output must be the same scope");
   }
 }
 

@@ -9,9 +9,14 @@
 #include <string_view>
 #include <vector>
 
+#include "ops/lowering.h"
+
 namespace backflow {
 
 enum class Construct : uint8_t { kNone, kIf, kWhile, kDo, kCreateScope, kHasScope };
+
+/// Their inputs, outputs and arguments. They have no lowering.
+OperatorTable construct_types();
 
 Construct construct_of(const Operator& op);
 /// Throws unless the construct has the inputs, outputs and arguments that it takes. Does not look into subnets.

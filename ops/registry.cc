@@ -90,9 +90,7 @@ std::vector<std::string> split(std::string_view words) {
 
 void check_count(Arity arity, size_t count, std::string_view noun) {
   if (arity.allows(count)) return;
-  const std::string range = arity.least == arity.most ? std::to_string(arity.least)
-                            : arity.most == kMany     ? fmt::format("at least {}", arity.least)
-                                                      : fmt::format("{} to {}", arity.least, arity.most);
+  const std::string range = to_string(arity);
   fail("it takes {} {}{}, but has {}", range, noun, range == "1" || range == "at least 1" ? "" : "s", count);
 }
 
@@ -107,7 +105,16 @@ std::vector<const OperatorType*> operator_types(std::string_view domain) {
 
 void add_custom_primitive(const Primitive& primitive) { custom_domain()[primitive.name] = type_of(primitive); }
 
-void check_arguments(const Operator& op, std::string_view known) {
+std::string to_string(Arity arity) {
+  if (arity.least == arity.most) return std::to_string(arity.least);
+  return arity.most == kMany ? fmt::format("at least {}", arity.least)
+                             : fmt::format("{} to {}", arity.least, arity.most);
+}
+
+void check_against(const Operator& op, const OperatorType& type) {
+  check_count(type.inputs, op.inputs.size(), "input");
+  check_count(type.outputs, op.outputs.size(), "output");
+  const std::string_view known = type.arguments;
   for (const Argument& argument : op.arguments) {
     if (!lists(known, argument.name) && !(op.domain.empty() && lists(caffe2::kHarmlessArguments, argument.name))) {
       const std::string hint = did_you_mean(argument.name, split(known));
@@ -132,11 +139,8 @@ const OperatorType& checked_type(const Operator& op) {
     for (const OperatorType* type : operator_types(op.domain)) names.emplace_back(type->name);
     fail("there is no operator of the type {}.{}", quote(op.type), did_you_mean(op.type, names));
   }
-  const OperatorType& type = found->second;
-  check_count(type.inputs, op.inputs.size(), "input");
-  check_count(type.outputs, op.outputs.size(), "output");
-  check_arguments(op, type.arguments);
-  return type;
+  check_against(op, found->second);
+  return found->second;
 }
 
 void lower(Graph& graph, const OperatorType& type, const Operator& op, ValueList inputs, std::span<Value> outputs) {

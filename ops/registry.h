@@ -20,8 +20,11 @@ void add_custom_primitive(const Primitive& primitive);
 
 /// Throws unless the type exists, and the operator has the inputs, outputs and arguments that it takes.
 const OperatorType& checked_type(const Operator& op);
-/// The part of checked_type() that is about arguments. `known` holds names, separated by spaces.
-void check_arguments(const Operator& op, std::string_view known);
+/// The same for a type that the caller has found.
+void check_against(const Operator& op, const OperatorType& type);
+
+/// "2", "1 to 3" or "at least 1"
+std::string to_string(Arity arity);
 
 inline bool is_random(const OperatorType& type, const Operator& op) {
   return type.is_random != nullptr && type.is_random(op.arguments);

@@ -75,6 +75,23 @@ testing::AssertionResult has(const std::string& text, std::string_view part) {
   return testing::AssertionFailure() << "'" << part << "' is not in: " << text;
 }
 
+TEST_F(Cli, CheckValidatesAndComparesGradients) {
+  EXPECT_TRUE(has(output_of("check model.pbtxt"), "valid"));
+  // Two elements of x and one of w, at two orders.
+  EXPECT_TRUE(
+      has(output_of("check model.pbtxt --inputs in.npz --loss loss --wrt x --wrt w --order 2"), "6 derivatives"));
+  scratch.write("typo.pbtxt", R"(op { type: "Sigmiod" input: "x" output: "y" })");
+  const Outcome outcome = backflow("check typo.pbtxt");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(has(outcome.err, "Sigmoid"));
+}
+
+TEST_F(Cli, OpsListsAndDescribesOperators) {
+  for (const char* name : {"While", "SoftmaxWithLoss", "Push"}) EXPECT_TRUE(has(output_of("ops"), name));
+  EXPECT_TRUE(has(output_of("ops FC"), "axis_w"));
+  EXPECT_EQ(backflow("ops Sigmiod").status, 1);
+}
+
 TEST_F(Cli, PrintsHelpAndVersion) {
   EXPECT_TRUE(has(output_of("--help"), "train"));
   EXPECT_TRUE(has(output_of("train --help"), "--epochs"));
