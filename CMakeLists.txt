@@ -25,7 +25,7 @@ target_link_libraries(backflow PRIVATE fmt::fmt)
 
 # Parsing these is half of the time that a typical file takes to compile.
 set(BACKFLOW_COMMON_HEADERS <algorithm> <bitset> <cmath> <deque> <map> <memory> <memory_resource> <optional>
-                            <unordered_map> <backflow/net.h> <backflow/workspace.h> <fmt/core.h>)
+                            <unordered_map> <vector> <backflow/net.h> <backflow/workspace.h> <fmt/core.h>)
 target_precompile_headers(backflow PRIVATE ${BACKFLOW_COMMON_HEADERS})
 
 # For the project's own programs, which also reach the headers that are not installed.

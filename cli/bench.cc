@@ -66,8 +66,6 @@ Timing time_training(Job& job) {
   return timing;
 }
 
-}  // namespace
-
 void bench_command(const Flags& flags) {
   Job job(flags);
   const Timing timing = flags.training.losses.empty() ? time_forward(job) : time_training(job);
@@ -81,5 +79,18 @@ void bench_command(const Flags& flags) {
     fmt::print("first loss: {:.6g}\nlast loss: {:.6g}\n", timing.first_losses[0], timing.last_loss);
   }
 }
+
+void declare(Syntax& syntax, Flags& flags) {
+  declare_model(syntax, flags);
+  declare_fetch(syntax, flags);
+  declare_optimizer(syntax, flags);
+  syntax.once("--steps", "N", "How many to run (default: 100)", whole_number<int64_t>(flags.steps, 1));
+  declare_json(syntax, flags);
+}
+
+}  // namespace
+
+constinit const Command kBenchCommand{"bench", "Time training steps or, without --loss, forward passes", declare,
+                                      bench_command};
 
 }  // namespace backflow::cli

@@ -6,6 +6,7 @@
 #include "train/model.h"
 
 namespace backflow::cli {
+namespace {
 
 void check_command(const Flags& flags) {
   Job job(flags);
@@ -20,5 +21,15 @@ void check_command(const Flags& flags) {
              flags.order);
   if (check.skipped > 0) fmt::print("{} more lie on a kink or at a change of path, and were left out\n", check.skipped);
 }
+
+void declare(Syntax& syntax, Flags& flags) {
+  declare_model(syntax, flags);
+  syntax.once("--order", "N", "Test derivatives up to this order (default: 1)", whole_number(flags.order, 1));
+}
+
+}  // namespace
+
+constinit const Command kCheckCommand{"check", "Validate a model and, with --loss, test its gradients", declare,
+                                      check_command};
 
 }  // namespace backflow::cli

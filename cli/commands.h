@@ -4,11 +4,13 @@
 
 namespace backflow::cli {
 
-void run_command(const Flags& flags);
-void grad_command(const Flags& flags);
-void train_command(const Flags& flags);
-void bench_command(const Flags& flags);
-void check_command(const Flags& flags);
-void ops_command(const Flags& flags);
+struct Command {
+  const char* name;
+  const char* summary;
+  void (*declare)(Syntax&, Flags&);
+  void (*run)(const Flags&);
+};
+
+extern const Command kRunCommand, kGradCommand, kTrainCommand, kBenchCommand, kCheckCommand, kOpsCommand;
 
 }  // namespace backflow::cli

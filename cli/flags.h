@@ -1,20 +1,14 @@
-// The command line, parsed.
+// The command line, parsed, and the flags that several commands share.
 #pragma once
 
 #include <backflow/train.h>
 
-#include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
-namespace backflow::cli {
+#include "cli/readers.h"
 
-/// A command line that makes no sense, whatever the files hold.
-class UsageError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
+namespace backflow::cli {
 
 /// BLOB=FILE
 struct Feed {
@@ -23,8 +17,6 @@ struct Feed {
 };
 
 struct Flags {
-  void (*command)(const Flags&) = nullptr;
-
   std::string model;
   std::string operator_type;
   std::string init;
@@ -42,7 +34,12 @@ struct Flags {
   TrainOptions training{.losses = {}};  ///< Every command takes its losses, wrt, seed and threads from here.
 };
 
-/// Returns nothing if it has printed the help or the version instead. Throws UsageError.
-std::optional<Flags> parse_flags(int argc, const char* const* argv);
+Reader feeds(std::vector<Feed>& target);
+
+/// The model, its parameters and inputs, and what to differentiate.
+void declare_model(Syntax& syntax, Flags& flags);
+void declare_fetch(Syntax& syntax, Flags& flags);
+void declare_json(Syntax& syntax, Flags& flags);
+void declare_optimizer(Syntax& syntax, Flags& flags);
 
 }  // namespace backflow::cli

@@ -19,8 +19,6 @@ void keep_freed_memory() {
 #endif
 }
 
-}  // namespace
-
 void grad_command(const Flags& flags) {
   if (flags.training.losses.empty()) throw UsageError("grad needs --loss");
   keep_freed_memory();
@@ -43,5 +41,17 @@ void grad_command(const Flags& flags) {
     fmt::print("gradient of {}: {}\n", printable(blob), printable(name));
   }
 }
+
+void declare(Syntax& syntax, Flags& flags) {
+  declare_model(syntax, flags);
+  declare_fetch(syntax, flags);
+  syntax.once("--out", "FILE", "A .pbtxt or .pb file", file_ending_in(flags.out, {".pbtxt", ".pb"})).is_required = true;
+  declare_json(syntax, flags);
+}
+
+}  // namespace
+
+constinit const Command kGradCommand{"grad", "Write a model's forward and backward pass as one net", declare,
+                                     grad_command};
 
 }  // namespace backflow::cli

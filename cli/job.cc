@@ -31,15 +31,17 @@ TensorMap initialise(const std::string& path, Workspace& workspace) {
 Job::Job(const Flags& command_flags) : flags(command_flags) {
   const TrainOptions& training = flags.training;
   if (training.losses.empty() && !training.wrt.empty()) throw UsageError("--wrt needs --loss");
-  if (!training.losses.empty() && training.wrt.empty() && flags.init.empty()) {
-    throw UsageError("--loss needs --wrt, or an --init that makes the parameters");
-  }
+
   if (!flags.out.empty()) check_writable(flags.out);
 
   net = load_net(flags.model);
   validate(net);
+  if (!training.losses.empty() && training.wrt.empty() && flags.init.empty() && net.initializers.empty()) {
+    throw UsageError("--loss needs --wrt, or an --init that makes the parameters");
+  }
   seed_random(workspace, training.seed);
-  if (!flags.init.empty()) parameters = initialise(flags.init, workspace);
+  workspace.set(net.initializers);
+  parameters = flags.init.empty() ? net.initializers : initialise(flags.init, workspace);
   for (const std::string& archive : flags.archives) {
     for (auto& [name, tensor] : load_tensors(archive)) fed[name] = std::move(tensor);
   }

@@ -22,7 +22,7 @@ struct Job {
   const Flags& flags;
   Net net;
   Workspace workspace;
-  TensorMap parameters;  ///< What --init made, with the values that it gave them.
+  TensorMap parameters;  ///< The initializers and what --init made, with their first values.
   TensorMap fed;         ///< By --inputs and --input.
 };
 

@@ -2,9 +2,33 @@
 #include <cstdio>
 #include <new>
 
-#include "cli/flags.h"
+#include "cli/commands.h"
 #include "runtime/file.h"
 #include "runtime/parallel.h"
+
+namespace backflow::cli {
+namespace {
+
+constexpr std::array kCommands{&kRunCommand,   &kGradCommand,  &kTrainCommand,
+                               &kBenchCommand, &kCheckCommand, &kOpsCommand};
+
+void obey(int argc, const char* const* argv) {
+  Flags flags;
+  std::vector<Syntax> syntaxes;
+  for (const Command* command : kCommands) {
+    Syntax& syntax = syntaxes.emplace_back(Syntax{command->name, command->summary});
+    command->declare(syntax, flags);
+    syntax.once("--threads", "N", "Use at most N threads (default: one for each core)",
+                whole_number(flags.training.threads, 1));
+  }
+  if (const std::optional<size_t> chosen = parse(argc, argv, syntaxes)) {
+    const ThreadLimit limit(flags.training.threads);
+    kCommands[*chosen]->run(flags);
+  }
+}
+
+}  // namespace
+}  // namespace backflow::cli
 
 int main(int argc, char** argv) {
   using namespace backflow;
@@ -13,10 +37,7 @@ int main(int argc, char** argv) {
   // A write past the limit on file size then fails like any other, and its temporary file is removed.
   std::signal(SIGXFSZ, SIG_IGN);
   try {
-    if (const std::optional<cli::Flags> flags = cli::parse_flags(argc, argv)) {
-      const ThreadLimit limit(flags->training.threads);
-      flags->command(*flags);
-    }
+    cli::obey(argc, argv);
     if (std::fflush(stdout) != 0) fail_on_file("standard output", "write");
     return 0;
   } catch (const cli::UsageError& error) {

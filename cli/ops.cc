@@ -4,6 +4,7 @@
 #include "runtime/fail.h"
 
 namespace backflow::cli {
+namespace {
 
 void ops_command(const Flags& flags) {
   std::vector<const OperatorType*> control;
@@ -29,5 +30,11 @@ void ops_command(const Flags& flags) {
          did_you_mean(flags.operator_type, names));
   }
 }
+
+void declare(Syntax& syntax, Flags& flags) { syntax.once("NAME", "", "An operator's type", text(flags.operator_type)); }
+
+}  // namespace
+
+constinit const Command kOpsCommand{"ops", "List the operators, or describe one", declare, ops_command};
 
 }  // namespace backflow::cli

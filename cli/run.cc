@@ -32,8 +32,6 @@ void execute(Net net, const std::vector<std::string>& fetch, Workspace& workspac
   for (int64_t i = 0; i < flags.repeat; ++i) program.run(workspace);
 }
 
-}  // namespace
-
 void run_command(const Flags& flags) {
   Job job(flags);
   warn_of_caffe2_backward_loop(job.net);
@@ -66,5 +64,19 @@ void run_command(const Flags& flags) {
   if (!flags.out.empty()) return save_tensors(results, flags.out);
   for (const auto& [name, tensor] : results) fmt::print("{}: {}\n", printable(name), to_string(tensor));
 }
+
+void declare(Syntax& syntax, Flags& flags) {
+  declare_model(syntax, flags);
+  declare_fetch(syntax, flags);
+  syntax.once("--repeat", "N", "Run N times in one workspace", whole_number<int64_t>(flags.repeat, 1));
+  syntax.toggle("--reference", "Use the slow reference interpreter", flags.reference);
+  syntax.once("--out", "FILE", "Write the results to an .npz or .safetensors file, not a summary",
+              file_ending_in(flags.out, {".npz", ".safetensors"}));
+}
+
+}  // namespace
+
+constinit const Command kRunCommand{"run", "Compute a model's outputs and, with --loss, its gradients", declare,
+                                    run_command};
 
 }  // namespace backflow::cli

@@ -1,6 +1,7 @@
 #include <backflow/io.h>
 
 #include "cli/commands.h"
+#include "cli/datasets.h"
 #include "cli/job.h"
 #include "cli/json.h"
 #include "cli/progress_display.h"
@@ -35,14 +36,6 @@ void list_weights(const Workspace& workspace, const std::vector<std::string>& na
   fmt::print(stderr, "training {} weights:\n{}", count, list);
 }
 
-void save_parameters(const Job& job, const std::vector<std::string>& trained) {
-  TensorMap parameters;
-  for (const auto& [name, initial] : job.parameters) parameters[name] = job.workspace.tensor(name);
-  for (const std::string& name : trained) parameters[name] = job.workspace.tensor(name);
-  const std::string& path = job.flags.out;
-  file_ending(path).starts_with(".pb") ? save_net(init_net(parameters), path) : save_tensors(parameters, path);
-}
-
 JsonObject to_json(const Metrics& metrics) {
   JsonObject object;
   for (const auto& [name, value] : metrics) object.add(name, value);
@@ -69,19 +62,11 @@ void report(const Flags& flags, const Progress& result, const Metrics& test) {
   if (!test.empty()) print_metrics("test", test, flags.training.metrics);
 }
 
-}  // namespace
-
 void train_command(const Flags& flags) {
   if (flags.training.losses.empty()) throw UsageError("train needs --loss");
   Job job(flags);
-  const TensorMap data = load_feeds(flags.data);
-  const TensorMap test = load_feeds(flags.test);
-  for (const auto& [name, tensor] : data) {
-    if (!test.empty() && !test.contains(name)) throw UsageError(quote(name) + " has --data but no --test");
-    // Caffe2's init nets often hold a placeholder for the data.
-    job.parameters.erase(name);
-    job.workspace.erase(name);
-  }
+  const Datasets datasets = load_datasets(job);
+  const TensorMap& test = datasets.test;
   TrainOptions options = flags.training;
   options.wrt = job.wrt();
 
@@ -96,11 +81,26 @@ void train_command(const Flags& flags) {
       }
       display.update(progress);
     };
-    result = train(job.net, job.workspace, data, options);
+    result = train(job.net, job.workspace, datasets.train, options);
   }
   const Metrics test_metrics = test.empty() ? Metrics() : evaluate(job.net, job.workspace, test, options);
-  if (!flags.out.empty()) save_parameters(job, options.wrt);
+  if (!flags.out.empty()) save_parameters(job, datasets, options.wrt);
   report(flags, result, test_metrics);
 }
+
+void declare(Syntax& syntax, Flags& flags) {
+  declare_model(syntax, flags);
+  declare_datasets(syntax, flags);
+
+  syntax.repeated("--metric", "BLOB", "Report this blob's mean beside the loss", names(flags.training.metrics));
+  declare_optimizer(syntax, flags);
+  syntax.once("--batch", "N", "Rows in a step (default: 64)", whole_number<int64_t>(flags.training.batch, 1));
+  syntax.once("--epochs", "N", "Passes over the data (default: 1)", whole_number<int64_t>(flags.training.epochs, 1));
+  declare_json(syntax, flags);
+}
+
+}  // namespace
+
+constinit const Command kTrainCommand{"train", "Train a model on shuffled batches", declare, train_command};
 
 }  // namespace backflow::cli

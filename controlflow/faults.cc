@@ -5,7 +5,9 @@
 
 namespace backflow {
 
-std::string label(const Operator& op) {
+namespace {
+
+std::string type_and_name(const Operator& op) {
   const std::string quoted_type = quote(op.type);
   const std::string type = quoted_type.substr(1, quoted_type.size() - 2);
   const Construct construct = construct_of(op);
@@ -15,6 +17,10 @@ std::string label(const Operator& op) {
   }
   return op.outputs.empty() ? type : type + " " + quote(op.outputs[0]);
 }
+
+}  // namespace
+
+std::string label(const Operator& op) { return type_and_name(op) + (op.scope.empty() ? "" : " in " + quote(op.scope)); }
 
 void InputNotes::add(std::string_view name, std::string_view description) {
   constexpr int kMostShown = 12;

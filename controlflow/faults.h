@@ -10,7 +10,7 @@
 
 namespace backflow {
 
-/// The type, and the operator's name or else the blob that best identifies it.
+/// The type, the operator's name or else the blob that best identifies it, and its scope.
 std::string label(const Operator& op);
 
 /// Lists what an operator read, for the end of a message.

@@ -203,6 +203,9 @@ class Interpreter {
 }  // namespace
 
 void interpret(const Net& net, Workspace& workspace, const InterpreterHooks& hooks) {
+  for (const auto& [name, tensor] : net.initializers) {
+    if (!workspace.has(name)) workspace.set(name, tensor);
+  }
   Environment blobs(workspace);
   in_file(net, [&] { Interpreter(hooks).run(net, blobs); });
 }

@@ -26,6 +26,7 @@ class Survey {
     for (const auto* list : {&net.inputs, &net.outputs}) {
       for (const std::string& name : *list) names.intern(name);
     }
+    for (const auto& initializer : net.initializers) names.intern(initializer.first);
     blobs_.resize(names.size());
     int offset = 0;
     for (Blob& blob : blobs_) {

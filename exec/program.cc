@@ -67,6 +67,10 @@ class Program::Impl {
     for (const Value input : lifted.graph.top().arguments) {
       if (uses[input->id] > 0) source_.inputs.emplace_back(input->name);
     }
+    for (const std::string& name : source_.inputs) {
+      const auto initializer = source_.net.initializers.find(name);
+      defaults_.push_back(initializer == source_.net.initializers.end() ? Blob() : initializer->second);
+    }
     for (int i = 0; i < lifted.mentioned_count; ++i) mentioned_.emplace_back(lifted.names[i]);
   }
 
@@ -89,12 +93,11 @@ class Program::Impl {
   }
 
   void bind(Runner& runner, Workspace& workspace) const {
-    static const Blob unset;
     runner.inputs.clear();
     runner.stores.clear();
-    for (const std::string& name : source_.inputs) {
-      const Blob* blob = workspace.find(name);
-      runner.inputs.push_back(blob != nullptr ? blob : &unset);
+    for (size_t i = 0; i < defaults_.size(); ++i) {
+      const Blob* blob = workspace.find(source_.inputs[i]);
+      runner.inputs.push_back(blob != nullptr ? blob : &defaults_[i]);
     }
     for (const std::string& name : source_.stores) runner.stores.push_back(&WorkspaceBinding::entry(workspace, name));
     runner.stamp = WorkspaceBinding::stamp(workspace);
@@ -151,6 +154,7 @@ class Program::Impl {
   const int threads_;
   bool is_interpreted_;
   PlanSource source_;
+  std::vector<Blob> defaults_;  // by input: its initializer, or unset
   std::vector<std::string> mentioned_;
 
   std::mutex plans_mutex_;

@@ -13,14 +13,16 @@ namespace {
 using Role = BackwardPass::Role;
 using Operators = std::vector<Operator>;
 
-Operator& add_primitive(Operators& ops, const Primitive& primitive, const Operator* origin) {
+// It takes its name, line and scope from the node that it serves, if any.
+Operator& add_primitive(Operators& ops, const Primitive& primitive, const Node* served) {
   Operator& op = ops.emplace_back();
   op.type = primitive.name;
   op.domain = kPrimitiveDomain;
   op.is_gradient = true;
-  if (origin != nullptr) {
-    op.name = origin->name;
-    op.line = origin->line;
+  if (served != nullptr && served->origin != nullptr) {
+    op.name = served->origin->name;
+    op.line = served->origin->line;
+    op.scope = served->scope->path();
   }
   return op;
 }
@@ -112,7 +114,7 @@ class Namer {
     if (value->name.empty()) {
       std::vector<std::string> inputs;
       for (const Value input : value->node->inputs) inputs.emplace_back(kept_name(input));
-      Operator& op = add_primitive(edit.appended, *value->node->primitive, value->node->origin);
+      Operator& op = add_primitive(edit.appended, *value->node->primitive, value->node);
       op.inputs = std::move(inputs);
       op.arguments = value->node->arguments;
       for (const Value output : value->node->outputs) {
@@ -146,7 +148,7 @@ class Namer {
 
     std::vector<std::string> inputs{std::string(tape)};
     for (const Value field : recording.fields) inputs.emplace_back(kept_name(field));
-    Operator& push = add_primitive(edits_[recording.region->id].appended, kPush, construct);
+    Operator& push = add_primitive(edits_[recording.region->id].appended, kPush, recording.region->owner);
     push.inputs = std::move(inputs);
     push.outputs.emplace_back(tape);
   }
@@ -186,7 +188,7 @@ class Namer {
         std::vector<std::string> inputs;
         inputs.reserve(node->inputs.size());
         for (const Value input : node->inputs) inputs.emplace_back(read_name(input, ops));
-        Operator& op = add_primitive(ops, *node->primitive, node->origin);
+        Operator& op = add_primitive(ops, *node->primitive, node);
         op.inputs = std::move(inputs);
         op.arguments = node->arguments;
         op.outputs.reserve(node->outputs.size());
@@ -200,6 +202,7 @@ class Namer {
     Operator& op = ops.emplace_back();
     op.type = is_if ? "If" : "While";
     op.name = node.origin->name;
+    op.scope = node.scope->path();
     op.is_gradient = true;
     op.inputs.emplace_back(condition);
     for (const Value output : node.outputs) op.outputs.emplace_back(own_name(output));

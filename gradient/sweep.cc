@@ -151,7 +151,7 @@ class Sweep {
       const Node& node = *frame_->forward->nodes[i];
       if (std::none_of(node.outputs.begin(), node.outputs.end(), [&](Value v) { return has_contribution(v); }))
         continue;
-      const Graph::Appending appending(*frame_->backward, node.origin);
+      const Graph::Appending appending(*frame_->backward, node);
       gradients_.clear();
       for (const Value output : node.outputs) gradients_.push_back(take_gradient(output));
       if (node.is(kIf)) {
@@ -182,7 +182,7 @@ class Sweep {
   // Fills `backward` with the reverse of `forward`, whose last results have these gradients. The block starts with a
   // Pop that has no input yet.
   Reversed reverse_region(Block& forward, Block& backward, std::span<const Value> gradients) {
-    const Graph::Appending appending(backward, forward.owner->origin);
+    const Graph::Appending appending(backward, *forward.owner);
     Frame frame{.forward = &forward, .backward = &backward, .pop = &graph_.add(kPop, {})};
     Frame* const outer = std::exchange(frame_, &frame);
     frame_of_[forward.id] = &frame;
@@ -202,7 +202,7 @@ class Sweep {
   Value record(const Block& region, std::vector<Value> fields) {
     Value tape;
     {
-      const Graph::Appending appending(*frame_->forward, region.owner->origin);
+      const Graph::Appending appending(*frame_->forward, *region.owner);
       tape = graph_.add(kNewTape, {}).output();
     }
     pass_.recordings.push_back({&region, tape, std::move(fields)});
@@ -242,7 +242,7 @@ class Sweep {
     }
     for (const auto& [value, from] : merge_captured(branches)) {
       for (size_t side = 0; side < 2; ++side) {
-        const Graph::Appending appending(*node.regions[side], forward.origin);
+        const Graph::Appending appending(*node.regions[side], forward);
         node.regions[side]->results.push_back(or_absent(from[side]));
       }
       contribute(value, graph_.add_output(node, *frame_->backward));
@@ -269,7 +269,7 @@ class Sweep {
       std::fill(gradients.begin(), gradients.end(), Value());
       for (const size_t i : carries) gradients[i] = graph_.add_argument(block);
       regions[side] = reverse_region(*forward.regions[side], block, gradients);
-      const Graph::Appending appending(block, forward.origin);
+      const Graph::Appending appending(block, forward);
       if (side == 0) block.results.emplace_back();
       for (const size_t i : carries) block.results.push_back(or_absent(regions[side].of_arguments[i]));
     }
@@ -280,7 +280,7 @@ class Sweep {
       node.inputs.push_back(first);
       for (size_t side = 0; side < 2; ++side) {
         Block& block = *node.regions[side];
-        const Graph::Appending appending(block, forward.origin);
+        const Graph::Appending appending(block, forward);
         const Value result = update(side, graph_.add_argument(block));
         block.results.push_back(result);
       }

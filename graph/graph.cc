@@ -4,8 +4,41 @@
 
 namespace backflow {
 
+namespace {
+
+void copy_block(const Block& from, Block& to, std::vector<Value>& copies) {
+  Graph& graph = *to.graph;
+  const auto note = [&](Value old, Value copy) {
+    copy->name = old->name;
+    copies[old->id] = copy;
+  };
+  for (const Value argument : from.arguments) note(argument, graph.add_argument(to));
+  for (const Node* node : from.nodes) {
+    const Graph::Appending appending(to, node->origin);
+    const Graph::InScope in_scope(graph, graph.scopes().at(node->scope->path()));
+    Node& copy = graph.add(*node->primitive, {}, node->arguments, node->outputs.size());
+    for (const Value input : node->inputs) copy.inputs.push_back(copies[input->id]);
+    for (const Block* region : node->regions) copy_block(*region, graph.add_region(copy), copies);
+    for (const Value output : node->outputs) note(output, copy.outputs[output->index]);
+  }
+  for (const Value result : from.results) to.results.push_back(copies[result->id]);
+}
+
+}  // namespace
+
+Graph::InScope::InScope(Graph& graph, const Scope& scope) : graph_(graph), scope_(graph.scope_) {
+  graph.scopes_.require_own(scope);
+  graph.scope_ = &scope;
+}
+
 Graph::Appending::Appending(Block& block, const Operator* origin)
-    : graph_(*block.graph),
+    : Appending(block, origin, block.graph->scopes_.at(origin == nullptr ? std::string_view() : origin->scope)) {}
+
+Graph::Appending::Appending(Block& block, const Node& model) : Appending(block, model.origin, *model.scope) {}
+
+Graph::Appending::Appending(Block& block, const Operator* origin, const Scope& scope)
+    : in_scope_(*block.graph, scope),
+      graph_(*block.graph),
       block_(std::exchange(graph_.current_, &block)),
       origin_(std::exchange(graph_.origin_, origin)) {}
 
@@ -16,8 +49,13 @@ Graph::Appending::~Appending() {
 
 Graph::Graph() : current_(&add_block()) {}
 
+Graph::Graph(const Graph& other) : Graph() {
+  std::vector<Value> copies(other.value_count());
+  copy_block(other.top(), top(), copies);
+}
+
 Node& Graph::add(const Primitive& primitive, ValueList inputs, Arguments arguments, size_t output_count) {
-  Node& node = nodes_.emplace_back(primitive, std::move(arguments), origin_, &arena_);
+  Node& node = nodes_.emplace_back(primitive, std::move(arguments), origin_, *scope_, &arena_);
   node.inputs.assign(inputs.begin(), inputs.end());
   node.outputs.reserve(output_count);
   for (size_t i = 0; i < output_count; ++i) add_output(node, *current_);

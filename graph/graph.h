@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "graph/args.h"
+#include "graph/scope.h"
 
 namespace backflow {
 
@@ -65,13 +66,15 @@ struct Block {
 };
 
 struct Node {
-  Node(const Primitive& applied, Arguments settings, const Operator* source, std::pmr::memory_resource* arena)
+  Node(const Primitive& applied, Arguments settings, const Operator* source, const Scope& within,
+       std::pmr::memory_resource* arena)
       : primitive(&applied),
         arguments(std::move(settings)),
         inputs(arena),
         outputs(arena),
         regions(arena),
-        origin(source) {}
+        origin(source),
+        scope(&within) {}
 
   bool is(const Primitive& other) const { return primitive == &other; }
   Args args() const { return arguments; }
@@ -83,32 +86,57 @@ struct Node {
   Values outputs;
   std::pmr::vector<Block*> regions;
   const Operator* origin;  ///< The user's operator that this node serves, for messages.
+  const Scope* scope;      ///< In its graph's trie.
 };
 
-/// Owns its blocks, nodes and values. Names and origins point into the net that it came from, which must outlive it.
+/// Owns its blocks, nodes, values and scopes. Names and origins point into the net that it came from, which must
+/// outlive it.
 class Graph {
  public:
-  /// Until the guard ends, new nodes go to the end of `block` and have this origin.
+  /// Until the guard ends, new nodes have this scope. Throws if it is another graph's.
+  class InScope {
+   public:
+    InScope(Graph& graph, const Scope& scope);
+    InScope(const InScope&) = delete;
+    InScope& operator=(const InScope&) = delete;
+    ~InScope() { graph_.scope_ = scope_; }
+
+   private:
+    Graph& graph_;
+    const Scope* scope_;
+  };
+
+  /// Until the guard ends, new nodes go to the end of `block`.
   class Appending {
    public:
+    /// They serve this operator, if any, and have its scope.
     Appending(Block& block, const Operator* origin);
+    /// They have the origin and the scope of the node that they replace or reverse.
+    Appending(Block& block, const Node& model);
     Appending(const Appending&) = delete;
     Appending& operator=(const Appending&) = delete;
     ~Appending();
 
    private:
+    Appending(Block& block, const Operator* origin, const Scope& scope);
+
+    InScope in_scope_;
     Graph& graph_;
     Block* block_;
     const Operator* origin_;
   };
 
   Graph();
-  Graph(const Graph&) = delete;
+  /// A copy of all that the top block holds, with scopes of its own.
+  Graph(const Graph& other);
   Graph& operator=(const Graph&) = delete;
 
   Block& top() { return blocks_.front(); }
   const Block& top() const { return blocks_.front(); }
   Block& current_block() { return *current_; }
+  ScopeTrie& scopes() { return scopes_; }
+  const ScopeTrie& scopes() const { return scopes_; }
+  const Scope& current_scope() const { return *scope_; }
   int value_count() const { return static_cast<int>(values_.size()); }
   int block_count() const { return static_cast<int>(blocks_.size()); }
 
@@ -124,8 +152,10 @@ class Graph {
   std::pmr::deque<Block> blocks_{&arena_};
   std::pmr::deque<Node> nodes_{&arena_};
   std::pmr::deque<Value::Definition> values_{&arena_};
+  ScopeTrie scopes_;
   Block* current_;
   const Operator* origin_ = nullptr;
+  const Scope* scope_ = &scopes_.root();
 };
 
 inline Graph& Value::graph() const { return *definition_->block->graph; }
@@ -152,7 +182,7 @@ void for_each_node(const Block& block, const Visit& visit) {
 /// Throws unless every value is defined before it is read, and every node has the inputs and outputs it should.
 void verify(const Graph& graph);
 
-/// One line for each node, with values numbered in order: `%2 = Mul(%0, %1)`.
+/// One line for each node, with values numbered in order: `%2 = Mul(%0, %1)`, and then any scope: `in Net/Linear[fc]`.
 std::string to_string(const Graph& graph);
 
 }  // namespace backflow

@@ -172,6 +172,10 @@ struct Primitive {
   int differentiable = kMany;  ///< How many leading inputs have a gradient.
   void (*gradient)(Backward&) = nullptr;
 
+  /// For a fused primitive: builds its outputs from simpler ones, given inputs of a known element type and rank.
+  /// Export uses it where it has no rule of its own.
+  std::vector<Value> (*decompose)(const Node&, const Inference&) = nullptr;
+
   bool (*fits_regions)(const Node&) = nullptr;
 };
 

@@ -41,6 +41,7 @@ class Printer {
       for (const Argument& argument : node->arguments) {
         text_ += " " + argument.name + "=" + std::visit(Spell{}, argument.value);
       }
+      if (node->scope->parent != nullptr) text_ += " in " + node->scope->path();
       for (const Block* region : node->regions) {
         text_ += " ";
         print_block(*region, inner);

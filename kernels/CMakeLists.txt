@@ -1,9 +1,24 @@
 find_package(hwy REQUIRED)
 
-set(sources conv.cc conv_layout.cc elementwise.cc elementwise_program.cc gemm.cc normalize.cc optimizers.cc pool.cc
-            reduce.cc rows.cc softmax.cc transpose.cc)
-target_sources(backflow PRIVATE ${sources})
-target_link_libraries(backflow PRIVATE hwy::hwy)
+add_library(backflow_kernels OBJECT
+  conv.cc
+  conv_layout.cc
+  elementwise.cc
+  elementwise_program.cc
+  gemm.cc
+  normalize.cc
+  optimizers.cc
+  pool.cc
+  reduce.cc
+  rows.cc
+  softmax.cc
+  transpose.cc
+)
+target_include_directories(backflow_kernels PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(backflow_kernels PRIVATE hwy::hwy)
+# Unoptimised SIMD code is too slow even for tests. The kernels say where they fuse a multiplication with an addition,
+# so every compiler rounds alike.
+target_compile_options(backflow_kernels PRIVATE -O2 -ffp-contract=off)
 
-# The kernels say where they fuse a multiplication with an addition, so every compiler rounds alike.
-set_source_files_properties(${sources} TARGET_DIRECTORY backflow PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+target_sources(backflow PRIVATE $<TARGET_OBJECTS:backflow_kernels>)
+target_link_libraries(backflow PRIVATE hwy::hwy)

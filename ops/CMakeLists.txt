@@ -48,3 +48,5 @@ target_sources(backflow PRIVATE
   caffe2/windows.cc
 )
 target_link_libraries(backflow PRIVATE Eigen3::Eigen)
+# After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
+set_source_files_properties(primitives/matrix.cc TARGET_DIRECTORY backflow PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

@@ -14,9 +14,10 @@ class Lowering {
   Lowering(Graph& target, const Operator& source, ValueList inputs, Value key, std::span<Value> outputs)
       : graph(target), op(source), args(source.arguments), inputs_(inputs), key_(key), outputs_(outputs) {}
 
+  /// An optional input that is left out before a later one is null.
   ValueList inputs() const { return inputs_; }
   size_t input_count() const { return inputs_.size(); }
-  bool has_input(size_t i) const { return i < inputs_.size(); }
+  bool has_input(size_t i) const { return i < inputs_.size() && inputs_[i]; }
   Value input(size_t i) const { return inputs_[i]; }
   /// For operators that say that they are random.
   Value random_key() const { return key_; }

@@ -8,6 +8,7 @@
 #include "ops/channels.h"
 #include "ops/fitting.h"
 #include "ops/normalization.h"
+#include "ops/onnx/tables.h"
 #include "ops/primitives.h"
 #include "ops/searching.h"
 #include "ops/softmax_loss.h"
@@ -50,9 +51,9 @@ Domain primitive_domain() {
   return domain;
 }
 
-Domain caffe2_domain() {
+Domain lowered_domain(std::span<OperatorTable (*const)()> tables) {
   Domain domain;
-  for (const auto table : caffe2::kTables) {
+  for (const auto table : tables) {
     for (const OperatorType& type : table()) domain[type.name] = type;
   }
   return domain;
@@ -60,9 +61,11 @@ Domain caffe2_domain() {
 
 const Domain& find_domain(std::string_view name) {
   static const Domain primitives = primitive_domain();
-  static const Domain caffe2 = caffe2_domain();
+  static const Domain caffe2 = lowered_domain(caffe2::kTables);
+  static const Domain onnx = lowered_domain(onnx::kTables);
   if (name.empty()) return caffe2;
   if (name == kPrimitiveDomain) return primitives;
+  if (name == kOnnxDomain) return onnx;
   if (name == "custom") return custom_domain();
   fail("the domain {} is not known", quote(name));
 }
@@ -94,6 +97,29 @@ void check_count(Arity arity, size_t count, std::string_view noun) {
   fail("it takes {} {}{}, but has {}", range, noun, range == "1" || range == "at least 1" ? "" : "s", count);
 }
 
+// Arguments that any operator of the domain may have.
+std::string_view common_arguments(const Operator& op) {
+  if (op.domain.empty()) return caffe2::kHarmlessArguments;
+  return op.domain == kOnnxDomain ? kOmittedInputs : "";
+}
+
+std::span<const int64_t> omitted_inputs(const Operator& op) {
+  return op.domain == kOnnxDomain ? Args(op.arguments).integers(kOmittedInputs) : std::span<const int64_t>();
+}
+
+void check_inputs(const Operator& op, Arity arity) {
+  const std::span<const int64_t> omitted = omitted_inputs(op);
+  const size_t count = op.inputs.size() + omitted.size();
+  check_count(arity, count, "input");
+  int64_t previous = -1;
+  for (const int64_t place : omitted) {
+    if (place <= previous || place >= static_cast<int64_t>(count) || place < arity.least || arity.most == kMany) {
+      fail("its input {} cannot be left out", place);
+    }
+    previous = place;
+  }
+}
+
 }  // namespace
 
 std::vector<const OperatorType*> operator_types(std::string_view domain) {
@@ -112,11 +138,11 @@ std::string to_string(Arity arity) {
 }
 
 void check_against(const Operator& op, const OperatorType& type) {
-  check_count(type.inputs, op.inputs.size(), "input");
+  check_inputs(op, type.inputs);
   check_count(type.outputs, op.outputs.size(), "output");
   const std::string_view known = type.arguments;
   for (const Argument& argument : op.arguments) {
-    if (!lists(known, argument.name) && !(op.domain.empty() && lists(caffe2::kHarmlessArguments, argument.name))) {
+    if (!lists(known, argument.name) && !lists(common_arguments(op), argument.name)) {
       const std::string hint = did_you_mean(argument.name, split(known));
       fail("it has no argument {}.{}", quote(argument.name),
            !hint.empty() ? hint : fmt::format(" It takes: {}.", known.empty() ? "none" : known));
@@ -152,12 +178,18 @@ void lower(Graph& graph, const OperatorType& type, const Operator& op, ValueList
     outputs = outputs.first(outputs.size() - 1);
   }
   if (type.primitive != nullptr) {
-    const Node& node =
-        graph.add(*type.primitive, inputs, op.domain.empty() ? Arguments() : op.arguments, outputs.size());
+    const bool is_itself = !op.domain.empty() && op.domain != kOnnxDomain;
+    const Node& node = graph.add(*type.primitive, inputs, is_itself ? op.arguments : Arguments(), outputs.size());
     std::copy(node.outputs.begin(), node.outputs.end(), outputs.begin());
     return;
   }
   std::fill(outputs.begin(), outputs.end(), Value());
+  std::vector<Value> with_gaps;
+  if (const std::span<const int64_t> omitted = omitted_inputs(op); !omitted.empty()) {
+    with_gaps.assign(inputs.begin(), inputs.end());
+    for (const int64_t place : omitted) with_gaps.emplace(with_gaps.begin() + place);
+    inputs = ValueList(with_gaps);
+  }
   Lowering lowering(graph, op, inputs, key, outputs);
   type.lower(lowering);
   for (auto output = outputs.begin(); output != outputs.end(); ++output) {

@@ -81,7 +81,7 @@ void prune(Block& block, const Liveness& live) {
     if (std::none_of(node->outputs.begin(), node->outputs.end(), std::cref(live))) continue;
     if (!node->regions.empty()) prune_outputs(*node, live);
     for (Block* region : node->regions) prune(*region, live);
-    const Graph::Appending appending(block, node->origin);
+    const Graph::Appending appending(block, *node);
     for (Value& input : node->inputs) {
       if (!input) input = block.graph->add(kUnset, {}).output();
     }

@@ -91,7 +91,7 @@ class ChainFuser {
         }
       }
     }
-    const Graph::Appending appending(block, members[0]->origin);
+    const Graph::Appending appending(block, *members[0]);
     Node& fused = graph_.add(kFusedChain, inputs, {}, 0);
     Block& region = graph_.add_region(fused);
     // A value that is read outside becomes an output of the fused node, and the member gets a new one.

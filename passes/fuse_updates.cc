@@ -62,7 +62,7 @@ bool leads_to_step(Rewriter& edit, Value gradient, int depth, bool only_sparse =
 // Gives an If one more output, which is `value` in one branch and absent in the other.
 Value export_value(Rewriter& edit, Node& branching, size_t side, Value value) {
   Block& other = *branching.regions[1 - side];
-  const Graph::Appending appending(other, branching.origin);
+  const Graph::Appending appending(other, branching);
   branching.regions[side]->results.push_back(value);
   other.results.push_back(edit.graph.add(kAbsent, {}).output());
   const Value output = edit.graph.add_output(branching, *branching.outputs[0]->block);

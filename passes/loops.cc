@@ -65,7 +65,7 @@ bool defer_sums(Rewriter& edit, Node& loop) {
   Block& body = body_of(loop);
   for (const Deferred& sum : deferred) {
     loop.inputs[sum.carry] = edit.graph.add(kNewTape, {}).output();
-    const Graph::Appending appending(body, sum.term->origin);
+    const Graph::Appending appending(body, *sum.term);
     std::vector<Value> record{body.arguments[sum.carry]};
     record.insert(record.end(), sum.term->inputs.begin(), sum.term->inputs.begin() + sum.stacked);
     body.results[sum.carry] = emit(kPush, record);
@@ -73,7 +73,7 @@ bool defer_sums(Rewriter& edit, Node& loop) {
   Block& block = edit.graph.current_block();
   block.nodes.push_back(&loop);
   for (const Deferred& sum : deferred) {
-    const Graph::Appending appending(block, sum.term->origin);
+    const Graph::Appending appending(block, *sum.term);
     const Value tape = loop.outputs[sum.carry];
     const Values& stacks = edit.graph.add(kStackRecords, {tape}, {}, sum.stacked).outputs;
     std::vector<Value> inputs(stacks.begin(), stacks.end());

@@ -38,7 +38,7 @@ void Rewriter::rewrite(Block& block) {
   for (Node* node : old) {
     for (Value& input : node->inputs) input = resolve(input);
     for (Block* region : node->regions) rewrite(*region);
-    const Graph::Appending appending(block, node->origin);
+    const Graph::Appending appending(block, *node);
     typed_ = block.nodes.size();
     first_new_value_ = graph.value_count();
     const bool goes = rule_(*this, *node);

@@ -11,7 +11,7 @@ namespace backflow {
 std::vector<int> count_uses(const Graph& graph);
 
 /// Walks a graph in order, and lets a rule put new nodes in the place of each old one. New nodes take that node's
-/// position and origin. Nothing that exists is edited, so a rewrite cannot harm another reader of a value.
+/// position, origin and scope. Nothing that exists is edited, so a rewrite cannot harm another reader of a value.
 class Rewriter {
  public:
   /// Returns whether the node is to go. It is called after the node's regions have been rewritten.

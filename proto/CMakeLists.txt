@@ -1,11 +1,14 @@
 find_package(Protobuf REQUIRED)
 
-set(generated ${CMAKE_CURRENT_BINARY_DIR}/netdef.pb.cc ${CMAKE_CURRENT_BINARY_DIR}/netdef.pb.h)
-# protoc registers a schema under its path, which must not clash with another library's: hence proto/netdef.proto.
-add_custom_command(OUTPUT ${generated}
-                   COMMAND protobuf::protoc --proto_path=${PROJECT_SOURCE_DIR} --cpp_out=${PROJECT_BINARY_DIR}
-                           proto/netdef.proto
-                   DEPENDS netdef.proto)
+foreach(schema netdef onnx)
+  set(outputs ${CMAKE_CURRENT_BINARY_DIR}/${schema}.pb.cc ${CMAKE_CURRENT_BINARY_DIR}/${schema}.pb.h)
+  # protoc registers a schema under its path, which must not clash with another library's: hence proto/ before it.
+  add_custom_command(OUTPUT ${outputs}
+                     COMMAND protobuf::protoc --proto_path=${PROJECT_SOURCE_DIR} --cpp_out=${PROJECT_BINARY_DIR}
+                             proto/${schema}.proto
+                     DEPENDS ${schema}.proto)
+  list(APPEND generated ${outputs})
+endforeach()
 
 # A target of its own, so that the rest of the library does not wait for protoc.
 add_library(backflow_proto OBJECT ${generated} formats.cc net_files.cc netdef.cc)

@@ -74,7 +74,14 @@ detail::Buffer::Buffer(size_t bytes, void (*destroy)(void*)) {
     header_ = allocate(bytes, size_class);
   }
   header_->owners.store(1, std::memory_order_relaxed);
+  header_->data = header_ + 1;
   header_->destroy = destroy;
+}
+
+detail::Buffer::Buffer(const void* borrowed, std::shared_ptr<const void> keeper)
+    : Buffer(sizeof(keeper), [](void* held) { std::destroy_at(static_cast<std::shared_ptr<const void>*>(held)); }) {
+  new (header_ + 1) std::shared_ptr<const void>(std::move(keeper));
+  header_->data = const_cast<void*>(borrowed);
 }
 
 void detail::Buffer::release(Header* header) noexcept {

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <limits>
 
+#include "runtime/access.h"
 #include "runtime/dispatch.h"
 #include "runtime/fail.h"
 
@@ -58,6 +59,16 @@ Tensor Tensor::uninitialized(DType dtype, const Shape& shape) {
   tensor.shape_ = shape;
   tensor.dtype_ = dtype;
   tensor.buffer_ = detail::Buffer(tensor.byte_size());
+  return tensor;
+}
+
+Tensor Tensor::wrap(DType dtype, const Shape& shape, const void* memory, std::shared_ptr<const void> keeper) {
+  if (shape.size() == 0) return uninitialized(dtype, shape);
+  if (memory == nullptr || reinterpret_cast<uintptr_t>(memory) % size_of(dtype) != 0) {
+    fail("the memory to wrap must not be null, and must be aligned for {}", to_string(dtype));
+  }
+  Tensor tensor = detail::Access::layout(dtype, shape);
+  tensor.buffer_ = detail::Buffer(memory, std::move(keeper));
   return tensor;
 }
 

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
+#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -56,11 +58,19 @@ struct Operator {
   std::vector<std::string> outputs;
   Arguments arguments;
   std::string name;          ///< For messages only.
-  std::string domain;        ///< Empty for Caffe2's operators, "backflow" for primitives.
+  std::string scope;         ///< The module that it belongs to, as a path: "Net/Sequential[features]/Conv2d[0]".
+  std::string domain;        ///< Empty for Caffe2's operators, "onnx" for ONNX's, "backflow" for primitives.
   int64_t version = 0;       ///< The version of the domain, where it has versions.
   bool is_gradient = false;  ///< Part of a backward pass.
   int line = 0;              ///< Where the operator starts in a text file, or 0.
   std::string opaque;        ///< As in Argument.
+};
+
+/// What a model declares about one of its inputs or outputs.
+struct TensorType {
+  DType dtype = DType::kFloat32;
+  std::optional<Shape> shape;          ///< Nothing if the rank is free. A free dimension is -1.
+  std::vector<std::string> dim_names;  ///< Empty, or one for each dimension: "batch", or "" for none.
 };
 
 /// Operators that run in order. Plain data: edit the fields, or use the builder functions.
@@ -81,8 +91,10 @@ struct Net {
   std::vector<Operator> operators;
   std::vector<std::string> inputs;   ///< Declared inputs, if any: a NetDef's `external_input`.
   std::vector<std::string> outputs;  ///< Declared outputs, if any: a NetDef's `external_output`.
-  std::string source;                ///< The file that the net came from, for messages.
-  std::string opaque;                ///< As in Argument.
+  TensorMap initializers;  ///< Parameters that travel with the net. A workspace's blob of that name goes first.
+  std::map<std::string, TensorType, std::less<>> types;  ///< Of inputs and outputs. An input of another is refused.
+  std::string source;                                    ///< The file that the net came from, for messages.
+  std::string opaque;                                    ///< As in Argument.
 };
 
 }  // namespace backflow

@@ -5,7 +5,10 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
+#include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -96,11 +99,12 @@ std::string to_string(const Shape& shape);
 
 namespace detail {
 
-/// A counted reference to 64-byte aligned memory. Not part of the interface.
+/// A counted reference to memory, which follows its header unless it is borrowed. Not part of the interface.
 class Buffer {
  public:
   struct alignas(64) Header {
     std::atomic<int64_t> owners;
+    void* data;
     int size_class;
     void (*destroy)(void* data);
     Header* next;
@@ -109,6 +113,7 @@ class Buffer {
   Buffer() = default;
   /// `destroy`, if given, is called on the memory when its last owner lets go.
   explicit Buffer(size_t bytes, void (*destroy)(void*) = nullptr);
+  Buffer(const void* borrowed, std::shared_ptr<const void> keeper);
   Buffer(const Buffer& other) noexcept : header_(other.header_) {
     if (header_ != nullptr) header_->owners.fetch_add(1, std::memory_order_relaxed);
   }
@@ -121,8 +126,12 @@ class Buffer {
     if (header_ != nullptr) release(header_);
   }
 
-  void* data() const { return header_ == nullptr ? nullptr : header_ + 1; }
-  int64_t owners() const { return header_ == nullptr ? 0 : header_->owners.load(std::memory_order_acquire); }
+  void* data() const { return header_ == nullptr ? nullptr : header_->data; }
+  /// The lender of borrowed memory counts as two, so that nobody takes it for their own.
+  int64_t owners() const {
+    if (header_ == nullptr) return 0;
+    return header_->owners.load(std::memory_order_acquire) + (header_->data == header_ + 1 ? 0 : 2);
+  }
 
  private:
   static void release(Header* header) noexcept;
@@ -154,6 +163,14 @@ class Tensor {
     Tensor tensor = uninitialized(dtype_of<T>(), shape);
     std::copy(values.begin(), values.end(), tensor.mutable_data<T>());
     return tensor;
+  }
+
+  /// A tensor on the caller's memory, without a copy. Backflow never writes there: a write goes to a copy. The memory
+  /// must outlive the tensor and all that share it, which hold on to `keeper` for that purpose.
+  static Tensor wrap(DType dtype, const Shape& shape, const void* memory, std::shared_ptr<const void> keeper = {});
+  template <class T>
+  static Tensor wrap(const Shape& shape, const T* memory, std::shared_ptr<const void> keeper = {}) {
+    return wrap(dtype_of<T>(), shape, memory, std::move(keeper));
   }
 
   DType dtype() const { return dtype_; }
@@ -215,5 +232,8 @@ class Tensor {
 
 /// The type and the first elements: "float32[2] {1, 2.5}".
 std::string to_string(const Tensor& tensor);
+
+/// Tensors by name, as weight files hold them.
+using TensorMap = std::map<std::string, Tensor, std::less<>>;
 
 }  // namespace backflow

@@ -11,9 +11,6 @@
 
 namespace backflow {
 
-/// Tensors by name, as weight files hold them.
-using TensorMap = std::map<std::string, Tensor, std::less<>>;
-
 /// What a name in a workspace holds. Nearly always that is a tensor.
 class Blob {
  public:
