@@ -89,6 +89,8 @@ struct TrainOptions {
   Schedule schedule = Schedule::kConstant;
   int64_t batch = 64;
   int64_t epochs = 1;
+  /// Runs the net on one row at a time, in parallel, so that each row takes its own branches and trips.
+  bool per_example = false;
   uint64_t seed = 0;                             ///< For the order of the rows, and for random operators.
   int threads = 0;                               ///< At most this many; 0 for one on each core.
   std::function<void(const Progress&)> on_step;  ///< Called after every step.
