@@ -12,6 +12,7 @@ void declare_datasets(Syntax& syntax, Flags& flags) {
   syntax.repeated("--data", "BLOB=FILE", "A .npy or IDX array with a row for each example", feeds(flags.data))
       .is_required = true;
   syntax.repeated("--test", "BLOB=FILE", "The same, to evaluate on at the end", feeds(flags.test));
+  declare_per_example(syntax, flags);
   syntax.once("--out", "FILE", "Write all parameters: .safetensors, .npz, or an init net as .pbtxt or .pb",
               file_ending_in(flags.out, {".safetensors", ".npz", ".pbtxt", ".pb"}));
 }

@@ -65,6 +65,11 @@ void declare_json(Syntax& syntax, Flags& flags) {
   syntax.toggle("--json", "Print the result as one JSON object", flags.json);
 }
 
+void declare_per_example(Syntax& syntax, Flags& flags) {
+  syntax.toggle("--per-example", "Run rows one at a time, so that each takes its own branches and trips",
+                flags.training.per_example);
+}
+
 void declare_optimizer(Syntax& syntax, Flags& flags) {
   const auto settings = std::make_shared<OptimizerFlags>();
   syntax.afterwards.emplace_back([settings, &flags] { settings->apply_to(flags.training.optimizer); });

@@ -40,6 +40,7 @@ Reader feeds(std::vector<Feed>& target);
 void declare_model(Syntax& syntax, Flags& flags);
 void declare_fetch(Syntax& syntax, Flags& flags);
 void declare_json(Syntax& syntax, Flags& flags);
+void declare_per_example(Syntax& syntax, Flags& flags);
 void declare_optimizer(Syntax& syntax, Flags& flags);
 
 }  // namespace backflow::cli

@@ -1,1 +1,1 @@
-target_sources(backflow PRIVATE batches.cc model.cc optimizers.cc step.cc trainer.cc)
+target_sources(backflow PRIVATE batches.cc inference.cc model.cc optimizers.cc step.cc trainer.cc)

@@ -132,21 +132,4 @@ Progress train(Net net, Workspace& workspace, const TensorMap& data, const Train
   return progress;
 }
 
-Metrics evaluate(Net net, const Workspace& workspace, const TensorMap& data, const TrainOptions& options) {
-  Workspace child(&workspace);
-  Feeder feeder(child, data, options.batch);
-  const Program program = compile(in_evaluation_mode(std::move(net)),
-                                  {.fetch = reported_blobs(options), .keep_state = false, .threads = options.threads});
-  const std::vector<int64_t> order = rows_in_order(feeder.rows());
-  Means means(options);
-  for (int64_t batch = 0; batch < feeder.batches(); ++batch) {
-    const size_t rows = feeder.feed(order, batch);
-    program.run(child);
-    means.add(child, total_loss(child, options.losses), rows);
-  }
-  Metrics metrics;
-  means.store(metrics);
-  return metrics;
-}
-
 }  // namespace backflow

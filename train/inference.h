@@ -1,0 +1,42 @@
+// Running a net in evaluation mode over all rows of some data.
+#pragma once
+
+#include <backflow/program.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace backflow {
+
+struct RowRange {
+  int64_t index;  ///< Which batch it is.
+  int64_t first;
+  int64_t count;
+};
+
+class InferenceRun {
+ public:
+  /// The workspace and the data must outlive the run. With `per_example`, a batch is one row.
+  InferenceRun(Net net, const Workspace& workspace, const TensorMap& data, std::vector<std::string> fetch,
+               int64_t batch, bool per_example);
+
+  int64_t rows() const { return rows_; }
+  int64_t batches() const { return (rows_ + batch_ - 1) / batch_; }
+
+  /// Calls `visit` with a workspace that holds each batch's fetches: with `per_example`, on many threads at once.
+  void for_each_batch(const std::function<void(const RowRange&, const Workspace&)>& visit) const;
+
+ private:
+  void run_batch(const RowRange& range, Workspace& workspace) const;
+
+  const Workspace& workspace_;
+  const TensorMap& data_;
+  int64_t rows_;
+  int64_t batch_;
+  bool per_example_;
+  std::vector<std::string> fetch_;
+  Program program_;
+};
+
+}  // namespace backflow
