@@ -191,7 +191,7 @@ TEST(NetDef, BadFilesAreRefusedWithTheirCauseAndNothingIsLogged) {
       {"", "empty"},
       {"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"},
       {"\x89PNG\r\n\x1a\n", "PNG"},
-      {"\x08\x07\x12\x01p", "ONNX"},
+      {"\x08\x07\x12\x01p", "has no graph"},
       {"\x78\x01", "not a NetDef"},
       {"\x12\x03\x22\x01Q\x12\x09\x22\x03Si", "cut short"},
       {"\x12\x03\x22\x01Q\0\0\0"s, "damaged"},

@@ -1,6 +1,7 @@
 // Chooses the format of a model file: by its content when reading, and by its name when writing.
 #include <backflow/io.h>
 
+#include "onnx/import/import.h"
 #include "proto/netdef.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
@@ -24,7 +25,7 @@ Net load_net(const std::string& path) {
     fail("{}: a model is needed, but the file is {}", path, kind);
   }
   if (is_text_netdef(bytes)) return proto::read_text_netdef(with_line_feeds(std::move(bytes)), path);
-  if (is_onnx(bytes)) fail("{}: the file is an ONNX model, and this version reads only NetDefs", path);
+  if (is_onnx(bytes)) return onnx::read_model(std::move(bytes), path);
   return proto::read_binary_netdef(bytes, path);
 }
 

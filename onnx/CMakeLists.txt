@@ -1,0 +1,14 @@
+find_package(Protobuf REQUIRED)
+
+# A target of its own, since it needs the headers that protoc writes.
+add_library(backflow_onnx OBJECT
+  net_files.cc
+  import/node_order.cc
+  import/reader.cc
+)
+add_dependencies(backflow_onnx backflow_proto)
+target_include_directories(backflow_onnx PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include
+                                                 ${PROJECT_BINARY_DIR})
+target_link_libraries(backflow_onnx PRIVATE fmt::fmt protobuf::libprotobuf)
+
+target_sources(backflow PRIVATE $<TARGET_OBJECTS:backflow_onnx>)

@@ -1,0 +1,327 @@
+#include "onnx/import/reader.h"
+
+#include <algorithm>
+#include <set>
+
+#include "onnx/import/import.h"
+#include "ops/registry.h"
+#include "proto/formats.h"
+#include "proto/onnx_tensors.h"
+#include "runtime/fail.h"
+#include "runtime/limits.h"
+
+namespace backflow::onnx {
+namespace {
+
+using Opsets = google::protobuf::RepeatedPtrField<pb::OperatorSetIdProto>;
+
+bool is_standard(std::string_view domain) { return domain.empty() || domain == "ai.onnx"; }
+
+std::string unquoted(std::string_view name) {
+  const std::string quoted = quote(name);
+  return quoted.substr(1, quoted.size() - 2);
+}
+
+// Puts the place of a fault before its message.
+template <class Action>
+void at(std::string_view kind, std::string_view name, const Action& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    fail("{} {}: {}", unquoted(kind), quote(name), error.what());
+  }
+}
+
+int64_t standard_opset(const Opsets& opsets, int64_t fallback) {
+  const auto found =
+      std::find_if(opsets.begin(), opsets.end(), [](auto& opset) { return is_standard(opset.domain()); });
+  if (found == opsets.end()) return fallback;
+  if (found->version() < 1 || found->version() > kNewestOpset) {
+    fail("opset {} is not supported: the newest that Backflow knows is {}", found->version(), kNewestOpset);
+  }
+  return found->version();
+}
+
+void drop_trailing_gaps(Names& names) {
+  while (!names.empty() && names.back().empty()) names.pop_back();
+}
+
+const std::string& blob_of(const std::string& value, const Frame& frame) {
+  if (const std::string* blob = frame.find(value)) return *blob;
+  fail("the value {} is not defined: it is no input or initializer, and no node makes it", quote(value));
+}
+
+TensorType read_type(const pb::TypeProto::Tensor& proto) {
+  TensorType type{.dtype = from_onnx_type(proto.elem_type())};
+  if (!proto.has_shape()) return type;
+  Shape shape;
+  for (const auto& dim : proto.shape().dim()) {
+    shape.push_back(dim.has_dim_value() ? std::max<int64_t>(dim.dim_value(), -1) : -1);
+    type.dim_names.push_back(dim.dim_param());
+  }
+  if (std::ranges::all_of(type.dim_names, &std::string::empty)) type.dim_names.clear();
+  type.shape = shape;
+  return type;
+}
+
+}  // namespace
+
+const std::string* Frame::find(std::string_view value) const {
+  for (const Frame* frame = this; frame != nullptr; frame = frame->outer) {
+    if (const auto found = frame->blobs.find(value); found != frame->blobs.end()) return &found->second;
+  }
+  return nullptr;
+}
+
+const pb::FunctionProto* Reader::function_of(const pb::NodeProto& node) const {
+  const auto found = functions_.find({node.domain(), node.op_type(), node.overload()});
+  return found == functions_.end() ? nullptr : found->second;
+}
+
+// Notes the names that the file uses, and refuses all unknown operators at once.
+void Reader::survey() {
+  for (const pb::FunctionProto& function : model_.functions()) {
+    if (!functions_.insert({{function.domain(), function.name(), function.overload()}, &function}).second) {
+      fail("the function {} is defined twice", quote(function.name()));
+    }
+  }
+  std::unordered_set<std::string_view> known;
+  for (const OperatorType* type : operator_types(kOnnxDomain)) known.insert(type->name);
+  std::set<std::string> unknown;
+  std::unordered_set<const pb::FunctionProto*> called;
+  std::vector<std::pair<const Nodes*, bool>> pending;
+  const auto note_graph = [&](const pb::GraphProto& graph, bool in_function) {
+    pending.emplace_back(&graph.node(), in_function);
+    if (in_function) return;
+    for (const auto& input : graph.input()) graph_values_.insert(input.name());
+    for (const auto& tensor : graph.initializer()) graph_values_.insert(tensor.name());
+    for (const auto& tensor : graph.sparse_initializer()) graph_values_.insert(tensor.values().name());
+    for (const pb::NodeProto& node : graph.node()) graph_values_.insert(node.output().begin(), node.output().end());
+  };
+  for (note_graph(model_.graph(), false); !pending.empty();) {
+    const auto [nodes, in_function] = pending.back();
+    pending.pop_back();
+    for (const pb::NodeProto& node : *nodes) {
+      for (const pb::AttributeProto& attribute : node.attribute()) {
+        if (attribute.has_g()) note_graph(attribute.g(), in_function);
+      }
+      if (const pb::FunctionProto* function = function_of(node)) {
+        if (called.insert(function).second) pending.emplace_back(&function->node(), true);
+      } else if (!is_standard(node.domain())) {
+        unknown.insert(fmt::format("{} (domain {})", unquoted(node.op_type()), unquoted(node.domain())));
+      } else if (!known.contains(node.op_type())) {
+        unknown.insert(node.op_type().empty() ? "one without a type" : unquoted(node.op_type()));
+      }
+    }
+  }
+  std::string list;
+  for (const std::string& type : unknown) list += (list.empty() ? "" : ", ") + type;
+  if (unknown.size() == 1) fail("the model uses an operator that is not supported: {}", list);
+  if (unknown.size() > 1) fail("the model uses {} operators that are not supported: {}", unknown.size(), list);
+}
+
+std::string Reader::fresh(std::string_view start) {
+  std::string name(start);
+  const auto [entry, is_new] = taken_.try_emplace(name, 1);
+  if (is_new && !graph_values_.contains(name)) return name;
+  if (is_new) taken_.erase(entry);  // The file's own value may still claim it.
+  int first = 1;
+  int& number = is_new ? first : entry->second;
+  do {
+    name = fmt::format("{}_{}", start, ++number);
+  } while (graph_values_.contains(name) || !taken_.try_emplace(name, 1).second);
+  return name;
+}
+
+// The first value of a name keeps it. The main graph's come first, and those of functions last.
+std::string Reader::claim(std::string_view value) {
+  if (value.empty()) fail("a value has no name");
+  const bool is_free = call_stack_.empty() && taken_.try_emplace(std::string(value), 1).second;
+  return is_free ? std::string(value) : fresh(value);
+}
+
+void Reader::read_initializers(const pb::GraphProto& graph, Frame& frame) {
+  const auto read = [&](const std::string& name, const auto& proto) {
+    at("initializer", name, [&] {
+      const auto [entry, is_new] = frame.blobs.try_emplace(name);
+      if (!is_new) fail("it is defined twice");
+      entry->second = claim(name);
+      net_.initializers[entry->second] = read_tensor(proto, path_);
+    });
+  };
+  for (const pb::TensorProto& tensor : graph.initializer()) read(tensor.name(), tensor);
+  for (const pb::SparseTensorProto& tensor : graph.sparse_initializer()) read(tensor.values().name(), tensor);
+}
+
+void Reader::read_declarations(Frame& frame) {
+  const auto declare = [&](const pb::ValueInfoProto& value) {
+    const pb::TypeProto::Tensor& type = value.type().tensor_type();
+    if (type.elem_type() != 0) net_.types.try_emplace(value.name(), read_type(type));
+  };
+  for (const pb::ValueInfoProto& input : model_.graph().input()) {
+    at("input", input.name(), [&] {
+      declare(input);
+      if (net_.initializers.contains(input.name())) return;
+      if (!frame.blobs.emplace(input.name(), claim(input.name())).second) fail("it is defined twice");
+      net_.inputs.push_back(input.name());
+    });
+  }
+  for (const pb::ValueInfoProto& output : model_.graph().output()) {
+    at("output", output.name(), [&] { declare(output); });
+    net_.outputs.push_back(output.name());
+  }
+}
+
+Argument::Value Reader::value_of(const pb::AttributeProto& attribute) {
+  using Proto = pb::AttributeProto;
+  const auto holds = [&](int type, bool is_set) { return attribute.type() == 0 ? is_set : attribute.type() == type; };
+  const auto list = [](const auto& field) {
+    return field.empty() ? Argument::Value() : Argument::Value(std::vector(field.begin(), field.end()));
+  };
+  if (holds(Proto::INT, attribute.has_i())) return attribute.i();
+  if (holds(Proto::FLOAT, attribute.has_f())) return attribute.f();
+  if (holds(Proto::STRING, attribute.has_s())) return attribute.s();
+  if (holds(Proto::INTS, !attribute.ints().empty())) return list(attribute.ints());
+  if (holds(Proto::FLOATS, !attribute.floats().empty())) return list(attribute.floats());
+  if (holds(Proto::STRINGS, !attribute.strings().empty())) return list(attribute.strings());
+  if (holds(Proto::TYPE_PROTO, attribute.has_tp())) return {};  // Types are found when the net runs.
+  if (!attribute.has_t() && !attribute.has_sparse_tensor()) fail("it holds no number, text, list or tensor");
+  if (!tensors_.contains(&attribute)) {
+    tensors_[&attribute] =
+        attribute.has_t() ? read_tensor(attribute.t(), path_) : read_tensor(attribute.sparse_tensor(), path_);
+  }
+  return tensors_[&attribute];
+}
+
+void Reader::add_operator(Call call, Net& net) {
+  Operator op{.type = call.node.op_type(),
+              .outputs = std::move(call.outputs),
+              .name = call.node.name(),
+              .scope = std::move(call.scope),
+              .domain = std::string(kOnnxDomain),
+              .version = call.opset};
+  for (const auto& entry : call.attributes) {
+    at("attribute", entry.first, [&] {
+      if (entry.first == kOmittedInputs) fail("there is no such attribute");
+      op.arguments.emplace_back(std::string(entry.first), value_of(*entry.second.proto));
+    });
+  }
+  std::vector<int64_t> omitted;
+  for (int64_t i = 0; i < std::ssize(call.inputs); ++i) {
+    call.inputs[i].empty() ? omitted.push_back(i) : op.inputs.push_back(std::move(call.inputs[i]));
+  }
+  if (!omitted.empty()) op.arguments.emplace_back(std::string(kOmittedInputs), std::move(omitted));
+  for (std::string& output : op.outputs) {
+    if (output.empty()) output = fresh("unused");
+  }
+  net.operators.push_back(std::move(op));
+}
+
+void Reader::expand(const pb::FunctionProto& function, const Call& call, Net& net) {
+  if (std::ranges::find(call_stack_, &function) != call_stack_.end()) fail("the function calls itself");
+  if (std::ssize(call.inputs) > function.input_size() || std::ssize(call.outputs) > function.output_size()) {
+    fail("it has {} inputs and {} outputs, but the function has {} and {}", call.inputs.size(), call.outputs.size(),
+         function.input_size(), function.output_size());
+  }
+  Attributes passed = call.attributes;
+  Frame frame{.opset = standard_opset(function.opset_import(), call.opset), .passed = &passed, .scope = call.scope};
+  for (const pb::AttributeProto& fallback : function.attribute_proto()) {
+    passed.try_emplace(fallback.name(), Attribute{&fallback, &frame});
+  }
+  for (int i = 0; i < function.input_size(); ++i) {
+    if (!frame.blobs.emplace(function.input(i), i < std::ssize(call.inputs) ? call.inputs[i] : "").second) {
+      fail("the value {} is defined twice", quote(function.input(i)));
+    }
+  }
+  call_stack_.push_back(&function);
+  read_nodes(function.node(), frame, net);
+  call_stack_.pop_back();
+  for (int i = 0; i < std::ssize(call.outputs); ++i) {
+    if (call.outputs[i].empty()) continue;
+    const std::string& result = blob_of(function.output(i), frame);
+    if (result.empty()) fail("its output {} is an input that was left out", i);
+    net.operators.push_back({.type = "Identity",
+                             .inputs = {result},
+                             .outputs = {call.outputs[i]},
+                             .name = call.node.name(),
+                             .scope = call.scope,
+                             .domain = std::string(kPrimitiveDomain)});
+  }
+}
+
+void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) {
+  Call call{.node = node, .opset = frame.opset, .scope = frame.scope};
+  for (const std::string& value : node.input()) call.inputs.push_back(value.empty() ? value : blob_of(value, frame));
+  for (const std::string& value : node.output()) call.outputs.push_back(value.empty() ? value : frame.blobs.at(value));
+  drop_trailing_gaps(call.inputs);
+  drop_trailing_gaps(call.outputs);
+  for (const pb::AttributeProto& proto : node.attribute()) {
+    Attribute attribute{&proto, &frame};
+    if (!proto.ref_attr_name().empty()) {
+      if (frame.passed == nullptr) fail("the attribute {} refers to a call, outside any function", quote(proto.name()));
+      const auto found = frame.passed->find(proto.ref_attr_name());
+      if (found == frame.passed->end()) continue;
+      attribute = found->second;
+    }
+    if (!call.attributes.emplace(proto.name(), attribute).second) {
+      fail("the attribute {} is given twice", quote(proto.name()));
+    }
+  }
+  if (const pb::FunctionProto* function = function_of(node)) return expand(*function, call, net);
+  if (call.opset == 0) fail("the model imports no opset of the standard operators");
+  add_operator(std::move(call), net);
+}
+
+void Reader::read_nodes(const Nodes& nodes, Frame& frame, Net& net) {
+  if (depth_++ > kMaxNesting) fail("subgraphs and functions are nested more than {} deep", kMaxNesting);
+  if (!call_stack_.empty() && (expansion_ += nodes.size()) > kMaxExpansion) {
+    fail("the model's functions expand to more than {} nodes", kMaxExpansion);
+  }
+  const NodeOrders::Order& order = orders_.of(nodes);
+  for (const std::string_view value : order.early) {
+    if (frame.find(value) != nullptr) fail("the value {} is defined twice", quote(value));
+  }
+  for (const pb::NodeProto& node : nodes) {
+    for (const std::string& value : node.output()) {
+      if (!value.empty() && !frame.blobs.emplace(value, claim(value)).second) {
+        fail("the value {} is defined twice", quote(value));
+      }
+    }
+  }
+  for (const pb::NodeProto* node : order.nodes) {
+    const bool has_name = !node->name().empty() || node->output().empty();
+    at(node->op_type(), has_name ? node->name() : node->output(0), [&] { read_node(*node, frame, net); });
+  }
+  --depth_;
+}
+
+Net Reader::read() {
+  if (!model_.has_graph()) fail("the model has no graph");
+  const pb::GraphProto& graph = model_.graph();
+  // Opsets came with version 3 of the format.
+  Frame frame{.opset = standard_opset(model_.opset_import(), model_.ir_version() < 3 ? 1 : 0)};
+  survey();
+  net_.name = graph.name();
+  net_.source = path_;
+  read_initializers(graph, frame);
+  read_declarations(frame);
+  net_.operators.reserve(graph.node_size());
+  read_nodes(graph.node(), frame, net_);
+  for (const std::string& output : net_.outputs) at("output", output, [&] { blob_of(output, frame); });
+  return std::move(net_);
+}
+
+Net read_model(std::string bytes, const std::string& path) {
+  try {
+    pb::ModelProto model;
+    if (!proto::parse_binary(bytes, model)) {
+      fail("the ONNX model is cut short or damaged, or its subgraphs are nested more than {} deep", kMaxNesting);
+    }
+    std::string().swap(bytes);
+    return Reader(model, path).read();
+  } catch (const Error& error) {
+    fail("{}: {}", path, error.what());
+  }
+}
+
+}  // namespace backflow::onnx

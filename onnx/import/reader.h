@@ -1,0 +1,90 @@
+// The walk over a model's graphs and functions that writes a Net.
+#pragma once
+
+#include <backflow/net.h>
+
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "onnx/import/node_order.h"
+
+namespace backflow::onnx {
+
+inline constexpr int64_t kNewestOpset = 27;
+/// How many nodes the calls of local functions may expand to. A few kilobytes could otherwise fill any memory.
+inline constexpr int64_t kMaxExpansion = 1'000'000;
+
+using Names = std::vector<std::string>;
+
+struct Frame;
+
+/// An attribute, and where it was written: its subgraph reads the values of that place.
+struct Attribute {
+  const pb::AttributeProto* proto;
+  const Frame* frame;
+};
+using Attributes = std::map<std::string_view, Attribute>;
+
+/// The main graph, a subgraph, or one call of a function.
+struct Frame {
+  /// The blob of a value, here or in an enclosing graph, or null. It is empty for an input that a call leaves out.
+  const std::string* find(std::string_view value) const;
+
+  const Frame* outer = nullptr;  ///< A function sees no outer values.
+  int64_t opset = 0;
+  const Attributes* passed = nullptr;  ///< By the call that it lies in.
+  std::string scope;                   ///< For nodes that name none.
+  std::unordered_map<std::string_view, std::string> blobs;
+};
+
+/// A node, in terms of blobs. Those that are left out are empty, and never last.
+struct Call {
+  const pb::NodeProto& node;
+  int64_t opset;
+  std::string scope;
+  Names inputs;
+  Names outputs;
+  Attributes attributes;
+};
+
+class Reader {
+ public:
+  Reader(const pb::ModelProto& model, std::string path) : model_(model), path_(std::move(path)) {}
+
+  Net read();
+
+  /// A blob whose name starts so, and which nothing else in the model uses.
+  std::string fresh(std::string_view start);
+
+ private:
+  void survey();
+  const pb::FunctionProto* function_of(const pb::NodeProto& node) const;
+
+  std::string claim(std::string_view value);
+  void read_declarations(Frame& frame);
+  void read_initializers(const pb::GraphProto& graph, Frame& frame);
+  void read_nodes(const Nodes& nodes, Frame& frame, Net& net);
+  void read_node(const pb::NodeProto& node, const Frame& frame, Net& net);
+  void expand(const pb::FunctionProto& function, const Call& call, Net& net);
+  void add_operator(Call call, Net& net);
+  Argument::Value value_of(const pb::AttributeProto& attribute);
+
+  const pb::ModelProto& model_;
+  std::string path_;
+  Net net_;
+  NodeOrders orders_;
+  std::map<std::array<std::string_view, 3>, const pb::FunctionProto*> functions_;  // by domain, name and overload
+  std::vector<const pb::FunctionProto*> call_stack_;
+  int depth_ = 0;
+  int64_t expansion_ = 0;
+  std::unordered_set<std::string_view> graph_values_;  // Of every graph outside functions.
+  std::unordered_map<std::string, int> taken_;         // Each blob, and the last number that was put after its name.
+  std::unordered_map<const pb::AttributeProto*, Tensor> tensors_;  // Calls of a function share them.
+};
+
+}  // namespace backflow::onnx

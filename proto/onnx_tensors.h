@@ -1,0 +1,28 @@
+// Between ONNX's tensors and element types and Backflow's.
+#pragma once
+
+#include <backflow/tensor.h>
+
+#include <cstdint>
+#include <string>
+
+#include "proto/onnx.pb.h"
+
+namespace backflow::onnx {
+
+/// For a TensorProto.DataType. Throws, with its name, if Backflow has no such element type.
+DType from_onnx_type(int64_t data_type);
+int32_t to_onnx_type(DType dtype);
+
+/// External data must lie inside the folder of the file `model_path`.
+Tensor read_tensor(const pb::TensorProto& proto, const std::string& model_path);
+/// The same, with zeros in the places that are not listed.
+Tensor read_tensor(const pb::SparseTensorProto& proto, const std::string& model_path);
+
+/// The bytes of a tensor that keeps them in another file, whatever its element type.
+std::string read_external_data(const pb::TensorProto& proto, const std::string& model_path);
+
+/// Sets the element type, the dimensions and `raw_data`, and clears any other form of data. The name stays.
+void write_tensor(const Tensor& tensor, pb::TensorProto& proto);
+
+}  // namespace backflow::onnx
