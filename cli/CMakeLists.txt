@@ -10,15 +10,19 @@ add_executable(backflow_cli
   bench.cc
   check.cc
   datasets.cc
+  drawing.cc
   flags.cc
   grad.cc
   job.cc
   json.cc
   main.cc
   ops.cc
+  outline.cc
+  profiling.cc
   progress_display.cc
   readers.cc
   run.cc
+  show.cc
   train.cc
 )
 set_target_properties(backflow_cli PROPERTIES OUTPUT_NAME backflow RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

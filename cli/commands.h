@@ -11,6 +11,6 @@ struct Command {
   void (*run)(const Flags&);
 };
 
-extern const Command kRunCommand, kGradCommand, kTrainCommand, kBenchCommand, kCheckCommand, kOpsCommand;
+extern const Command kRunCommand, kGradCommand, kTrainCommand, kBenchCommand, kCheckCommand, kShowCommand, kOpsCommand;
 
 }  // namespace backflow::cli

@@ -28,6 +28,7 @@ struct Flags {
   std::string out;
   bool json = false;
   bool reference = false;
+  bool markdown = false;
   int order = 1;
   int64_t repeat = 1;
   int64_t steps = 100;

@@ -40,11 +40,9 @@ JsonObject& JsonObject::add(std::string_view key, std::span<const double> number
 
 JsonObject& JsonObject::add(std::string_view key, std::string_view text) { return add_member(key, json_string(text)); }
 
-JsonObject& JsonObject::add(std::string_view key, const JsonObject& object) {
-  return add_member(key, '{' + object.members_ + '}');
-}
+JsonObject& JsonObject::add(std::string_view key, const JsonObject& object) { return add_member(key, object.text()); }
 
-void JsonObject::print() const { fmt::print("{{{}}}\n", members_); }
+void JsonObject::print() const { fmt::print("{}\n", text()); }
 
 JsonObject& JsonObject::add_member(std::string_view key, const std::string& json) {
   members_ += fmt::format("{}{}: {}", members_.empty() ? "" : ", ", json_string(key), json);

@@ -17,6 +17,7 @@ class JsonObject {
   JsonObject& add(std::string_view key, std::string_view text);
   JsonObject& add(std::string_view key, const JsonObject& object);
 
+  std::string text() const { return '{' + members_ + '}'; }
   void print() const;
 
  private:

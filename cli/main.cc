@@ -3,27 +3,30 @@
 #include <new>
 
 #include "cli/commands.h"
+#include "cli/profiling.h"
 #include "runtime/file.h"
 #include "runtime/parallel.h"
 
 namespace backflow::cli {
 namespace {
 
-constexpr std::array kCommands{&kRunCommand,   &kGradCommand,  &kTrainCommand,
-                               &kBenchCommand, &kCheckCommand, &kOpsCommand};
+constexpr std::array kCommands{&kRunCommand,   &kGradCommand, &kTrainCommand, &kBenchCommand,
+                               &kCheckCommand, &kShowCommand, &kOpsCommand};
 
 void obey(int argc, const char* const* argv) {
   Flags flags;
+  Profiling profiling;
   std::vector<Syntax> syntaxes;
   for (const Command* command : kCommands) {
     Syntax& syntax = syntaxes.emplace_back(Syntax{command->name, command->summary});
     command->declare(syntax, flags);
+    profiling.declare(syntax);
     syntax.once("--threads", "N", "Use at most N threads (default: one for each core)",
                 whole_number(flags.training.threads, 1));
   }
   if (const std::optional<size_t> chosen = parse(argc, argv, syntaxes)) {
     const ThreadLimit limit(flags.training.threads);
-    kCommands[*chosen]->run(flags);
+    profiling.around([&] { kCommands[*chosen]->run(flags); });
   }
 }
 

@@ -5,8 +5,6 @@
 
 namespace backflow {
 
-namespace {
-
 std::string type_and_name(const Operator& op) {
   const std::string quoted_type = quote(op.type);
   const std::string type = quoted_type.substr(1, quoted_type.size() - 2);
@@ -17,8 +15,6 @@ std::string type_and_name(const Operator& op) {
   }
   return op.outputs.empty() ? type : type + " " + quote(op.outputs[0]);
 }
-
-}  // namespace
 
 std::string label(const Operator& op) { return type_and_name(op) + (op.scope.empty() ? "" : " in " + quote(op.scope)); }
 

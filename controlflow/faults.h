@@ -10,7 +10,9 @@
 
 namespace backflow {
 
-/// The type, the operator's name or else the blob that best identifies it, and its scope.
+/// The type, and the operator's name or else the blob that best identifies it.
+std::string type_and_name(const Operator& op);
+/// The same, and its scope.
 std::string label(const Operator& op);
 
 /// Lists what an operator read, for the end of a message.

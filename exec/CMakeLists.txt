@@ -1,1 +1,1 @@
-target_sources(backflow PRIVATE launch.cc machine.cc plan.cc program.cc)
+target_sources(backflow PRIVATE launch.cc machine.cc plan.cc profile.cc program.cc)

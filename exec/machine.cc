@@ -52,6 +52,7 @@ std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob
                              const Workspace& workspace) {
   stores_ = stores;
   workspace_ = &workspace;
+  profile_ = Profile::current();
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (plan_->input_slots[i] >= 0) slots_[plan_->input_slots[i]] = *inputs[i];
   }
@@ -71,6 +72,7 @@ std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob
 void Machine::run(const Routine& routine) {
   for (const int slot : routine.unused_arguments) Access::take(slots_[slot]);
   for (const Step& step : routine.steps) {
+    const Profile::Clock::time_point start = profile_ == nullptr ? Profile::Clock::time_point() : Profile::Clock::now();
     if (step.kind == Step::Kind::kIf) {
       run_if(step);
     } else if (step.kind == Step::Kind::kLoop) {
@@ -79,6 +81,7 @@ void Machine::run(const Routine& routine) {
       run_step(step);
     }
     for (const int slot : step.releases) Access::take(slots_[slot]);
+    if (profile_ != nullptr) profile_->add(plan_, step, start);
   }
 }
 

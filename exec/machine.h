@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "exec/plan.h"
+#include "exec/profile.h"
 #include "graph/evaluator.h"
 
 namespace backflow {
@@ -57,6 +58,7 @@ class Machine {
   std::vector<Blob> results_;
   std::span<Blob* const> stores_;
   const Workspace* workspace_ = nullptr;
+  Profile* profile_ = nullptr;
 
   Evaluator evaluator_;
   std::vector<Blob> inputs_, outputs_;

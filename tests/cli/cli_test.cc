@@ -32,12 +32,6 @@ constexpr const char* kInit = R"(
   op { type: "ConstantFill" output: "w" arg { name: "value" f: 1 } }
   op { type: "ConstantFill" output: "version" arg { name: "value" i: 7 } arg { name: "dtype" i: 2 } })";
 
-struct Outcome {
-  int status;
-  std::string out;
-  std::string err;
-};
-
 class Cli : public testing::Test {
  protected:
   Cli() {

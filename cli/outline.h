@@ -1,0 +1,33 @@
+// What can be known of a net without running it.
+#pragma once
+
+#include <backflow/net.h>
+#include <backflow/workspace.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace backflow::cli {
+
+struct Outline {
+  /// The net must be free of Do, and outlive the outline. Inputs have the types of the workspace's blobs, or else those
+  /// that the net declares.
+  Outline(const Net& net, const Workspace& workspace, const std::vector<std::string>& outputs);
+
+  /// A blob as one operator leaves it. Without an operator, as the net finds it.
+  using Version = std::pair<const Operator*, std::string>;
+
+  /// "float32[?, 3]", or nothing where that is unknown.
+  std::string type_of(const Version& version) const;
+
+  std::vector<std::string> inputs;
+  /// The versions that each operator may read, through any branches and trips. Those of the outputs come under null.
+  std::map<const Operator*, std::vector<Version>> sources;
+  std::map<std::string, std::string> output_types;
+
+ private:
+  std::map<Version, std::string> types_;
+};
+
+}  // namespace backflow::cli

@@ -1,0 +1,60 @@
+// Where the time of compiled programs goes.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+namespace backflow {
+
+class Plan;
+struct Step;
+
+/// Times each step that this thread runs, for as long as it lives.
+class Profile {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  /// One step of one plan.
+  struct Row {
+    std::string scope;
+    std::string source;  ///< The user's operator.
+    std::string kernel;  ///< What it became, with the shapes.
+    bool is_backward = false;
+    bool holds_steps = false;  ///< A branch or a loop, whose time includes that of the rows inside it.
+    int64_t calls = 0;
+    double seconds = 0;
+  };
+  struct Event {
+    size_t row;
+    double start;
+    double seconds;
+  };
+  /// Later calls count in their rows, but leave no event.
+  static constexpr size_t kMostEvents = 200'000;
+
+  Profile();
+  Profile(const Profile&) = delete;
+  Profile& operator=(const Profile&) = delete;
+  ~Profile();
+
+  /// This thread's, or null.
+  static Profile* current();
+  /// Counts a call that has just ended.
+  void add(const std::shared_ptr<const Plan>& plan, const Step& step, Clock::time_point start);
+
+  const std::vector<Row>& rows() const { return rows_; }
+  const std::vector<Event>& events() const { return events_; }
+
+ private:
+  Profile* previous_;
+  Clock::time_point start_ = Clock::now();
+  std::vector<Row> rows_;
+  std::vector<Event> events_;
+  // The plan is held so that no other step can come to have the address.
+  std::unordered_map<const Step*, std::pair<size_t, std::shared_ptr<const Plan>>> row_of_;
+};
+
+}  // namespace backflow
