@@ -2,18 +2,17 @@
 #include <backflow/io.h>
 #include <fmt/core.h>
 #include <gtest/gtest.h>
-#include <sys/wait.h>
 
-#include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "runtime/file.h"
-#include "tests/support/scratch.h"
+#include "tests/cli/command_line.h"
 
 namespace backflow {
 namespace {
 
 using Json = nlohmann::json;
+using test::Outcome;
 
 // Three trips of h += w, so h = x + 3 w; loss = mean(h^2).
 constexpr const char* kModel = R"(
@@ -32,7 +31,7 @@ constexpr const char* kInit = R"(
   op { type: "ConstantFill" output: "w" arg { name: "value" f: 1 } }
   op { type: "ConstantFill" output: "version" arg { name: "value" i: 7 } arg { name: "dtype" i: 2 } })";
 
-class Cli : public testing::Test {
+class Cli : public test::CommandLine {
  protected:
   Cli() {
     scratch.write("model.pbtxt", kModel);
@@ -42,26 +41,6 @@ class Cli : public testing::Test {
     save_tensor(Tensor::from<float>({3}, {3, 3, 6}), scratch.path("test.npy"));
     save_tensors({{"x", x}, {"w", Tensor::scalar(2.0F)}, {"unread", x}}, scratch.path("in.npz"));
   }
-
-  Outcome shell(const std::string& command) const {
-    const std::string line =
-        "cd '" + scratch.path("") + "' && (" + command + ") >'" + logs_.path("out") + "' 2>'" + logs_.path("err") + "'";
-    const int status = std::system(line.c_str());  // NOLINT(bugprone-command-processor): the shell is the user.
-    return {WEXITSTATUS(status), read_file(logs_.path("out")), read_file(logs_.path("err"))};
-  }
-
-  Outcome backflow(const std::string& words) const { return shell("'" BACKFLOW_BINARY "' " + words); }
-
-  std::string output_of(const std::string& words) const {
-    const Outcome outcome = backflow(words);
-    EXPECT_EQ(outcome.status, 0) << words << "\n" << outcome.err;
-    return outcome.out;
-  }
-
-  test::Scratch scratch;
-
- private:
-  test::Scratch logs_;
 };
 
 testing::AssertionResult has(const std::string& text, std::string_view part) {
