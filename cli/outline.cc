@@ -38,7 +38,7 @@ void add_writers(Value read, std::vector<Outline::Version>& writers) {
 }  // namespace
 
 Outline::Outline(const Net& net, const Workspace& workspace, const std::vector<std::string>& outputs) {
-  const Lifted lifted(net, net.inputs, outputs);
+  const Lifted lifted(net, net.inputs, outputs, Lifted::PassedOn::kAsCopy);
   const Block& top = lifted.graph.top();
   std::vector<Type> arguments;
   for (const Value argument : top.arguments) {

@@ -173,6 +173,9 @@ class Interpreter {
     }
     try {
       for (const Node* node : block.nodes) run_node(*node, values, blobs);
+      for (const Value result : block.results) {
+        if (result->node == nullptr) require_set(result, values, blobs);
+      }
     } catch (const Error& error) {
       InputNotes notes;
       for (const std::string& name : op.inputs) notes.add(name, describe(blobs.get(name)));
@@ -181,13 +184,15 @@ class Interpreter {
     for (size_t i = 0; i < block.results.size(); ++i) blobs.set(lowered.writes[i], values[block.results[i]->id]);
   }
 
+  static void require_set(Value value, const std::vector<Blob>& values, const Environment& blobs) {
+    if (!values[value->id].is_set()) fail_unset(value->name, did_you_mean(value->name, blobs.names()));
+  }
+
   void run_node(const Node& node, std::vector<Blob>& values, const Environment& blobs) {
     std::vector<Blob> inputs;
     inputs.reserve(node.inputs.size());
     for (const Value input : node.inputs) {
-      if (!values[input->id].is_set() && !node.primitive->has(kTakesUnset)) {
-        fail_unset(input->name, did_you_mean(input->name, blobs.names()));
-      }
+      if (!node.primitive->has(kTakesUnset)) require_set(input, values, blobs);
       inputs.push_back(values[input->id]);
     }
     std::vector<Blob> outputs(node.outputs.size());

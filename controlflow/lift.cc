@@ -127,7 +127,8 @@ class Survey {
 
 class Lifter {
  public:
-  Lifter(const Net& net, Lifted& lifted) : lifted_(lifted), graph_(lifted.graph), survey_(net, lifted.names) {
+  Lifter(const Net& net, Lifted& lifted, Lifted::PassedOn passed_on)
+      : lifted_(lifted), graph_(lifted.graph), passed_on_(passed_on), survey_(net, lifted.names) {
     lifted.mentioned_count = lifted.names.size();
   }
 
@@ -265,15 +266,18 @@ class Lifter {
     inputs_.resize(op.inputs.size() + hidden);
     outputs_.resize(op.outputs.size() + hidden);
     for (Value& input : inputs_) input = read(survey_.next_blob());
+    const int first_new = graph_.value_count();
     lower(graph_, type, op, ValueList(inputs_), outputs_);
-    for (const Value output : outputs_) {
+    for (Value output : outputs_) {
       const int blob = survey_.next_blob();
+      if (output->id < first_new && passed_on_ == Lifted::PassedOn::kAsCopy) output = emit(kIdentity, {output});
       // Of two outputs with one name, the first is never in the blob.
       if (variables_[blob].binding >= 0 && binding_of(blob).value->node != nullptr &&
           binding_of(blob).value->node->origin == &op) {
         binding_of(blob).value->name = {};
       }
-      bind(blob, name(output, blob, position_, index), current_level());
+      // An input that is passed on keeps its name, its home and its scope.
+      bind(blob, output->id < first_new ? output : name(output, blob, position_, index), current_level());
     }
     ++position_;
   }
@@ -362,6 +366,7 @@ class Lifter {
 
   Lifted& lifted_;
   Graph& graph_;
+  const Lifted::PassedOn passed_on_;
   Survey survey_;
   std::vector<Variable> variables_;
   std::vector<Binding> bindings_;
@@ -375,8 +380,9 @@ class Lifter {
 
 }  // namespace
 
-Lifted::Lifted(const Net& net, std::span<const std::string> inputs, std::span<const std::string> results) {
-  in_file(net, [&] { Lifter(net, *this).lift(net, inputs, results); });
+Lifted::Lifted(const Net& net, std::span<const std::string> inputs, std::span<const std::string> results,
+               PassedOn passed_on) {
+  in_file(net, [&] { Lifter(net, *this, passed_on).lift(net, inputs, results); });
 }
 
 }  // namespace backflow

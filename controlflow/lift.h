@@ -12,10 +12,14 @@ namespace backflow {
 
 /// A net as a graph, and the way back to the net, which must outlive it.
 struct Lifted {
+  /// What an output is where its lowering only passes an input on.
+  enum class PassedOn : uint8_t { kAsItself, kAsCopy };
+
   /// The graph's arguments are the blobs that it takes from the workspace; `inputs` are among them, first, whether the
   /// net reads them or not. Its results are the last values of `results`. The net must be free of Do.
   /// Time and size are linear: a blob gets a merge or a carry only where something later may read it.
-  Lifted(const Net& net, std::span<const std::string> inputs, std::span<const std::string> results);
+  Lifted(const Net& net, std::span<const std::string> inputs, std::span<const std::string> results,
+         PassedOn passed_on = PassedOn::kAsItself);
 
   /// Where a named value is written.
   struct Home {

@@ -194,7 +194,7 @@ void lower(Graph& graph, const OperatorType& type, const Operator& op, ValueList
   type.lower(lowering);
   for (auto output = outputs.begin(); output != outputs.end(); ++output) {
     if (!*output) fail("with these arguments it has no output {}", output - outputs.begin());
-    if ((*output)->id < first_new || std::find(outputs.begin(), output, *output) != output) {
+    if ((*output)->id >= first_new && std::find(outputs.begin(), output, *output) != output) {
       *output = emit(kIdentity, {*output});
     }
   }
