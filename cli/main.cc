@@ -4,6 +4,7 @@
 
 #include "cli/commands.h"
 #include "cli/profiling.h"
+#include "runtime/bounds.h"
 #include "runtime/file.h"
 #include "runtime/parallel.h"
 
@@ -13,6 +14,16 @@ namespace {
 constexpr std::array kCommands{&kRunCommand,   &kGradCommand, &kTrainCommand, &kBenchCommand,
                                &kCheckCommand, &kShowCommand, &kOpsCommand};
 
+void read_limit(const std::string& word) {
+  const size_t equals = word.find('=');
+  const auto name = std::find(kLimitNames.begin(), kLimitNames.end(), word.substr(0, equals));
+  int64_t value = 0;
+  if (name == kLimitNames.end() || !parse_number(word.substr(equals + 1), value) || value < 1) {
+    throw UsageError("NAME=N, with N from 1 and NAME one of " + join({kLimitNames.begin(), kLimitNames.end()}, ", "));
+  }
+  set_limit(static_cast<Limit>(name - kLimitNames.begin()), value);
+}
+
 void obey(int argc, const char* const* argv) {
   Flags flags;
   Profiling profiling;
@@ -21,6 +32,7 @@ void obey(int argc, const char* const* argv) {
     Syntax& syntax = syntaxes.emplace_back(Syntax{command->name, command->summary});
     command->declare(syntax, flags);
     profiling.declare(syntax);
+    syntax.repeated("--limit", "NAME=N", "Change a limit, such as loop-trips or memory-bytes", read_limit);
     syntax.once("--threads", "N", "Use at most N threads (default: one for each core)",
                 whole_number(flags.training.threads, 1));
   }

@@ -1,9 +1,16 @@
 #include "controlflow/faults.h"
 
 #include "controlflow/constructs.h"
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
 
 namespace backflow {
+
+namespace {
+
+std::string located(const Operator& op) { return label(op) + (op.line > 0 ? fmt::format(" (line {})", op.line) : ""); }
+
+}  // namespace
 
 std::string type_and_name(const Operator& op) {
   const std::string quoted_type = quote(op.type);
@@ -24,7 +31,7 @@ void InputNotes::add(std::string_view name, std::string_view description) {
 }
 
 void fail_at(const Operator& op, const Error& error, const InputNotes& notes) {
-  fail("{}{}: {}{}", label(op), op.line > 0 ? fmt::format(" (line {})", op.line) : "", error.what(), notes.text());
+  fail("{}: {}{}", located(op), error.what(), notes.text());
 }
 
 void fail_inside(const Operator& op, std::string_view where, const Error& error) {
@@ -33,6 +40,11 @@ void fail_inside(const Operator& op, std::string_view where, const Error& error)
 
 void fail_unset(std::string_view name, std::string_view hint) {
   fail("the blob {} is not set: it was not fed, and no operator that ran wrote it.{}", quote(name), hint);
+}
+
+void fail_endless(const Operator& op) {
+  fail_at_limit(Limit::kLoopTrips,
+                located(op) + ": it may never end, as its condition is still true after so many trips");
 }
 
 std::string loop_place(size_t index, int64_t trip) {

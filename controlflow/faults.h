@@ -32,6 +32,8 @@ class InputNotes {
 [[noreturn]] void fail_inside(const Operator& op, std::string_view where, const Error& error);
 /// For reading a blob that is not set. `hint` may be a did_you_mean().
 [[noreturn]] void fail_unset(std::string_view name, std::string_view hint = {});
+/// For a While that has reached the limit on trips.
+[[noreturn]] void fail_endless(const Operator& op);
 /// "iteration 3", counting from 0, for subnet `index` of a While.
 std::string loop_place(size_t index, int64_t trip);
 

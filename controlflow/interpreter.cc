@@ -13,6 +13,7 @@
 #include "graph/evaluator.h"
 #include "ops/registry.h"
 #include "runtime/access.h"
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -79,6 +80,7 @@ class Interpreter {
 
   void run(const Net& net, Environment& blobs) {
     for (const Operator& op : net.operators) {
+      stop_if_cancelled();
       switch (construct_of(op)) {
         case Construct::kNone:
           run_operator(op, blobs);
@@ -128,6 +130,8 @@ class Interpreter {
     for (int64_t trip = 0;; ++trip) {
       run_subnet(0, trip);
       if (!holds(op, blobs)) return;
+      if (trip >= limit(Limit::kLoopTrips)) fail_endless(op);
+      stop_if_cancelled();
       run_subnet(1, trip);
     }
   }

@@ -6,6 +6,7 @@
 #include "controlflow/constructs.h"
 #include "controlflow/faults.h"
 #include "runtime/access.h"
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -53,6 +54,7 @@ std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob
   stores_ = stores;
   workspace_ = &workspace;
   profile_ = Profile::current();
+  cancellation_ = &cancellation_flag();
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (plan_->input_slots[i] >= 0) slots_[plan_->input_slots[i]] = *inputs[i];
   }
@@ -72,6 +74,7 @@ std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob
 void Machine::run(const Routine& routine) {
   for (const int slot : routine.unused_arguments) Access::take(slots_[slot]);
   for (const Step& step : routine.steps) {
+    if (step.may_stop) stop_if_cancelled(*cancellation_);
     const Profile::Clock::time_point start = profile_ == nullptr ? Profile::Clock::time_point() : Profile::Clock::now();
     if (step.kind == Step::Kind::kIf) {
       run_if(step);
@@ -139,12 +142,15 @@ void Machine::run_loop(const Step& step) {
     }
   };
   const Read test = step.regions[0].results[0];
+  const int64_t most_trips = limit(Limit::kLoopTrips);
   for (int64_t trip = 0;; ++trip) {
+    stop_if_cancelled(*cancellation_);
     run_region(0, trip);
     const bool again = condition(step, test);
     if (test.is_last) Access::take(slots_[test.slot]);
     deliver(step.regions[0], step.outputs);
     if (!again) return;
+    if (trip == most_trips) fail_endless(*step.node->origin);
     run_region(1, trip);
     deliver(step.regions[1], step.outputs);
   }

@@ -59,6 +59,7 @@ class Machine {
   std::span<Blob* const> stores_;
   const Workspace* workspace_ = nullptr;
   Profile* profile_ = nullptr;
+  const std::atomic<bool>* cancellation_ = nullptr;
 
   Evaluator evaluator_;
   std::vector<Blob> inputs_, outputs_;

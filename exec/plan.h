@@ -50,7 +50,8 @@ struct Step {
   std::vector<int> final_stores;
   /// The regions of an If or a Loop. For a fused chain, its nodes one by one, in case an input is absent.
   std::vector<Routine> regions;
-  int cache = -1;  ///< Of a dynamic step: the number of its list of launches.
+  bool may_stop = true;  ///< False once a weight has been changed in place.
+  int cache = -1;        ///< Of a dynamic step: the number of its list of launches.
 };
 
 /// What all plans of a program have in common.

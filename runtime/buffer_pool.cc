@@ -1,12 +1,12 @@
 #include "runtime/buffer_pool.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <bit>
 #include <memory>
 #include <new>
 
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -28,11 +28,6 @@ int size_class_of(size_t bytes) {
 
 size_t capacity_of(int size_class) { return static_cast<size_t>(4 + size_class % 4) << (6 + size_class / 4); }
 
-size_t physical_memory() {
-  static const size_t bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  return bytes;
-}
-
 // Large tables are read at random, where small pages would miss the TLB on every row.
 void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -43,14 +38,29 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t by
 #endif
 }
 
+// Of all buffers, in use or in pools.
+std::atomic<int64_t> bytes_held = 0;
+
+int64_t footprint(int size_class) { return static_cast<int64_t>(sizeof(Header) + capacity_of(size_class)); }
+
 Header* allocate(size_t bytes, int size_class) {
-  // The system would promise more than it has, and kill the process on first touch.
-  void* memory = bytes > physical_memory()
-                     ? nullptr
-                     : ::operator new(sizeof(Header) + capacity_of(size_class), kAlignment, std::nothrow);
-  if (memory == nullptr) fail("out of memory: a tensor needs {:.3g} GB", static_cast<double>(bytes) / 1e9);
+  const int64_t size = footprint(size_class);
+  const auto fits = [&] { return size <= limit(Limit::kMemoryBytes) - bytes_held.load(std::memory_order_relaxed); };
+  if (!fits() && current_pool != nullptr) current_pool->clear();
+  void* memory = fits() ? ::operator new(size, kAlignment, std::nothrow) : nullptr;
+  if (memory == nullptr) {
+    const std::string what = fmt::format("out of memory: a tensor needs {:.3g} GB, beside the {:.3g} GB in use",
+                                         static_cast<double>(bytes) / 1e9, static_cast<double>(bytes_held) / 1e9);
+    fits() ? fail("{}", what) : fail_at_limit(Limit::kMemoryBytes, what);
+  }
+  bytes_held.fetch_add(size, std::memory_order_relaxed);
   prefer_huge_pages(memory, bytes);
   return new (memory) Header{.size_class = size_class};
+}
+
+void deallocate(Header* header) {
+  bytes_held.fetch_sub(footprint(header->size_class), std::memory_order_relaxed);
+  ::operator delete(header, kAlignment);
 }
 
 }  // namespace
@@ -60,7 +70,7 @@ BufferPool::Use::~Use() { current_pool = previous_; }
 
 void BufferPool::clear() {
   for (Header*& head : free_) {
-    while (head != nullptr) ::operator delete(std::exchange(head, head->next), kAlignment);
+    while (head != nullptr) deallocate(std::exchange(head, head->next));
   }
 }
 
@@ -94,7 +104,7 @@ void detail::Buffer::release(Header* header) noexcept {
   if (BufferPool* pool = current_pool) {
     header->next = std::exchange(pool->free_[header->size_class], header);
   } else {
-    ::operator delete(header, kAlignment);
+    deallocate(header);
   }
 }
 

@@ -16,6 +16,8 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/bounds.h"
+
 namespace backflow {
 namespace {
 
@@ -24,7 +26,7 @@ using Clock = std::chrono::steady_clock;
 /// How long a worker waits for more work: longer than the serial stretches of a training step.
 constexpr std::chrono::microseconds kLinger{500};
 
-thread_local int limit = 0;
+thread_local int cap = 0;
 
 int core_count() {
   static const int cores = tbb::info::default_concurrency();
@@ -50,9 +52,11 @@ struct Share {
   void (*task)(const void*, int64_t) = nullptr;
   const void* context = nullptr;
   int64_t begin = 0, end = 0;
+  const std::atomic<bool>* cancellation = nullptr;
 
   [[nodiscard]] std::exception_ptr run() const noexcept {
     const ThreadLimit alone(1);
+    const CancelWhen as_the_caller(*cancellation);
     try {
       for (int64_t index = begin; index < end; ++index) task(context, index);
     } catch (...) {
@@ -117,7 +121,7 @@ class Team {
  public:
   void run(const Share& all, int threads) {
     const auto share = [&](int64_t part) {
-      return Share{all.task, all.context, all.end * part / threads, all.end * (part + 1) / threads};
+      return Share{all.task, all.context, all.end * part / threads, all.end * (part + 1) / threads, all.cancellation};
     };
     for (int part = 1; part < threads; ++part) {
       if (mailbox(part).post(share(part))) call_in(part);
@@ -148,16 +152,16 @@ class Team {
 
 }  // namespace
 
-ThreadLimit::ThreadLimit(int threads) : previous_(limit) {
-  if (threads > 0) limit = limit > 0 ? std::min(limit, threads) : threads;
+ThreadLimit::ThreadLimit(int threads) : previous_(cap) {
+  if (threads > 0) cap = cap > 0 ? std::min(cap, threads) : threads;
 }
 
-ThreadLimit::~ThreadLimit() { limit = previous_; }
+ThreadLimit::~ThreadLimit() { cap = previous_; }
 
-int thread_count() { return limit > 0 ? std::min(limit, core_count()) : core_count(); }
+int thread_count() { return cap > 0 ? std::min(cap, core_count()) : core_count(); }
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
-  const Share all{task, context, 0, count};
+  const Share all{task, context, 0, count, &cancellation_flag()};
   const int threads = static_cast<int>(std::min<int64_t>(thread_count(), count));
   if (threads > 1) {
     thread_local Team team;

@@ -22,6 +22,7 @@ set(unrestricted bench cli examples tests)
 
 # A public header belongs to the folders that implement it.
 set(owners_error.h runtime)
+set(owners_limits.h runtime)
 set(owners_net.h runtime)
 set(owners_tensor.h runtime)
 set(owners_workspace.h runtime)

@@ -4,6 +4,7 @@
 #include <backflow/error.h>
 #include <backflow/gradient.h>
 #include <backflow/io.h>
+#include <backflow/limits.h>
 #include <backflow/net.h>
 #include <backflow/program.h>
 #include <backflow/tensor.h>

@@ -1,0 +1,57 @@
+#include "runtime/bounds.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+#include "runtime/fail.h"
+
+namespace backflow {
+namespace {
+
+constinit const std::atomic<bool> kNever{false};
+thread_local const std::atomic<bool>* current_flag = &kNever;
+
+// The system promises more than it has, and kills the process that then touches it.
+int64_t usable_memory() {
+  int64_t bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (std::FILE* file = std::fopen(path, "re")) {
+      std::array<char, 32> text{};
+      const int64_t allowed =
+          std::fgets(text.data(), text.size(), file) == nullptr ? 0 : std::strtoll(text.data(), nullptr, 10);
+      if (allowed > 0) bytes = std::min(bytes, allowed);
+      std::fclose(file);
+    }
+  }
+  return bytes / 5 * 4;
+}
+
+std::atomic<int64_t>& setting(Limit which) {
+  static std::array<std::atomic<int64_t>, kLimitNames.size()> settings{256, 1'000'000, int64_t{16} << 30,
+                                                                       usable_memory(), 10'000'000};
+  return settings.at(static_cast<size_t>(which));
+}
+
+}  // namespace
+
+int64_t limit(Limit which) { return setting(which).load(std::memory_order_relaxed); }
+
+void set_limit(Limit which, int64_t value) {
+  if (value < 1) fail("a limit must be at least 1, not {}", value);
+  setting(which).store(value, std::memory_order_relaxed);
+}
+
+void fail_at_limit(Limit which, std::string_view what) {
+  fail("{}. The limit is {}; raise it with --limit {}=N, or set_limit().", what, limit(which),
+       kLimitNames[static_cast<size_t>(which)]);
+}
+
+CancelWhen::CancelWhen(const std::atomic<bool>& flag) : previous_(std::exchange(current_flag, &flag)) {}
+CancelWhen::~CancelWhen() { current_flag = previous_; }
+
+const std::atomic<bool>& cancellation_flag() { return *current_flag; }
+
+}  // namespace backflow

@@ -1,0 +1,25 @@
+// Enforcing limits and cancellation.
+#pragma once
+
+#include <backflow/limits.h>
+
+#include <array>
+#include <string_view>
+
+namespace backflow {
+
+/// As `--limit` spells them, in the order of Limit.
+inline constexpr std::array<std::string_view, 5> kLimitNames{"nesting", "function-nodes", "decompressed-bytes",
+                                                             "memory-bytes", "loop-trips"};
+
+/// Throws "WHAT. The limit is N; raise it with ...".
+[[noreturn]] void fail_at_limit(Limit which, std::string_view what);
+
+/// This thread's flag. Without a guard it is one that stays false.
+const std::atomic<bool>& cancellation_flag();
+
+inline void stop_if_cancelled(const std::atomic<bool>& flag = cancellation_flag()) {
+  if (flag.load(std::memory_order_relaxed)) throw Cancelled();
+}
+
+}  // namespace backflow
