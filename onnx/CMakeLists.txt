@@ -3,8 +3,10 @@ find_package(Protobuf REQUIRED)
 # A target of its own, since it needs the headers that protoc writes.
 add_library(backflow_onnx OBJECT
   net_files.cc
+  import/control.cc
   import/node_order.cc
   import/reader.cc
+  import/scopes.cc
 )
 add_dependencies(backflow_onnx backflow_proto)
 target_include_directories(backflow_onnx PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include

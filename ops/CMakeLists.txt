@@ -20,6 +20,7 @@ target_sources(backflow PRIVATE
   primitives/random.cc
   primitives/reduction.cc
   primitives/searching.cc
+  primitives/sequences.cc
   primitives/shape.cc
   primitives/slicing.cc
   primitives/softmax.cc

@@ -89,6 +89,9 @@ class TapeGroups {
       for (const Value input : node.inputs) join(node.output()->id, input->id);
     } else if (node.primitive->apply != nullptr && !node.is(kNotEmpty)) {
       for (const Value input : node.inputs) exposed_.push_back(input->id);
+      // The records of a tape that it makes have their fields whoever reads them.
+      if (node.inputs.empty()) return;
+      for (const Value output : node.outputs) exposed_.push_back(output->id);
     }
   }
 

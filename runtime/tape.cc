@@ -14,6 +14,7 @@ struct alignas(Blob) Record {
   std::span<Blob> blobs() { return {reinterpret_cast<Blob*>(this + 1), count}; }
 
   size_t count;
+  int64_t length;  // of the tape that starts here
 };
 
 Record* record_of(const Blob& tape) { return static_cast<Record*>(Access::buffer(tape).data()); }
@@ -36,13 +37,19 @@ Blob empty_tape() { return Access::make_blob(Blob::Kind::kTape); }
 
 Blob make_tape(std::span<Blob> record) {
   detail::Buffer memory(sizeof(Record) + record.size_bytes(), destroy_record);
-  std::uninitialized_move(record.begin(), record.end(), (new (memory.data()) Record{record.size()})->blobs().begin());
+  auto* made = new (memory.data()) Record{record.size(), tape_length(record[0]) + 1};
+  std::uninitialized_move(record.begin(), record.end(), made->blobs().begin());
   return Access::make_blob(Blob::Kind::kTape, std::move(memory));
 }
 
 std::span<const Blob> newest_record(const Blob& tape) {
   Record* record = record_of(tape);
   return record == nullptr ? std::span<const Blob>() : record->blobs();
+}
+
+int64_t tape_length(const Blob& tape) {
+  const Record* record = is_tape(tape) ? record_of(tape) : nullptr;
+  return record == nullptr ? 0 : record->length;
 }
 
 }  // namespace backflow

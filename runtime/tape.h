@@ -20,4 +20,7 @@ Blob make_tape(std::span<Blob> record);
 /// The newest record of a tape, laid out as for make_tape(). Empty if the tape is.
 std::span<const Blob> newest_record(const Blob& tape);
 
+/// How many records lie before the tape ends, or is absent. Takes constant time.
+int64_t tape_length(const Blob& tape);
+
 }  // namespace backflow

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "onnx/import/control.h"
 #include "onnx/import/import.h"
+#include "onnx/import/scopes.h"
 #include "ops/registry.h"
 #include "proto/formats.h"
 #include "proto/onnx_tensors.h"
@@ -85,28 +87,29 @@ void Reader::survey() {
       fail("the function {} is defined twice", quote(function.name()));
     }
   }
-  std::unordered_set<std::string_view> known;
+  std::unordered_set<std::string_view> known(kControlTypes.begin(), kControlTypes.end());
   for (const OperatorType* type : operator_types(kOnnxDomain)) known.insert(type->name);
   std::set<std::string> unknown;
   std::unordered_set<const pb::FunctionProto*> called;
-  std::vector<std::pair<const Nodes*, bool>> pending;
-  const auto note_graph = [&](const pb::GraphProto& graph, bool in_function) {
-    pending.emplace_back(&graph.node(), in_function);
+  std::vector<std::tuple<const Nodes*, bool, int>> pending;
+  const auto note_graph = [&](const pb::GraphProto& graph, bool in_function, int depth) {
+    if (depth > kMaxNesting) fail("subgraphs are nested more than {} deep", kMaxNesting);
+    pending.emplace_back(&graph.node(), in_function, depth);
     if (in_function) return;
     for (const auto& input : graph.input()) graph_values_.insert(input.name());
     for (const auto& tensor : graph.initializer()) graph_values_.insert(tensor.name());
     for (const auto& tensor : graph.sparse_initializer()) graph_values_.insert(tensor.values().name());
     for (const pb::NodeProto& node : graph.node()) graph_values_.insert(node.output().begin(), node.output().end());
   };
-  for (note_graph(model_.graph(), false); !pending.empty();) {
-    const auto [nodes, in_function] = pending.back();
+  for (note_graph(model_.graph(), false, 0); !pending.empty();) {
+    const auto [nodes, in_function, depth] = pending.back();
     pending.pop_back();
     for (const pb::NodeProto& node : *nodes) {
       for (const pb::AttributeProto& attribute : node.attribute()) {
-        if (attribute.has_g()) note_graph(attribute.g(), in_function);
+        if (attribute.has_g()) note_graph(attribute.g(), in_function, depth + 1);
       }
       if (const pb::FunctionProto* function = function_of(node)) {
-        if (called.insert(function).second) pending.emplace_back(&function->node(), true);
+        if (called.insert(function).second) pending.emplace_back(&function->node(), true, 0);
       } else if (!is_standard(node.domain())) {
         unknown.insert(fmt::format("{} (domain {})", unquoted(node.op_type()), unquoted(node.domain())));
       } else if (!known.contains(node.op_type())) {
@@ -122,21 +125,15 @@ void Reader::survey() {
 
 std::string Reader::fresh(std::string_view start) {
   std::string name(start);
-  const auto [entry, is_new] = taken_.try_emplace(name, 1);
-  if (is_new && !graph_values_.contains(name)) return name;
-  if (is_new) taken_.erase(entry);  // The file's own value may still claim it.
-  int first = 1;
-  int& number = is_new ? first : entry->second;
-  do {
-    name = fmt::format("{}_{}", start, ++number);
-  } while (graph_values_.contains(name) || !taken_.try_emplace(name, 1).second);
+  int& number = numbers_.try_emplace(name, 1).first->second;
+  while (graph_values_.contains(name) || !taken_.insert(name).second) name = fmt::format("{}_{}", start, ++number);
   return name;
 }
 
 // The first value of a name keeps it. The main graph's come first, and those of functions last.
 std::string Reader::claim(std::string_view value) {
   if (value.empty()) fail("a value has no name");
-  const bool is_free = call_stack_.empty() && taken_.try_emplace(std::string(value), 1).second;
+  const bool is_free = call_stack_.empty() && taken_.emplace(value).second;
   return is_free ? std::string(value) : fresh(value);
 }
 
@@ -224,7 +221,9 @@ void Reader::expand(const pb::FunctionProto& function, const Call& call, Net& ne
          function.input_size(), function.output_size());
   }
   Attributes passed = call.attributes;
-  Frame frame{.opset = standard_opset(function.opset_import(), call.opset), .passed = &passed, .scope = call.scope};
+  Frame frame{.opset = standard_opset(function.opset_import(), call.opset),
+              .passed = &passed,
+              .scope = call.scope + (call.scope.empty() ? "" : "/") + function.name()};
   for (const pb::AttributeProto& fallback : function.attribute_proto()) {
     passed.try_emplace(fallback.name(), Attribute{&fallback, &frame});
   }
@@ -249,8 +248,15 @@ void Reader::expand(const pb::FunctionProto& function, const Call& call, Net& ne
   }
 }
 
+// A function serves many modules, so what PyTorch notes in it is true of one call at most.
+std::string Reader::scope_of(const pb::NodeProto& node, const Frame& frame) const {
+  if (std::optional<std::string> scope = own_scope(node)) return std::move(*scope);
+  const std::string scope = call_stack_.empty() ? torch_scope(node) : "";
+  return scope.empty() ? frame.scope : scope;
+}
+
 void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) {
-  Call call{.node = node, .opset = frame.opset, .scope = frame.scope};
+  Call call{.node = node, .opset = frame.opset, .scope = scope_of(node, frame)};
   for (const std::string& value : node.input()) call.inputs.push_back(value.empty() ? value : blob_of(value, frame));
   for (const std::string& value : node.output()) call.outputs.push_back(value.empty() ? value : frame.blobs.at(value));
   drop_trailing_gaps(call.inputs);
@@ -269,6 +275,7 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
   }
   if (const pb::FunctionProto* function = function_of(node)) return expand(*function, call, net);
   if (call.opset == 0) fail("the model imports no opset of the standard operators");
+  if (std::ranges::find(kControlTypes, node.op_type()) != kControlTypes.end()) return read_control(*this, call, net);
   add_operator(std::move(call), net);
 }
 
@@ -293,6 +300,30 @@ void Reader::read_nodes(const Nodes& nodes, Frame& frame, Net& net) {
     at(node->op_type(), has_name ? node->name() : node->output(0), [&] { read_node(*node, frame, net); });
   }
   --depth_;
+}
+
+Names Reader::read_subgraph(const Attribute& subgraph, const Names& inputs, const Call& call, Net& net) {
+  const pb::GraphProto& graph = subgraph.proto->g();
+  const Frame& outer = *subgraph.frame;
+  Frame frame{.outer = &outer, .opset = outer.opset, .passed = outer.passed, .scope = call.scope};
+  read_initializers(graph, frame);
+  std::unordered_set<std::string_view> seen;
+  for (int i = 0; i < graph.input_size(); ++i) {
+    const std::string& value = graph.input(i).name();
+    if (!seen.insert(value).second) fail("the value {} is defined twice", quote(value));
+    if (i < std::ssize(inputs)) {
+      frame.blobs[value] = inputs[i];
+    } else if (!frame.blobs.contains(value)) {
+      fail("nothing is passed to the input {} of its subgraph", quote(value));
+    }
+  }
+  read_nodes(graph.node(), frame, net);
+  Names outputs;
+  for (const pb::ValueInfoProto& output : graph.output()) {
+    outputs.push_back(blob_of(output.name(), frame));
+    if (outputs.back().empty()) fail("the output {} is an input that was left out", quote(output.name()));
+  }
+  return outputs;
 }
 
 Net Reader::read() {

@@ -60,16 +60,20 @@ class Reader {
 
   /// A blob whose name starts so, and which nothing else in the model uses.
   std::string fresh(std::string_view start);
+  /// The blob for a new value of the file.
+  std::string claim(std::string_view value);
+  /// Appends the operators of a subgraph of `call` whose first inputs are in these blobs. Returns its outputs.
+  Names read_subgraph(const Attribute& subgraph, const Names& inputs, const Call& call, Net& net);
 
  private:
   void survey();
   const pb::FunctionProto* function_of(const pb::NodeProto& node) const;
 
-  std::string claim(std::string_view value);
   void read_declarations(Frame& frame);
   void read_initializers(const pb::GraphProto& graph, Frame& frame);
   void read_nodes(const Nodes& nodes, Frame& frame, Net& net);
   void read_node(const pb::NodeProto& node, const Frame& frame, Net& net);
+  std::string scope_of(const pb::NodeProto& node, const Frame& frame) const;
   void expand(const pb::FunctionProto& function, const Call& call, Net& net);
   void add_operator(Call call, Net& net);
   Argument::Value value_of(const pb::AttributeProto& attribute);
@@ -83,7 +87,8 @@ class Reader {
   int depth_ = 0;
   int64_t expansion_ = 0;
   std::unordered_set<std::string_view> graph_values_;  // Of every graph outside functions.
-  std::unordered_map<std::string, int> taken_;         // Each blob, and the last number that was put after its name.
+  std::unordered_set<std::string> taken_;
+  std::unordered_map<std::string, int> numbers_;                   // The last that was put after each name.
   std::unordered_map<const pb::AttributeProto*, Tensor> tensors_;  // Calls of a function share them.
 };
 
