@@ -13,9 +13,11 @@ target_sources(backflow PRIVATE
   primitives/channels.cc
   primitives/convolution.cc
   primitives/fitting.cc
+  primitives/functions.cc
   primitives/indexing.cc
   primitives/matrix.cc
   primitives/normalization.cc
+  primitives/placing.cc
   primitives/pooling.cc
   primitives/random.cc
   primitives/reduction.cc
@@ -47,6 +49,16 @@ target_sources(backflow PRIVATE
   caffe2/segments.cc
   caffe2/shorthand.cc
   caffe2/windows.cc
+
+  onnx/activations.cc
+  onnx/einsum.cc
+  onnx/elementwise.cc
+  onnx/fills.cc
+  onnx/indexing.cc
+  onnx/layout.cc
+  onnx/matrices.cc
+  onnx/reductions.cc
+  onnx/shorthand.cc
 )
 target_link_libraries(backflow PRIVATE Eigen3::Eigen)
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.

@@ -7,8 +7,10 @@
 #include "ops/caffe2/tables.h"
 #include "ops/channels.h"
 #include "ops/fitting.h"
+#include "ops/functions.h"
 #include "ops/normalization.h"
 #include "ops/onnx/tables.h"
+#include "ops/placing.h"
 #include "ops/primitives.h"
 #include "ops/searching.h"
 #include "ops/sequences.h"
@@ -22,11 +24,11 @@ namespace {
 
 // Explicit lists, because a static library drops objects that only register themselves.
 constexpr std::array kPrimitiveTables{
-    unary_primitives,       binary_primitives,  shape_primitives,   slicing_primitives,       reduction_primitives,
-    indexing_primitives,    matrix_primitives,  softmax_primitives, random_primitives,        adjoint_primitives,
-    update_primitives,      fitting_primitives, bag_primitives,     searching_primitives,     softmax_loss_primitives,
-    convolution_primitives, pooling_primitives, channel_primitives, normalization_primitives, sparse_update_primitives,
-    sequence_primitives,
+    unary_primitives,       binary_primitives,  shape_primitives,    slicing_primitives,       reduction_primitives,
+    indexing_primitives,    matrix_primitives,  softmax_primitives,  random_primitives,        adjoint_primitives,
+    update_primitives,      fitting_primitives, bag_primitives,      searching_primitives,     softmax_loss_primitives,
+    convolution_primitives, pooling_primitives, channel_primitives,  normalization_primitives, sparse_update_primitives,
+    function_primitives,    placing_primitives, sequence_primitives,
 };
 
 using Domain = std::unordered_map<std::string_view, OperatorType>;

@@ -6,6 +6,6 @@
 namespace backflow {
 
 PrimitiveTable searching_primitives();
-extern const Primitive kTopPlaces, kTruePlaces;
+extern const Primitive kTopPlaces, kTruePlaces, kRankRows;
 
 }  // namespace backflow

@@ -7,6 +7,17 @@
 
 namespace backflow::onnx {
 
-inline constexpr std::array<OperatorTable (*)(), 0> kTables{};
+OperatorTable elementwise_operators();
+OperatorTable activation_operators();
+OperatorTable fill_operators();
+OperatorTable layout_operators();
+OperatorTable indexing_operators();
+OperatorTable reduction_operators();
+OperatorTable matrix_operators();
+
+inline constexpr std::array kTables{
+    elementwise_operators, activation_operators, fill_operators,   layout_operators,
+    indexing_operators,    reduction_operators,  matrix_operators,
+};
 
 }  // namespace backflow::onnx

@@ -68,6 +68,28 @@ void true_places(Evaluation& node) {
   node.set(places);
 }
 
+void rank_rows(Evaluation& node) {
+  const int64_t width = node.input(0).shape()[1];
+  Result<int64_t> ranks(node.shape());
+  std::vector<int64_t> order(ranks.size());
+  std::iota(order.begin(), order.end(), 0);
+  const std::function<bool(int64_t, int64_t)> precedes = dispatch_wide(node.input(0).dtype(), [&]<class T>(T) {
+    return std::function([width, x = Elements<T>(node.input(0))](int64_t i, int64_t j) {
+      for (int64_t k = 0; k < width; ++k) {
+        const T a = x[i * width + k];
+        const T b = x[j * width + k];
+        if (a != b && !(std::isnan(a) && std::isnan(b))) return a < b || std::isnan(b);
+      }
+      return false;
+    });
+  });
+  std::sort(order.begin(), order.end(), std::cref(precedes));
+  for (size_t i = 1; i < order.size(); ++i) {
+    ranks[order[i]] = ranks[order[i - 1]] + (precedes(order[i - 1], order[i]) ? 1 : 0);
+  }
+  node.set(ranks);
+}
+
 }  // namespace
 
 constinit const Primitive kTopPlaces{
@@ -88,8 +110,20 @@ constinit const Primitive kTruePlaces{
     .reference = true_places,
 };
 
+constinit const Primitive kRankRows{
+    .name = "RankRows",
+    .doc =
+        "For each row of a matrix, how many distinct rows come before it in lexical order. NaNs are equal, and last.",
+    .infer =
+        [](Inference& node) {
+          if (node.rank(0) != 2) fail("it takes a matrix, not {}", to_string(node.input(0)));
+          node.set(DType::kInt64, {node.shape(0)[0]});
+        },
+    .reference = rank_rows,
+};
+
 PrimitiveTable searching_primitives() {
-  static constexpr std::array kTable{&kTopPlaces, &kTruePlaces};
+  static constexpr std::array kTable{&kTopPlaces, &kTruePlaces, &kRankRows};
   return kTable;
 }
 

@@ -195,6 +195,31 @@ std::vector<Case> bag_and_search_cases() {
   };
 }
 
+std::vector<Case> function_and_placing_cases() {
+  const auto bytes = [](const std::vector<int64_t>& values) { return ints(values).cast(DType::kUint8); };
+  std::vector<Case> cases{
+      {"Acosh", {random_tensor({5}, 1, 1.5, 3)}},
+      {"Round", {floats({3}, {0.5, 1.5, -2.6F})}, {}, 1, floats({3}, {0, 2, -3})},
+      {"BitwiseAnd", {ints({12, -1}), ints({10})}, {}, 1, ints({8, 10})},
+      {"BitwiseOr", {ints({12, -1}), ints({10})}, {}, 1, ints({14, -1})},
+      {"BitwiseXor", {ints({12, -1}), ints({10})}, {}, 1, ints({6, -11})},
+      {"ShiftLeft", {bytes({129}), bytes({1, 64})}, {}, 1, bytes({2, 0})},
+      {"ShiftRight", {bytes({129}), bytes({1, 64})}, {}, 1, bytes({64, 0})},
+      {"BitCast", {one(1)}, {{"to", "int32"}}, 1, Tensor::scalar<int32_t>(0x3f800000)},
+      {"Widen", {Tensor::scalar<int32_t>(3), Tensor::scalar(true)}, {}, 1, Tensor::scalar<int32_t>(3)},
+      {"Dimension", {any({2, 3})}, {{"axis", -1}}, 1, ints({3})},
+      {"Pad", {counting({3}), ints({2, -1}), one(9)}, {}, 1, floats({4}, {9, 9, 1, 2})},
+      {"Pad", {any({3, 2}), ints({-1, 4, 3, 1}), one(0)}, {{"mode", "reflect"}}},
+      {"Scatter", {counting({2, 1}), floats({2, 1}, {7, 5}), ints({1, 1})}, {}, 1, floats({2, 1}, {1, 5})},
+      {"Scatter", {any({3, 2}), any({4, 2}), ints({1, 0, 1, 1})}, {{"keep", "max"}}},
+      {"RankRows", {floats({3, 2}, {2, 1, 1, 5, 2, 1})}, {}, 1, ints({1, 0, 1})},
+  };
+  for (const char* name : {"Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh"}) {
+    cases.push_back({name, {random_tensor({5}, 1, -0.8, 0.8)}});
+  }
+  return cases;
+}
+
 std::vector<Case> loss_cases() {
   const Tensor labels = ints({2, 0, 2});
   return {
@@ -281,7 +306,8 @@ void check_values(const Case& c, const Lone& lone) {
 
 std::vector<Case> differentiable_cases() {
   std::vector<Case> cases;
-  for (const auto family : {layer_cases, core_cases, bag_and_search_cases, loss_cases, fitting_cases}) {
+  for (const auto family :
+       {layer_cases, core_cases, bag_and_search_cases, loss_cases, fitting_cases, function_and_placing_cases}) {
     for (Case& c : family()) cases.push_back(std::move(c));
   }
   return cases;
