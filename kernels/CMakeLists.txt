@@ -1,6 +1,7 @@
 find_package(hwy REQUIRED)
 
 add_library(backflow_kernels OBJECT
+  cells.cc
   conv.cc
   conv_layout.cc
   elementwise.cc
@@ -9,8 +10,10 @@ add_library(backflow_kernels OBJECT
   normalize.cc
   optimizers.cc
   pool.cc
+  recurrent.cc
   reduce.cc
   rows.cc
+  schedule.cc
   softmax.cc
   transpose.cc
 )

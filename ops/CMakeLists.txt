@@ -17,9 +17,12 @@ target_sources(backflow PRIVATE
   primitives/indexing.cc
   primitives/matrix.cc
   primitives/normalization.cc
+  primitives/packing.cc
   primitives/placing.cc
   primitives/pooling.cc
   primitives/random.cc
+  primitives/recurrent.cc
+  primitives/recurrent_reference.cc
   primitives/reduction.cc
   primitives/searching.cc
   primitives/sequences.cc
@@ -45,6 +48,7 @@ target_sources(backflow PRIVATE
   caffe2/optimizers.cc
   caffe2/pullback.cc
   caffe2/recurrent.cc
+  caffe2/recurrent_layers.cc
   caffe2/reductions.cc
   caffe2/segments.cc
   caffe2/shorthand.cc
@@ -57,6 +61,7 @@ target_sources(backflow PRIVATE
   onnx/indexing.cc
   onnx/layout.cc
   onnx/matrices.cc
+  onnx/recurrent.cc
   onnx/reductions.cc
   onnx/shorthand.cc
 )

@@ -12,6 +12,7 @@
 #include "ops/onnx/tables.h"
 #include "ops/placing.h"
 #include "ops/primitives.h"
+#include "ops/recurrent.h"
 #include "ops/searching.h"
 #include "ops/sequences.h"
 #include "ops/softmax_loss.h"
@@ -28,7 +29,7 @@ constexpr std::array kPrimitiveTables{
     indexing_primitives,    matrix_primitives,  softmax_primitives,  random_primitives,        adjoint_primitives,
     update_primitives,      fitting_primitives, bag_primitives,      searching_primitives,     softmax_loss_primitives,
     convolution_primitives, pooling_primitives, channel_primitives,  normalization_primitives, sparse_update_primitives,
-    function_primitives,    placing_primitives, sequence_primitives,
+    function_primitives,    placing_primitives, sequence_primitives, recurrent_primitives,     packing_primitives,
 };
 
 using Domain = std::unordered_map<std::string_view, OperatorType>;

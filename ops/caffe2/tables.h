@@ -20,15 +20,17 @@ OperatorTable window_operators();
 OperatorTable layer_operators();
 OperatorTable norm_operators();
 OperatorTable recurrent_operators();
+OperatorTable recurrent_layer_operators();
 OperatorTable gradient_operators();
 OperatorTable optimizer_operators();
 OperatorTable learning_rate_operators();
 
 inline constexpr std::array kTables{
-    elementwise_operators, activation_operators, fill_operators,      indexing_operators,
-    layout_operators,      loss_operators,       matrix_operators,    reduction_operators,
-    segment_operators,     window_operators,     layer_operators,     norm_operators,
-    recurrent_operators,   gradient_operators,   optimizer_operators, learning_rate_operators,
+    elementwise_operators,     activation_operators, fill_operators,      indexing_operators,
+    layout_operators,          loss_operators,       matrix_operators,    reduction_operators,
+    segment_operators,         window_operators,     layer_operators,     norm_operators,
+    recurrent_operators,       gradient_operators,   optimizer_operators, learning_rate_operators,
+    recurrent_layer_operators,
 };
 
 /// Arguments that Caffe2's own tools put on any operator, and that change no result where the operator ignores them.

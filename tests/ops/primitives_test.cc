@@ -368,6 +368,7 @@ TEST(Primitives, NoneIsLeftOut) {
   std::set<std::string, std::less<>> tested{"NewTape", "Unset", "Push", "Pop", "NotEmpty", "Absent"};
   // In tests/onnx_import/control_test.cc.
   tested.insert({"TapeLength", "TapeExtents", "TapeJoin", "TapeSplit", "TapeCut", "TapeSplice"});
+  tested.insert({"Recurrent", "RecurrentGradient", "Pack", "Unpack"});  // in tests/recurrent/
   for (const auto family : {differentiable_cases, update_cases}) {
     for (const Case& c : family()) tested.insert(c.primitive);
   }
