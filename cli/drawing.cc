@@ -20,7 +20,7 @@ namespace {
 std::string escaped(std::string_view name) {
   constexpr size_t kLongest = 200;
   std::string shown = printable(name);
-  if (shown.size() > kLongest) shown = shown.substr(0, kLongest) + "...";
+  if (shown.size() > kLongest) shown.erase(kLongest).append("...");
   const bool is_valid = is_utf8(shown);
   std::string text;
   for (const char c : shown) {
@@ -114,8 +114,8 @@ class Drawing {
       if (subnets[side] == nullptr) continue;
       text += cluster(std::string(subnet_role(construct, side)), "style=dashed", draw_net(*subnets[side], op.scope));
     }
-    return cluster(op.name.empty() ? "" : escaped(op.name), op.is_gradient ? R"(style=bold color="#c55a11")" : R"(style=bold color="#2e75b6")",
-                   text);
+    return cluster(op.name.empty() ? "" : escaped(op.name),
+                   op.is_gradient ? R"(style=bold color="#c55a11")" : R"(style=bold color="#2e75b6")", text);
   }
 
   static std::string name_and_type(const std::string& name, const std::string& type) {

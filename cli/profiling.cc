@@ -36,7 +36,7 @@ void print_scopes(const std::vector<Row>& rows, double total) {
 
 void print_steps(std::vector<Row> rows, double total) {
   constexpr size_t kMostShown = 60;
-  std::stable_sort(rows.begin(), rows.end(), [](const Row& a, const Row& b) { return a.seconds > b.seconds; });
+  std::sort(rows.begin(), rows.end(), [](const Row& a, const Row& b) { return a.seconds > b.seconds; });
   fmt::print(stderr, "\n share      calls     us each  kernel, and the operator that it serves\n");
   double rest = 0;
   for (size_t i = 0; i < rows.size(); ++i) {

@@ -22,6 +22,7 @@ void add_output(Launch& launch, const Type& type) {
 Launch prepare_launch(const Node& node, const Inference& inference) {
   if (!node.inputs.empty() && has_opcode(node, inference.input(0), inference.output())) {
     std::vector<const Type*> types;
+    types.reserve(node.inputs.size());
     for (size_t i = 0; i < node.inputs.size(); ++i) types.push_back(&inference.input(i));
     return prepare_chain(std::array{&node}, ValueList(node.inputs), ValueList(node.outputs), types, inference.output());
   }

@@ -22,7 +22,7 @@ std::vector<uint8_t> find_active(const Graph& graph, ValueList sources, ValueLis
     if (std::exchange(useful[value->id], 1) == 0) found.push_back(value);
   };
   for (const Value loss : losses) reach(stand_in(loss));
-  for (size_t next = 0; next < found.size(); ++next) {
+  for (size_t next = 0; next < found.size(); ++next) {  // NOLINT(modernize-loop-convert): it grows on the way.
     const Value value = found[next];
     const auto follow = [&](Value source) {
       source = stand_in(source);

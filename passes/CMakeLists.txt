@@ -10,5 +10,6 @@ target_sources(backflow PRIVATE
   optimize.cc
   rewriter.cc
   simplify.cc
+  strided_products.cc
   types.cc
 )

@@ -5,6 +5,7 @@
 #include "passes/fused.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
+#include "passes/strided_products.h"
 
 namespace backflow {
 namespace {
@@ -42,7 +43,8 @@ bool start_product(Rewriter& edit, const Node& node) {
   } else {
     const GemmSettings settings = GemmSettings::of(args);
     const bool is_batched = edit.type(node.inputs[0]).shape.rank() > 2;
-    if (edit.type(node.inputs[1]).shape.rank() > 2 || (is_batched && settings.transpose_a)) return false;
+    if (edit.type(node.inputs[1]).shape.rank() > 2 || (is_batched && settings.transpose_a))
+      return fuse_strided_product(edit, node);
     result = gemm(edit, {as_matrix(edit, node.inputs[0], -1), node.inputs[1]}, settings);
   }
   return edit.replace(node, edit.reshaped(result, edit.type(node.output()).shape));
@@ -116,10 +118,36 @@ bool fuse_node(Rewriter& edit, Node& node) {
   if (node.is(kReluGradient)) return fuse_relu_gradient(edit, node);
   if (node.is(kRelu)) return fuse_activation(edit, node, Activation::kRelu);
   if (node.is(kTanh)) return fuse_activation(edit, node, Activation::kTanh);
-  return node.is(kSigmoid) && fuse_activation(edit, node, Activation::kSigmoid);
+  if (node.is(kSigmoid)) return fuse_activation(edit, node, Activation::kSigmoid);
+  return fuse_strided_product(edit, node);
+}
+
+// The gradient of a weight that a batch shares is a sum of products, which is one product over all their rows.
+bool merge_summed_batch(Rewriter& edit, const Node& sum) {
+  const Node* node = edit.sole_use_of(sum.inputs[0], kMatMul);
+  if (node == nullptr || !edit.types.is_static(*node) || edit.type(sum.inputs[1]).partial) return false;
+  const Shape a = edit.type(node->inputs[0]).shape, b = edit.type(node->inputs[1]).shape;
+  const Shape result = edit.type(sum.output()).shape;
+  const bool sums_rows = node->args().flag("transpose_a") && !node->args().flag("transpose_b") &&
+                         sub_shape(a, 0, a.rank() - 1) == sub_shape(b, 0, b.rank() - 1);
+  if (!sums_rows || result != Shape{a[a.rank() - 1], b[b.rank() - 1]}) return false;
+  return edit.replace(sum, matmul(as_matrix(edit, node->inputs[0], -1), as_matrix(edit, node->inputs[1], -1), true));
+}
+
+bool straighten_node(Rewriter& edit, Node& node) {
+  if (!edit.types.is_static(node)) return false;
+  if (node.is(kSumTo)) return merge_summed_batch(edit, node);
+  if (!node.is(kTranspose) || edit.type(node.output()).shape.rank() != 2) return false;
+  const std::span<const int64_t> axes = node.args().integers("axes");
+  const Node* product = edit.sole_use_of(node.inputs[0], kMatMul);
+  if (product == nullptr || (!axes.empty() && checked_axis(axes[0], 2) == 0)) return false;
+  return edit.replace(node, matmul(product->inputs[1], product->inputs[0], !product->args().flag("transpose_b"),
+                                   !product->args().flag("transpose_a")));
 }
 
 }  // namespace
+
+void straighten_products(Graph& graph, Types& types) { Rewriter::run(graph, types, straighten_node); }
 
 void fuse_products(Graph& graph, Types& types) { Rewriter::run(graph, types, fuse_node); }
 

@@ -45,9 +45,6 @@ void infer_step(Inference& node) {
 
 void skip_step(Args /*args*/, std::span<Blob> in, std::span<Blob> out) { out[0] = std::move(in[0]); }
 
-// The reference kernel of these primitives is the nodes that they replace, so this stands where one is expected.
-void never_called(Evaluation& /*node*/) { fail("a fused node has no kernel for its inputs"); }
-
 void check_rows(Evaluation& node) {
   const int64_t rows = node.args.integer("rows");
   Tensor indices = node.input(0).cast(DType::kInt64);
@@ -119,6 +116,8 @@ void stack_records(Args /*args*/, std::span<Blob> in, std::span<Blob> out) {
 }
 
 }  // namespace
+
+void never_called(Evaluation& /*node*/) { fail("a fused node has no kernel for its inputs"); }
 
 GemmSettings GemmSettings::of(Args args) {
   return {args.flag("transpose_a"),

@@ -6,6 +6,9 @@
 
 namespace backflow {
 
+/// The reference kernel of these primitives is the nodes that they replace, so this stands where one is expected.
+void never_called(Evaluation& node);
+
 /// Gemm(a, b, [bias], [addend]) = activation(a * b + bias + addend), on matrices.
 extern const Primitive kGemm;
 struct GemmSettings {

@@ -18,6 +18,9 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
   };
   simplify(graph, types);
   tidy();
+  straighten_products(graph, types);
+  checkpoint();
+  remove_dead_code(graph);
   defer_loop_sums(graph, types);
   tidy();
   fuse_updates(graph, types);

@@ -13,13 +13,16 @@ void merge_common_subexpressions(Graph& graph);
 
 /// Folds constants and decided branches, and drops what the types show to do nothing.
 void simplify(Graph& graph, Types& types);
+/// Makes a single matrix product of a sum of a batch of them, and of the transpose of one.
+void straighten_products(Graph& graph, Types& types);
 /// Turns a loop's running sums of small matrix products, of rows and of scattered rows into a single one after the
 /// loop.
 void defer_loop_sums(Graph& graph, Types& types);
 /// Makes each SGD step read the operands of its gradient, so that no dense gradient is made and none for a branch
 /// that did not run.
 void fuse_updates(Graph& graph, Types& types);
-/// Folds biases, sums and activations into the matrix products and convolutions before them.
+/// Folds biases, sums and activations into the matrix products and convolutions before them, and changes of layout into
+/// batched products.
 void fuse_products(Graph& graph, Types& types);
 /// Moves what cannot fail, and is the same on every trip, out of loops.
 void hoist_invariants(Graph& graph, const Types& types);

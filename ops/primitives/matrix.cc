@@ -1,7 +1,7 @@
 // Matrix products.
 #include <Eigen/Core>
 
-#include "kernels/gemm.h"
+#include "kernels/batch_axes.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -68,30 +68,22 @@ Tensor multiply(const Product& product, const Tensor& a, const Tensor& b) {
   return is_float(a.dtype()) ? compute(double{}) : compute(uint64_t{});
 }
 
-// The kernel takes two batch axes, so neighbours along which both operands step evenly become one.
 Kernel prepare_matmul(const Inference& node) {
   if (node.dtype(0) != DType::kFloat32) return {};
   const Product product(node.shape(0), node.shape(1), node.args);
   const Strided a = Strided::broadcast(product.batch_a, product.batch);
   const Strided b = Strided::broadcast(product.batch_b, product.batch);
   const Strided c(product.batch);
-  std::array<kernels::BatchAxis, 2> axes{};
-  size_t used = 0;
-  for (int axis = product.batch.rank() - 1; axis >= 0; --axis) {
-    const kernels::BatchAxis next{product.batch[axis], a.strides[axis] * product.m * product.k,
-                                  b.strides[axis] * product.k * product.n, c.strides[axis] * product.m * product.n};
-    if (next.count == 1) continue;
-    kernels::BatchAxis& last = axes[std::max<size_t>(used, 1) - 1];
-    if (used > 0 && next.a == last.a * last.count && next.b == last.b * last.count) {
-      last.count *= next.count;
-    } else if (used == axes.size()) {
-      return {};
-    } else {
-      axes[used++] = next;
-    }
+  std::vector<kernels::BatchAxis> batch(product.batch.rank());
+  for (int axis = 0; axis < product.batch.rank(); ++axis) {
+    batch[axis] = {product.batch[axis], a.strides[axis] * product.m * product.k,
+                   b.strides[axis] * product.k * product.n, c.strides[axis] * product.m * product.n};
   }
+  const auto merged = kernels::merge_batch_axes(batch);
+  if (!merged) return {};
+  const std::array<kernels::BatchAxis, 2> axes = *merged;
   const kernels::Gemm gemm{product.m, product.n, product.k, product.transpose_a, product.transpose_b};
-  if (used == 0) return [=](const Operands& at) { kernels::gemm(gemm, {at.in(0), at.in(1), at.out()}); };
+  if (axes[0].count == 1) return [=](const Operands& at) { kernels::gemm(gemm, {at.in(0), at.in(1), at.out()}); };
   return [=](const Operands& at) { kernels::gemm_batched(gemm, {at.in(0), at.in(1), at.out()}, axes[1], axes[0]); };
 }
 

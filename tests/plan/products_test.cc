@@ -1,0 +1,141 @@
+// The rewrites of batched matrix products.
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "controlflow/lift.h"
+#include "passes/passes.h"
+#include "tests/support/nets.h"
+
+namespace backflow::test {
+namespace {
+
+void add(Net& net, const char* type, std::vector<std::string> in, std::vector<std::string> out,
+         Arguments arguments = {}) {
+  net.add(type, std::move(in), std::move(out), std::move(arguments)).domain = "backflow";
+}
+
+void reshape(Net& net, const std::string& blob, const std::vector<int64_t>& shape) {
+  add(net, "Constant", {}, {"shape"}, {{"value", ints(shape)}});
+  add(net, "Reshape", {blob, "shape"}, {blob});
+}
+
+// The primitives that are left, other than constants and reshapes.
+std::string planned(const Net& net, const TensorMap& inputs, const std::vector<std::string>& results) {
+  std::vector<std::string> names;
+  std::vector<Type> types;
+  for (const auto& [name, tensor] : inputs) {
+    names.push_back(name);
+    types.push_back(Type::of(tensor));
+  }
+  Lifted lifted(net, names, results);
+  Types known(lifted.graph, types);
+  optimize(lifted.graph, known, verify);
+  std::string text;
+  for (const Node* node : lifted.graph.top().nodes) {
+    if (node->primitive->name != "Constant" && node->primitive->name != "Reshape")
+      text.append(node->primitive->name) += ' ';
+  }
+  return text;
+}
+
+TEST(Products, AttentionReadsAndWritesItsHeadsWhereTheyLie) {
+  Net net;
+  reshape(net, "x", {2, 5, 3, 4, 6});
+  add(net, "Transpose", {"x"}, {"x"}, {{"axes", {2, 0, 3, 1, 4}}});
+  add(net, "Split", {"x"}, {"q", "k", "v"}, {{"axis", 0}});
+  for (const char* part : {"q", "k", "v"}) reshape(net, part, {2, 4, 5, 6});
+  add(net, "Affine", {"q"}, {"q"}, {{"scale", 0.4}});
+  add(net, "MatMul", {"q", "k"}, {"s"}, {{"transpose_b", 1}});
+  add(net, "Softmax", {"s"}, {"s"}, {{"axis", -1}});
+  add(net, "MatMul", {"s", "v"}, {"y"});
+  add(net, "Transpose", {"y"}, {"y"}, {{"axes", {0, 2, 1, 3}}});
+  const TensorMap inputs{{"x", random_tensor({2, 5, 72}, 1)}, {"dy", random_tensor({2, 5, 4, 6}, 2)}};
+  EXPECT_EQ(planned(net, inputs, {"y"}), "StridedProduct Softmax StridedProduct ");
+  EXPECT_TRUE(gradients_hold(net, inputs, {.losses = {{"y", "dy"}}, .wrt = {"x"}}, 1));
+}
+
+TEST(Products, TheGradientOfATransposedWeightThatABatchSharesIsOneProduct) {
+  Net net;
+  add(net, "Transpose", {"w"}, {"t"});
+  add(net, "MatMul", {"x", "t"}, {"y"});
+  const TensorMap inputs{
+      {"x", random_tensor({2, 3, 4}, 1)}, {"w", random_tensor({5, 4}, 2)}, {"dy", random_tensor({2, 3, 5}, 3)}};
+  const GradientOptions options{.losses = {{"y", "dy"}}, .wrt = {"w"}};
+  EXPECT_EQ(planned(differentiate(net, options).net, inputs, {"w_grad"}), "Gemm ");
+  EXPECT_TRUE(gradients_hold(net, inputs, options, 1));
+}
+
+class RandomLayouts {
+ public:
+  explicit RandomLayouts(unsigned seed) : random_(seed) {
+    std::vector<int64_t> a(1 + below(3));
+    for (int64_t& dim : a) dim = 1 + below(3);
+    std::vector<int64_t> b(a.begin() + below(2), a.end());
+    for (int64_t& dim : b) dim = below(5) == 0 ? 1 : dim;
+    const size_t rank = a.size() + 2;
+    const int64_t m = size(), n = size(), k = size();
+    const bool flip_a = below(2) == 0, flip_b = below(2) == 0;
+    a.insert(a.end(), {flip_a ? k : m, flip_a ? m : k});
+    b.insert(b.end(), {flip_b ? n : k, flip_b ? k : n});
+    make("a", a, 4);
+    make("b", b, 4);
+    add(net, "MatMul", {"a", "b"}, {"y"}, {{"transpose_a", flip_a}, {"transpose_b", flip_b}});
+    for (int i = 0; i < 2; ++i) {
+      if (below(2) == 0) add(net, "Transpose", {"y"}, {"y"}, {{"axes", order(rank)}});
+      if (below(3) == 0) add(net, "Affine", {"y"}, {"y"}, {{"scale", -1.5}});
+    }
+  }
+
+  Net net;
+  TensorMap inputs;
+
+ private:
+  int64_t below(size_t count) { return static_cast<int64_t>(random_() % count); }
+  int64_t size() { return std::array{1, 2, 6, 8, 19}[below(5)]; }
+  std::vector<int64_t> order(size_t rank) {
+    std::vector<int64_t> axes(rank);
+    std::iota(axes.begin(), axes.end(), 0);
+    std::swap(axes[below(rank)], axes[below(rank)]);
+    return axes;
+  }
+
+  // Leaves a tensor of this shape in `blob`, after so many changes of layout.
+  void make(const std::string& blob, const std::vector<int64_t>& shape, int changes) {
+    if (changes == 0) return void(inputs[blob] = random_tensor(Shape(shape), random_()));
+    std::vector<int64_t> before = shape;
+    const int64_t kind = below(5), axis = below(shape.size());
+    if (kind < 2) {
+      const std::vector<int64_t> axes = order(shape.size());
+      for (size_t i = 0; i < shape.size(); ++i) before[axes[i]] = shape[i];
+      make(blob, before, changes - 1);
+      add(net, "Transpose", {blob}, {blob}, {{"axes", axes}});
+    } else if (kind == 2) {
+      const int64_t other = below(shape.size()), factor = before[axis] % 2 == 0 ? 2 : before[axis];
+      before[axis] /= factor;
+      before[other] *= factor;
+      make(blob, before, changes - 1);
+      reshape(net, blob, shape);
+    } else if (kind == 3) {
+      before[axis] *= 2;
+      make(blob, before, changes - 1);
+      add(net, "Split", {blob}, {"other", blob}, {{"axis", axis}});
+    } else {
+      make(blob, before, changes - 1);
+      add(net, "Constant", {}, {"number"}, {{"value", Tensor::scalar(0.75F)}});
+      add(net, below(2) == 0 ? "Mul" : "Div", {blob, "number"}, {blob});
+    }
+  }
+
+  std::mt19937 random_;
+};
+
+TEST(Products, AgreeWithTheInterpreterThroughRandomLayouts) {
+  for (unsigned seed = 0; seed < 400; ++seed) {
+    const RandomLayouts made(seed);
+    ASSERT_TRUE(plan_agrees(made.net, made.inputs, {"y"}, 1e-4)) << "seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace backflow::test
