@@ -64,6 +64,99 @@ void gradient_range(const Channels& dims, Range range, const float* dy, const fl
   }
 }
 
+/// Rows go through each stage in groups, so that one need not wait for the sum and the square root of another.
+constexpr int64_t kGroupRows = 8;
+
+/// The mean of `term(x[i])` over a row.
+template <class Term>
+HWY_INLINE float row_mean(int64_t width, const Term& term, const float* x) {
+  constexpr int64_t kBlock = 128 * kLanes;
+  float total = 0;
+  for (int64_t i = 0; i < width;) {
+    const int64_t end = std::min(i + kBlock, width);
+    Vector even = zero(), odd = zero();
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      even += term(load(x + i));
+      odd += term(load(x + i + kLanes));
+    }
+    for (; i < end; i += kLanes)
+      even += hn::IfThenElseZero(hn::FirstN(kFloats, end - i), term(load_up_to(x + i, end - i)));
+    total += sum_lanes(even + odd);
+  }
+  return total / static_cast<float>(width);
+}
+
+BACKFLOW_KERNEL void layer_norm_range(const NormalizedRows& rows, Range range, float epsilon, const float* x,
+                                      const float* scale, const float* bias, float* y, float* mean, float* factor) {
+  const int64_t n = rows.width;
+  for (int64_t first = range.begin; first < range.end; first += kGroupRows) {
+    const int64_t end = std::min(first + kGroupRows, range.end);
+    for (int64_t r = first; r < end; ++r) {
+      mean[r] = rows.centred ? row_mean(n, [](Vector v) HWY_ATTR { return v; }, x + r * n) : 0;
+    }
+    for (int64_t r = first; r < end; ++r) {
+      const Vector centre = splat(mean[r]);
+      factor[r] = row_mean(n, [&](Vector v) HWY_ATTR { return (v - centre) * (v - centre); }, x + r * n);
+    }
+    map(
+        end - first, factor + first, [&](Vector v) HWY_ATTR { return splat(1) / hn::Sqrt(v + splat(epsilon)); },
+        factor + first);
+    for (int64_t r = first; r < end; ++r) {
+      const Vector centre = splat(mean[r]), by = splat(factor[r]);
+      const auto shifted = [&](Vector v, Vector s, Vector b) HWY_ATTR { return hn::MulAdd((v - centre) * by, s, b); };
+      if (bias != nullptr) {
+        map(n, y + r * n, shifted, x + r * n, scale, bias);
+      } else {
+        map(n, y + r * n, [&](Vector v, Vector s) HWY_ATTR { return shifted(v, s, zero()); }, x + r * n, scale);
+      }
+    }
+  }
+}
+
+/// `sums` has four runs of `stride` floats, a multiple of any vector's length. The first two get these rows' shares of
+/// dscale and dbias. The others hold those of the latest rows, to keep the rounding error small.
+BACKFLOW_KERNEL void layer_norm_gradient_range(const NormalizedRows& rows, Range range, const LayerNormSources& from,
+                                               float* dx, float* sums, int64_t stride) {
+  constexpr int64_t kBlockRows = 32 * kGroupRows;
+  const int64_t n = rows.width;
+  const float share = 1 / static_cast<float>(n);
+  const float* const scale = from.scale;
+  float* const dscale = sums + 2 * stride;
+  float* const dbias = sums + 3 * stride;
+  fill_floats(4 * stride, 0, sums);
+  for (int64_t first = range.begin; first < range.end; first += kGroupRows) {
+    const int64_t end = std::min(first + kGroupRows, range.end);
+    float levels[kGroupRows], slopes[kGroupRows];
+    for (int64_t r = first; r < end; ++r) {
+      const Vector centre = splat(from.mean[r]), by = splat(from.factor[r]);
+      const float *dy = from.dy + r * n, *x = from.x + r * n;
+      Vector level = zero(), slope = zero();
+      for (int64_t i = 0; i < n; i += kLanes) {
+        const Vector g = load_up_to(dy + i, n - i);
+        const Vector along = g * (load_up_to(x + i, n - i) - centre) * by;
+        const Vector s = load_up_to(scale + i, n - i);
+        level = hn::MulAdd(g, s, level);
+        slope = hn::MulAdd(along, s, slope);
+        store(load(dscale + i) + along, dscale + i);
+        store(load(dbias + i) + g, dbias + i);
+      }
+      levels[r - first] = rows.centred ? sum_lanes(level) * share : 0;
+      slopes[r - first] = sum_lanes(slope) * share * from.factor[r];
+    }
+    for (int64_t r = first; r < end; ++r) {
+      const Vector centre = splat(from.mean[r]), by = splat(from.factor[r]);
+      const Vector level = splat(levels[r - first]), slope = splat(slopes[r - first]);
+      const auto projected = [&](Vector g, Vector v, Vector s)
+                                 HWY_ATTR { return hn::NegMulAdd(v - centre, slope, g * s - level) * by; };
+      map(n, dx + r * n, projected, from.dy + r * n, from.x + r * n, scale);
+    }
+    if (end == range.end || (end - range.begin) % kBlockRows == 0) {
+      map(2 * stride, sums, [](Vector a, Vector b) HWY_ATTR { return a + b; }, sums, dscale);
+      fill_floats(2 * stride, 0, dscale);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace backflow::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -73,6 +166,8 @@ namespace backflow::kernels {
 
 HWY_EXPORT(normalize_range);
 HWY_EXPORT(gradient_range);
+HWY_EXPORT(layer_norm_range);
+HWY_EXPORT(layer_norm_gradient_range);
 
 void normalize(const Channels& channels, float epsilon, const float* x, float* y, float* mean, float* variance) {
   for_ranges(channels.count, 3 * channels.outer * channels.count * channels.inner, 1, [&](Range range) {
@@ -83,6 +178,30 @@ void normalize(const Channels& channels, float epsilon, const float* x, float* y
 void normalize_gradient(const Channels& channels, const float* dy, const float* y, const float* factor, float* dx) {
   for_ranges(channels.count, 3 * channels.outer * channels.count * channels.inner, 1,
              [&](Range range) { HWY_DYNAMIC_DISPATCH(gradient_range)(channels, range, dy, y, factor, dx); });
+}
+
+void layer_norm(const NormalizedRows& rows, float epsilon, const float* x, const float* scale, const float* bias,
+                float* y, float* mean, float* factor) {
+  for_ranges(rows.count, 3 * rows.count * rows.width, 1, [&](Range range) {
+    HWY_DYNAMIC_DISPATCH(layer_norm_range)(rows, range, epsilon, x, scale, bias, y, mean, factor);
+  });
+}
+
+void layer_norm_gradient(const NormalizedRows& rows, const LayerNormSources& from, float* dx, float* dscale,
+                         float* dbias) {
+  thread_local Scratch<float> scratch;
+  const int64_t tasks = task_count(4 * rows.count * rows.width, rows.count);
+  const int64_t stride = round_up(rows.width, kLineFloats);
+  float* const sums = scratch.reserve(tasks * 4 * stride);
+  parallel_for(tasks, [&](int64_t task) {
+    const Range range = piece(rows.count, tasks, task);
+    HWY_DYNAMIC_DISPATCH(layer_norm_gradient_range)(rows, range, from, dx, sums + task * 4 * stride, stride);
+  });
+  for (int64_t task = 1; task < tasks; ++task) {
+    for (int64_t i = 0; i < 2 * stride; ++i) sums[i] += sums[task * 4 * stride + i];
+  }
+  std::copy_n(sums, rows.width, dscale);
+  if (dbias != nullptr) std::copy_n(sums + stride, rows.width, dbias);
 }
 
 }  // namespace backflow::kernels

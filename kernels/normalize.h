@@ -1,4 +1,4 @@
-// Bringing each channel of a tensor to mean 0 and variance 1.
+// Bringing each channel, or each row, of a tensor to mean 0 and variance 1.
 #pragma once
 
 #include <cstdint>
@@ -15,5 +15,23 @@ void normalize(const Channels& channels, float epsilon, const float* x, float* y
 
 /// dx = factor * (dy - mean(dy) - y * mean(dy * y)), with a factor and means for each channel.
 void normalize_gradient(const Channels& channels, const float* dy, const float* y, const float* factor, float* dx);
+
+/// A matrix whose rows are not empty. Unless it is `centred`, the mean of a row is taken to be 0.
+struct NormalizedRows {
+  int64_t count = 0, width = 0;
+  bool centred = true;
+};
+
+/// y = (x - mean) * factor * scale + bias, where factor = 1 / sqrt(variance + epsilon). `mean` and `factor` get one
+/// number for each row. `scale` and `bias` have one for each column, and `bias` may be null.
+void layer_norm(const NormalizedRows& rows, float epsilon, const float* x, const float* scale, const float* bias,
+                float* y, float* mean, float* factor);
+
+struct LayerNormSources {
+  const float *dy, *x, *scale, *mean, *factor;
+};
+/// `dbias` may be null.
+void layer_norm_gradient(const NormalizedRows& rows, const LayerNormSources& from, float* dx, float* dscale,
+                         float* dbias);
 
 }  // namespace backflow::kernels

@@ -15,6 +15,7 @@ target_sources(backflow PRIVATE
   primitives/fitting.cc
   primitives/functions.cc
   primitives/indexing.cc
+  primitives/layer_norm.cc
   primitives/matrix.cc
   primitives/normalization.cc
   primitives/packing.cc
@@ -24,6 +25,7 @@ target_sources(backflow PRIVATE
   primitives/recurrent.cc
   primitives/recurrent_reference.cc
   primitives/reduction.cc
+  primitives/resize.cc
   primitives/searching.cc
   primitives/sequences.cc
   primitives/shape.cc
@@ -31,6 +33,7 @@ target_sources(backflow PRIVATE
   primitives/softmax.cc
   primitives/softmax_loss.cc
   primitives/sparse_updates.cc
+  primitives/suppression.cc
   primitives/unary.cc
   primitives/update.cc
 
@@ -55,15 +58,23 @@ target_sources(backflow PRIVATE
   caffe2/windows.cc
 
   onnx/activations.cc
+  onnx/attention.cc
+  onnx/convolutions.cc
   onnx/einsum.cc
   onnx/elementwise.cc
   onnx/fills.cc
   onnx/indexing.cc
   onnx/layout.cc
   onnx/matrices.cc
+  onnx/norms.cc
+  onnx/pools.cc
   onnx/recurrent.cc
   onnx/reductions.cc
+  onnx/resizing.cc
+  onnx/sampling.cc
   onnx/shorthand.cc
+  onnx/training.cc
+  onnx/windows.cc
 )
 target_link_libraries(backflow PRIVATE Eigen3::Eigen)
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.

@@ -17,4 +17,9 @@ inline size_t choice(Args args, std::string_view name, std::initializer_list<std
   fail("the argument {} is {}, but must be one of {}", quote(name), quote(word), known);
 }
 
+/// The same, as the word itself.
+inline std::string_view chosen(Args args, std::string_view name, std::initializer_list<std::string_view> words) {
+  return words.begin()[choice(args, name, words)];
+}
+
 }  // namespace backflow

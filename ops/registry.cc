@@ -8,15 +8,18 @@
 #include "ops/channels.h"
 #include "ops/fitting.h"
 #include "ops/functions.h"
+#include "ops/layer_norm.h"
 #include "ops/normalization.h"
 #include "ops/onnx/tables.h"
 #include "ops/placing.h"
 #include "ops/primitives.h"
 #include "ops/recurrent.h"
+#include "ops/resize.h"
 #include "ops/searching.h"
 #include "ops/sequences.h"
 #include "ops/softmax_loss.h"
 #include "ops/sparse_updates.h"
+#include "ops/suppression.h"
 #include "ops/window.h"
 #include "runtime/fail.h"
 
@@ -25,11 +28,13 @@ namespace {
 
 // Explicit lists, because a static library drops objects that only register themselves.
 constexpr std::array kPrimitiveTables{
-    unary_primitives,       binary_primitives,  shape_primitives,    slicing_primitives,       reduction_primitives,
-    indexing_primitives,    matrix_primitives,  softmax_primitives,  random_primitives,        adjoint_primitives,
-    update_primitives,      fitting_primitives, bag_primitives,      searching_primitives,     softmax_loss_primitives,
-    convolution_primitives, pooling_primitives, channel_primitives,  normalization_primitives, sparse_update_primitives,
-    function_primitives,    placing_primitives, sequence_primitives, recurrent_primitives,     packing_primitives,
+    unary_primitives,     binary_primitives,     shape_primitives,         slicing_primitives,
+    reduction_primitives, indexing_primitives,   matrix_primitives,        softmax_primitives,
+    random_primitives,    adjoint_primitives,    update_primitives,        fitting_primitives,
+    bag_primitives,       searching_primitives,  softmax_loss_primitives,  convolution_primitives,
+    pooling_primitives,   channel_primitives,    normalization_primitives, sparse_update_primitives,
+    function_primitives,  placing_primitives,    sequence_primitives,      recurrent_primitives,
+    packing_primitives,   layer_norm_primitives, resize_primitives,        suppression_primitives,
 };
 
 using Domain = std::unordered_map<std::string_view, OperatorType>;
@@ -172,6 +177,12 @@ const OperatorType& checked_type(const Operator& op) {
   }
   check_against(op, found->second);
   return found->second;
+}
+
+bool is_random(const OperatorType& type, const Operator& op) {
+  if (type.is_random == nullptr || !type.is_random(op.arguments)) return false;
+  // In ONNX it is a last, optional input that switches draws on, as with Dropout.
+  return op.domain != kOnnxDomain || op.inputs.size() + omitted_inputs(op).size() == size_t(type.inputs.most);
 }
 
 void lower(Graph& graph, const OperatorType& type, const Operator& op, ValueList inputs, std::span<Value> outputs) {

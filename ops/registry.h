@@ -31,9 +31,7 @@ void check_against(const Operator& op, const OperatorType& type);
 /// "2", "1 to 3" or "at least 1"
 std::string to_string(Arity arity);
 
-inline bool is_random(const OperatorType& type, const Operator& op) {
-  return type.is_random != nullptr && type.is_random(op.arguments);
-}
+bool is_random(const OperatorType& type, const Operator& op);
 
 /// Adds the operator's nodes to the graph's current block. Each output is a value of its own, made by those nodes.
 /// For a random operator, `inputs` and `outputs` end with the random state.

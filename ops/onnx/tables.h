@@ -14,11 +14,9 @@ OperatorTable layout_operators();
 OperatorTable indexing_operators();
 OperatorTable reduction_operators();
 OperatorTable matrix_operators();
-OperatorTable recurrent_operators();
-
-inline constexpr std::array kTables{
-    elementwise_operators, activation_operators, fill_operators,   layout_operators,
-    indexing_operators,    reduction_operators,  matrix_operators, recurrent_operators,
+elementwise_operators, activation_operators, fill_operators, layout_operators, indexing_operators, reduction_operators,
+    matrix_operators, recurrent_operators, convolution_operators, pooling_operators, norm_operators, training_operators,
+    attention_operators, resizing_operators, sampling_operators,
 };
 
 }  // namespace backflow::onnx

@@ -39,9 +39,11 @@ void move_elements(Evaluation& node) {
 template <bool ToFirst>
 Kernel prepare_move(const Inference& node) {
   if (node.dtype(0) != DType::kFloat32 || node.shape(0).size() == 0) return {};
-  return [dims = as_matrices<ToFirst>(node.shape(0))](const Operands& data) {
-    kernels::transpose(dims[0], dims[1], dims[2], data.in(0), data.out());
-  };
+  const Shape dims = as_matrices<ToFirst>(node.shape(0));
+  if (dims[1] == 1 || dims[2] == 1) {
+    return [count = dims.size()](const Operands& data) { std::copy_n(data.in(0), count, data.out()); };
+  }
+  return [=](const Operands& data) { kernels::transpose(dims[0], dims[1], dims[2], data.in(0), data.out()); };
 }
 
 void infer_per_channel(Inference& node) {

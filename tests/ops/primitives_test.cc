@@ -175,6 +175,14 @@ std::vector<Case> layer_cases() {
       {"Standardize", {line({1, 7})}, {{"epsilon", 16}}, 3, line({-0.6F, 0.6F})},
       {"Standardize", {any({2, 3, 19})}, {{"epsilon", 0.01}}, 3},
       {"Standardize", {any({5, 2})}, {{"epsilon", 0}}, 3},
+      {"LayerNorm", {line({1, 7}), one(10), one(1)}, {{"epsilon", 16}}, 3, line({-5, 7})},
+      {"LayerNorm", {any({3, 2, 3}), any({2, 3}), any({1, 2, 3})}, {{"epsilon", 0.01}, {"axis", 1}}, 3},
+      {"LayerNorm", {any({2, 5}), any({2, 1})}, {{"epsilon", 0.01}, {"rms", 1}}, 3},
+      {"LayerNormGradient", {any({2, 5}), any({2, 5}), any({5}), any({2, 1}), any({2, 1}), ints({5})}, {}, 3},
+      {"LayerNormGradient", {any({2, 5}), any({2, 5}), any({5}), any({2, 1}), any({2, 1})}, {{"rms", 1}}, 2},
+      {"Resize", {line({4, 8}), ints({1, 1, 4})}, {{"mode", "linear"}}, 1, line({4, 5, 7, 8})},
+      {"ResizeGradient", {any({5, 2}), ints({3, 4}), ints({5, 2})}, {{"mode", "cubic"}}},
+      {"NonMaxSuppression", {counting({1, 2, 4}), line({1, 2}), ints({2}), one(0.5)}},
       {"StandardizeGradient", {any({2, 3, 19}), any({2, 3, 19}), any({3})}},
   };
 }
