@@ -14,9 +14,19 @@ OperatorTable layout_operators();
 OperatorTable indexing_operators();
 OperatorTable reduction_operators();
 OperatorTable matrix_operators();
-elementwise_operators, activation_operators, fill_operators, layout_operators, indexing_operators, reduction_operators,
-    matrix_operators, recurrent_operators, convolution_operators, pooling_operators, norm_operators, training_operators,
-    attention_operators, resizing_operators, sampling_operators,
+OperatorTable recurrent_operators();
+OperatorTable convolution_operators();
+OperatorTable pooling_operators();
+OperatorTable norm_operators();
+OperatorTable training_operators();
+OperatorTable attention_operators();
+OperatorTable resizing_operators();
+OperatorTable sampling_operators();
+
+inline constexpr std::array kTables{
+    elementwise_operators, activation_operators, fill_operators,      layout_operators,      indexing_operators,
+    reduction_operators,   matrix_operators,     recurrent_operators, convolution_operators, pooling_operators,
+    norm_operators,        training_operators,   attention_operators, resizing_operators,    sampling_operators,
 };
 
 }  // namespace backflow::onnx
