@@ -2,6 +2,7 @@
 
 #include <backflow/io.h>
 
+#include "controlflow/declared_types.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
 #include "train/model.h"
@@ -18,8 +19,9 @@ void declare_datasets(Syntax& syntax, Flags& flags) {
 }
 
 Datasets load_datasets(Job& job) {
-  const TensorMap data = load_feeds(job.flags.data);
-  const TensorMap test = load_feeds(job.flags.test);
+  TensorMap data = load_feeds(job.flags.data);
+  TensorMap test = load_feeds(job.flags.test);
+  for (TensorMap* arrays : {&data, &test}) narrow_to_declared_types(job.net, *arrays);
   for (const auto& [name, tensor] : data) {
     if (!test.empty() && !test.contains(name)) throw UsageError(quote(name) + " has --data but no --test");
     // Caffe2's init nets often hold a placeholder for the data.

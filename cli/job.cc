@@ -4,6 +4,7 @@
 #include <backflow/program.h>
 
 #include "controlflow/dataflow.h"
+#include "controlflow/declared_types.h"
 #include "data/formats.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
@@ -46,6 +47,7 @@ Job::Job(const Flags& command_flags) : flags(command_flags) {
     for (auto& [name, tensor] : load_tensors(archive)) fed[name] = std::move(tensor);
   }
   for (auto& [name, tensor] : load_feeds(flags.inputs)) fed[name] = std::move(tensor);
+  narrow_to_declared_types(net, fed);
   workspace.set(fed);
 }
 

@@ -1,6 +1,7 @@
 target_sources(backflow PRIVATE
   constructs.cc
   dataflow.cc
+  declared_types.cc
   faults.cc
   inline_do.cc
   interpreter.cc

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "controlflow/constructs.h"
+#include "controlflow/declared_types.h"
 #include "controlflow/faults.h"
 #include "controlflow/lone_operator.h"
 #include "graph/evaluator.h"
@@ -221,6 +222,7 @@ void interpret(const Net& net, Workspace& workspace, const InterpreterHooks& hoo
 
 void run(const Net& net, Workspace& workspace) {
   validate(net);
+  check_declared_types(net, workspace);
   interpret(net, workspace);
 }
 

@@ -5,6 +5,7 @@
 
 #include "controlflow/constructs.h"
 #include "controlflow/dataflow.h"
+#include "controlflow/declared_types.h"
 #include "controlflow/faults.h"
 #include "controlflow/inline_do.h"
 #include "controlflow/interpreter.h"
@@ -106,6 +107,7 @@ class Program::Impl {
   std::shared_ptr<const Plan> plan_for(std::span<const Blob* const> inputs) {
     const std::lock_guard lock(plans_mutex_);
     const auto make = [&] {
+      for (size_t i = 0; i < inputs.size(); ++i) check_declared_type(source_.net, source_.inputs[i], *inputs[i]);
       std::vector<Type> types;
       for (const Blob* input : inputs) types.push_back(Type::of(*input));
       return std::make_shared<const Plan>(source_, std::move(types));
@@ -132,6 +134,7 @@ class Program::Impl {
   }
 
   void run_interpreted(Workspace& workspace) const {
+    check_declared_types(source_.net, workspace);
     Workspace scratch(&workspace);
     interpret(source_.net, scratch);
     for (size_t i = 0; i < source_.fetch_count; ++i) {

@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include "controlflow/declared_types.h"
 #include "controlflow/faults.h"
 #include "controlflow/interpreter.h"
 #include "ops/primitives.h"
@@ -186,6 +187,7 @@ void check_from(const Net& net, const Workspace& inputs, const GradientOptions& 
 GradientCheck check_gradients(const Net& net, const Workspace& workspace, const GradientOptions& options, int order) {
   if (order < 1) fail("the order of a derivative is at least 1, not {}", order);
   validate(net);
+  check_declared_types(net, workspace);
   GradientCheck check;
   check_from(net, workspace, options, 1, order, check);
   if (check.holds() && check.compared == 0 && check.skipped > 0) {

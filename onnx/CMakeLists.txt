@@ -7,6 +7,7 @@ add_library(backflow_onnx OBJECT
   import/node_order.cc
   import/reader.cc
   import/scopes.cc
+  import/write_back.cc
 )
 add_dependencies(backflow_onnx backflow_proto)
 target_include_directories(backflow_onnx PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include

@@ -14,9 +14,6 @@ namespace {
 // feed. Text with a stray control character further on still counts, so that the error has a line.
 bool is_text_netdef(std::string_view bytes) { return is_text(bytes.starts_with('\n') ? bytes : bytes.substr(0, 16)); }
 
-// Field 1 comes first in both. It is a number in an ONNX model, its IR version, and a string in a NetDef.
-bool is_onnx(std::string_view bytes) { return bytes.size() > 2 && bytes[0] == '\x08' && bytes[1] > 0 && bytes[1] < 64; }
-
 }  // namespace
 
 Net load_net(const std::string& path) {
@@ -25,7 +22,7 @@ Net load_net(const std::string& path) {
     fail("{}: a model is needed, but the file is {}", path, kind);
   }
   if (is_text_netdef(bytes)) return proto::read_text_netdef(with_line_feeds(std::move(bytes)), path);
-  if (is_onnx(bytes)) return onnx::read_model(std::move(bytes), path);
+  if (onnx::is_model(bytes)) return onnx::read_model(std::move(bytes), path);
   return proto::read_binary_netdef(bytes, path);
 }
 

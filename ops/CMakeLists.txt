@@ -70,6 +70,7 @@ target_sources(backflow PRIVATE
   onnx/pools.cc
   onnx/recurrent.cc
   onnx/reductions.cc
+  onnx/sequences.cc
   onnx/resizing.cc
   onnx/sampling.cc
   onnx/shorthand.cc

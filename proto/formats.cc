@@ -6,8 +6,8 @@
 #include <google/protobuf/text_format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <iterator>
 #include <limits>
 
 #include "runtime/fail.h"
@@ -134,7 +134,9 @@ class TextPrinter {
     for (const char c : bytes) {
       const auto byte = static_cast<uint8_t>(c);
       if (byte < ' ' || byte == 0x7f || byte > last_plain) {
-        fmt::format_to(std::back_inserter(text_), "\\{:03o}", byte);
+        const std::array<char, 4> octal{'\\', char('0' + (byte >> 6)), char('0' + (byte >> 3 & 7)),
+                                        char('0' + (byte & 7))};
+        text_.append(octal.data(), octal.size());
         continue;
       }
       if (c == '"' || c == '\\') text_ += '\\';

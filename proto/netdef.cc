@@ -20,6 +20,11 @@ using netdef::OperatorDef;
 using netdef::TensorProto;
 using ArgumentDef = netdef::Argument;
 
+// Of Backflow's own fields and operators.
+constexpr int64_t kFormatVersion = 1;
+// Larger tensors of Backflow's own are written as bytes, which in text is many times quicker than digits.
+constexpr int64_t kMostListedElements = 256;
+
 struct ElementType {
   DType dtype;
   TensorProto::DataType code;
@@ -90,19 +95,45 @@ Tensor take_listed_elements(TensorProto& def, const ElementType& type, const Sha
   return tensor;
 }
 
-// A tensor that a Tensor cannot hold, such as one of strings, stays in the opaque part.
-Argument::Value take_tensor(ArgumentDef& argument) {
-  TensorProto& def = *argument.mutable_t();
+// Nothing if a Tensor cannot hold it, as one of strings.
+std::optional<Tensor> take_tensor(TensorProto& def) {
   const ElementType* type = std::ranges::find(kElementTypes, def.data_type(), &ElementType::code);
   // An element type that the schema lacks is among the unknown fields, and would otherwise pass for FLOAT.
   const bool is_plain = def.data_format() == 0 && !def.has_segment() && def.unknown_fields().empty();
   if (type == std::end(kElementTypes) || !is_plain) return {};
   const Shape shape(take(*def.mutable_dims()));
-  Tensor tensor =
-      def.has_raw_data() ? take_raw_elements(def, type->dtype, shape) : take_listed_elements(def, *type, shape);
   def.clear_data_type();
-  if (def.ByteSizeLong() == 0) argument.clear_t();
-  return tensor;
+  return def.has_raw_data() ? take_raw_elements(def, type->dtype, shape) : take_listed_elements(def, *type, shape);
+}
+
+void take_initializers(NetDef& def, Net& net) {
+  for (TensorProto& initializer : *def.mutable_initializer()) {
+    try {
+      const std::optional<Tensor> tensor = take_tensor(initializer);
+      if (!tensor) fail("its element type or format is not supported");
+      if (!net.initializers.emplace(initializer.name(), *tensor).second) fail("it is given twice");
+    } catch (const Error& error) {
+      fail("initializer {}: {}", quote(initializer.name()), error.what());
+    }
+  }
+  def.clear_initializer();
+}
+
+void take_types(NetDef& def, Net& net) {
+  for (netdef::BlobType& blob : *def.mutable_blob_type()) {
+    const ElementType* element = std::ranges::find(kElementTypes, blob.data_type(), &ElementType::code);
+    if (element == std::end(kElementTypes) || !blob.unknown_fields().empty()) {
+      fail("the type of {} is not supported", quote(blob.name()));
+    }
+    TensorType type{.dtype = element->dtype, .dim_names = take(*blob.mutable_dim_name())};
+    if (blob.has_shape()) type.shape = Shape(take(*blob.mutable_shape()->mutable_dims()));
+    const bool names_fit = type.dim_names.empty() || (type.shape && type.shape->rank() == std::ssize(type.dim_names));
+    if (!names_fit || (type.shape && std::ranges::any_of(*type.shape, [](int64_t dim) { return dim < -1; }))) {
+      fail("the type of {} must have dimensions of -1 or more, and a name for each or for none", quote(blob.name()));
+    }
+    if (!net.types.emplace(blob.name(), std::move(type)).second) fail("{} has two types", quote(blob.name()));
+  }
+  def.clear_blob_type();
 }
 
 // Hands out the lines of the operators, in the order of the text, and then zeros.
@@ -143,7 +174,10 @@ Argument::Value take_value(ArgumentDef& def, Lines& lines) {
   } else if (!def.strings().empty()) {
     value = take(*def.mutable_strings());
   } else if (def.has_t()) {
-    value = take_tensor(def);
+    // What is not taken stays in the opaque part.
+    std::optional<Tensor> tensor = take_tensor(*def.mutable_t());
+    if (tensor && def.t().ByteSizeLong() == 0) def.clear_t();
+    if (tensor) value = std::move(*tensor);
   }
   return value;
 }
@@ -169,12 +203,14 @@ Operator take_operator(OperatorDef& def, Lines& lines) {
               .inputs = take(*def.mutable_input()),
               .outputs = take(*def.mutable_output()),
               .name = def.name(),
+              .scope = def.scope(),
               .domain = def.domain(),
               .version = def.op_version(),
               .is_gradient = def.is_gradient_op(),
               .line = lines.next()};
   if (!op.type.empty()) def.clear_type();
   if (!op.name.empty()) def.clear_name();
+  def.clear_scope();
   if (!op.domain.empty()) def.clear_domain();
   if (op.version != 0) def.clear_op_version();
   if (op.is_gradient) def.clear_is_gradient_op();
@@ -193,6 +229,8 @@ Net take_net(NetDef& def, Lines& lines) {
   net.operators.reserve(def.op_size());
   for (OperatorDef& op : *def.mutable_op()) net.operators.push_back(take_operator(op, lines));
   def.clear_op();
+  take_initializers(def, net);
+  take_types(def, net);
   net.opaque = print_binary(def);
   return net;
 }
@@ -215,11 +253,25 @@ bool holds_nan(const Tensor& tensor) {
   return tensor.dtype() == DType::kFloat64 && any_nan(tensor.values<double>());
 }
 
-void put_tensor(const Tensor& tensor, TensorProto& def) {
-  const ElementType& type = *std::ranges::find(kElementTypes, tensor.dtype(), &ElementType::dtype);
+const ElementType& element_type(DType dtype) { return *std::ranges::find(kElementTypes, dtype, &ElementType::dtype); }
+
+bool is_own_domain(std::string_view domain) { return domain == "backflow" || domain == "onnx" || domain == "custom"; }
+
+bool holds_own_parts(const Net& net) {
+  const auto in_subnet = [](const Argument& argument) {
+    return argument.net() != nullptr && holds_own_parts(*argument.net());
+  };
+  return !net.initializers.empty() || !net.types.empty() || std::ranges::any_of(net.operators, [&](const Operator& op) {
+    return !op.scope.empty() || is_own_domain(op.domain) || std::ranges::any_of(op.arguments, in_subnet);
+  });
+}
+
+void put_tensor(const Tensor& tensor, TensorProto& def, bool is_own) {
+  const ElementType& type = element_type(tensor.dtype());
   def.set_data_type(type.code);
   put(tensor.shape(), *def.mutable_dims());
-  if (holds_nan(tensor)) return def.set_raw_data(tensor.bytes(), tensor.byte_size());
+  if ((is_own && tensor.size() > kMostListedElements) || holds_nan(tensor))
+    return def.set_raw_data(tensor.bytes(), tensor.byte_size());
   const Tensor stored = tensor.cast(type.stored_as);
   with_list(def, type.stored_as, [&]<class T>(pb::RepeatedField<T>& list) { put(stored.values<T>(), list); });
 }
@@ -234,7 +286,7 @@ struct PutValue {
   void operator()(const std::vector<int64_t>& values) const { put(values, *def.mutable_ints()); }
   void operator()(const std::vector<float>& values) const { put(values, *def.mutable_floats()); }
   void operator()(const std::vector<std::string>& values) const { put(values, *def.mutable_strings()); }
-  void operator()(const Tensor& tensor) const { put_tensor(tensor, *def.mutable_t()); }
+  void operator()(const Tensor& tensor) const { put_tensor(tensor, *def.mutable_t(), is_own); }
   void operator()(const std::vector<Net>& nets) const {
     if (nets.size() != 1) fail("the argument {} holds {} subnets, not one", quote(def.name()), nets.size());
     put_net(nets.front(), *def.mutable_n(), depth + 1);
@@ -242,12 +294,14 @@ struct PutValue {
 
   ArgumentDef& def;
   int depth;
+  bool is_own;
 };
 
 void put_operator(const Operator& op, OperatorDef& def, int depth) {
   put_opaque(op.opaque, def);
   if (!op.type.empty()) def.set_type(op.type);
   if (!op.name.empty()) def.set_name(op.name);
+  if (!op.scope.empty()) def.set_scope(op.scope);
   if (!op.domain.empty()) def.set_domain(op.domain);
   if (op.version != 0) def.set_op_version(op.version);
   if (op.is_gradient) def.set_is_gradient_op(true);
@@ -257,7 +311,7 @@ void put_operator(const Operator& op, OperatorDef& def, int depth) {
     ArgumentDef& argument_def = *def.add_arg();
     put_opaque(argument.opaque, argument_def);
     if (!argument.name.empty()) argument_def.set_name(argument.name);
-    std::visit(PutValue{argument_def, depth}, argument.value);
+    std::visit(PutValue{argument_def, depth, is_own_domain(op.domain)}, argument.value);
   }
 }
 
@@ -268,6 +322,27 @@ void put_net(const Net& net, NetDef& def, int depth) {
   put(net.inputs, *def.mutable_external_input());
   put(net.outputs, *def.mutable_external_output());
   for (const Operator& op : net.operators) put_operator(op, *def.add_op(), depth);
+  for (const auto& [name, tensor] : net.initializers) {
+    TensorProto& initializer = *def.add_initializer();
+    initializer.set_name(name);
+    put_tensor(tensor, initializer, true);
+  }
+  for (const auto& [name, type] : net.types) {
+    netdef::BlobType& blob = *def.add_blob_type();
+    blob.set_name(name);
+    blob.set_data_type(element_type(type.dtype).code);
+    if (type.shape) put(*type.shape, *blob.mutable_shape()->mutable_dims());
+    put(type.dim_names, *blob.mutable_dim_name());
+  }
+}
+
+// It goes before every other fault, which a newer format may be the cause of.
+void take_version(NetDef& def) {
+  if (def.backflow_version() > kFormatVersion) {
+    fail("the net has format version {}, from a newer Backflow. This one reads up to version {}",
+         def.backflow_version(), kFormatVersion);
+  }
+  def.clear_backflow_version();
 }
 
 template <class Read>
@@ -287,6 +362,7 @@ std::string write_netdef(const Net& net, std::string (*print)(const Message&)) {
   pb::Arena arena;
   NetDef& def = *pb::Arena::CreateMessage<NetDef>(&arena);
   put_net(net, def, 0);
+  if (holds_own_parts(net)) def.set_backflow_version(kFormatVersion);
   return print(def);
 }
 
@@ -295,6 +371,7 @@ std::string write_netdef(const Net& net, std::string (*print)(const Message&)) {
 Net read_text_netdef(std::string_view text, const std::string& source) {
   return read_netdef(source, [&](NetDef& def) {
     const std::optional<SyntaxError> error = parse_text(text, def);
+    take_version(def);
     check_nesting(def, 0);
     if (error) fail("line {}: {}", error->line, error->message);
     Lines lines(text);
@@ -305,6 +382,7 @@ Net read_text_netdef(std::string_view text, const std::string& source) {
 Net read_binary_netdef(std::string_view bytes, const std::string& source) {
   return read_netdef(source, [&](NetDef& def) {
     const bool parsed = parse_binary(bytes, def);
+    take_version(def);
     check_nesting(def, 0);
     // Many a file is valid in the wire format by chance.
     if (def.op().empty() && (!parsed || !def.unknown_fields().empty())) fail("the file is not a NetDef");

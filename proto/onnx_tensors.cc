@@ -185,13 +185,6 @@ Tensor read_tensor(const pb::SparseTensorProto& proto, const std::string& model_
   return dense;
 }
 
-std::string read_external_data(const Proto& proto, const std::string& model_path) {
-  const ExternalData data(proto, model_path);
-  std::string bytes(data.size(), '\0');
-  data.read(bytes.data(), bytes.size());
-  return bytes;
-}
-
 void write_tensor(const Tensor& tensor, Proto& proto) {
   proto.set_data_type(to_onnx_type(tensor.dtype()));
   proto.mutable_dims()->Assign(tensor.shape().begin(), tensor.shape().end());

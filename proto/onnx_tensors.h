@@ -19,9 +19,6 @@ Tensor read_tensor(const pb::TensorProto& proto, const std::string& model_path);
 /// The same, with zeros in the places that are not listed.
 Tensor read_tensor(const pb::SparseTensorProto& proto, const std::string& model_path);
 
-/// The bytes of a tensor that keeps them in another file, whatever its element type.
-std::string read_external_data(const pb::TensorProto& proto, const std::string& model_path);
-
 /// Sets the element type, the dimensions and `raw_data`, and clears any other form of data. The name stays.
 void write_tensor(const Tensor& tensor, pb::TensorProto& proto);
 

@@ -3,16 +3,25 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <backflow/net.h>
 #include <backflow/workspace.h>
 
 namespace backflow {
 
-/// Reads a NetDef, text or binary, whatever the file is called.
+/// Reads an ONNX model or a NetDef, text or binary, whatever the file is called.
 Net load_net(const std::string& path);
 /// Writes a NetDef: text if the name ends in `.pbtxt`, binary if in `.pb`.
 void save_net(const Net& net, const std::string& path);
+
+/// Writes the ONNX model in the file `source` to `path`, with these weights in it and nothing else changed. Each is an
+/// initializer or a float Constant, by its name in the loaded net, and keeps its type and shape.
+void save_onnx_weights(const std::string& source, const TensorMap& weights, const std::string& path);
+/// The values of the net's ONNX Constant operators that hold floats, in subnets too. Some exporters put weights there.
+TensorMap float_constants(const Net& net);
+/// Turns these of float_constants() into initializers, so that they can be trained.
+void promote_constants(Net& net, const std::vector<std::string>& names);
 
 /// Reads a NetDef from protobuf's text format.
 Net parse_net(std::string_view text);

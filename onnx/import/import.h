@@ -4,8 +4,12 @@
 #include <backflow/net.h>
 
 #include <string>
+#include <string_view>
 
 namespace backflow::onnx {
+
+/// Whether a file that starts with these bytes is an ONNX model, as opposed to a NetDef.
+bool is_model(std::string_view bytes);
 
 /// `bytes` is the content of the file `path`.
 Net read_model(std::string bytes, const std::string& path);

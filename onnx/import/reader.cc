@@ -9,6 +9,7 @@
 #include "ops/registry.h"
 #include "proto/formats.h"
 #include "proto/onnx_tensors.h"
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
 #include "runtime/limits.h"
 
@@ -144,6 +145,8 @@ void Reader::read_initializers(const pb::GraphProto& graph, Frame& frame) {
       if (!is_new) fail("it is defined twice");
       entry->second = claim(name);
       net_.initializers[entry->second] = read_tensor(proto, path_);
+      origins_.by_blob[entry->second] = &proto;
+      ++origins_.uses[&proto];
     });
   };
   for (const pb::TensorProto& tensor : graph.initializer()) read(tensor.name(), tensor);
@@ -202,6 +205,8 @@ void Reader::add_operator(Call call, Net& net) {
       if (entry.first == kOmittedInputs) fail("there is no such attribute");
       op.arguments.emplace_back(std::string(entry.first), value_of(*entry.second.proto));
     });
+    ++origins_.uses[entry.second.proto];
+    if (op.type == "Constant" && !op.outputs.empty()) origins_.by_blob[op.outputs[0]] = entry.second.proto;
   }
   std::vector<int64_t> omitted;
   for (int64_t i = 0; i < std::ssize(call.inputs); ++i) {
@@ -256,6 +261,7 @@ std::string Reader::scope_of(const pb::NodeProto& node, const Frame& frame) cons
 }
 
 void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) {
+  stop_if_cancelled();
   Call call{.node = node, .opset = frame.opset, .scope = scope_of(node, frame)};
   for (const std::string& value : node.input()) call.inputs.push_back(value.empty() ? value : blob_of(value, frame));
   for (const std::string& value : node.output()) call.outputs.push_back(value.empty() ? value : frame.blobs.at(value));
@@ -281,8 +287,8 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
 
 void Reader::read_nodes(const Nodes& nodes, Frame& frame, Net& net) {
   if (depth_++ > kMaxNesting) fail("subgraphs and functions are nested more than {} deep", kMaxNesting);
-  if (!call_stack_.empty() && (expansion_ += nodes.size()) > kMaxExpansion) {
-    fail("the model's functions expand to more than {} nodes", kMaxExpansion);
+  if (!call_stack_.empty() && (expansion_ += nodes.size()) > limit(Limit::kFunctionNodes)) {
+    fail_at_limit(Limit::kFunctionNodes, "the model's functions expand to too many nodes");
   }
   const NodeOrders::Order& order = orders_.of(nodes);
   for (const std::string_view value : order.early) {
@@ -342,13 +348,22 @@ Net Reader::read() {
   return std::move(net_);
 }
 
+// Field 1 comes first in both. It is a number in an ONNX model, its IR version, and a string in a NetDef.
+bool is_model(std::string_view bytes) {
+  return bytes.size() > 2 && bytes[0] == '\x08' && bytes[1] > 0 && bytes[1] < 64;
+}
+
+void parse_model(std::string bytes, pb::ModelProto& model) {
+  if (!proto::parse_binary(bytes, model)) {
+    fail("the ONNX model is cut short or damaged, or its subgraphs are nested more than {} deep", kMaxNesting);
+  }
+  std::string().swap(bytes);
+}
+
 Net read_model(std::string bytes, const std::string& path) {
   try {
     pb::ModelProto model;
-    if (!proto::parse_binary(bytes, model)) {
-      fail("the ONNX model is cut short or damaged, or its subgraphs are nested more than {} deep", kMaxNesting);
-    }
-    std::string().swap(bytes);
+    parse_model(std::move(bytes), model);
     return Reader(model, path).read();
   } catch (const Error& error) {
     fail("{}: {}", path, error.what());

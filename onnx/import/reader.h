@@ -16,8 +16,6 @@
 namespace backflow::onnx {
 
 inline constexpr int64_t kNewestOpset = 27;
-/// How many nodes the calls of local functions may expand to. A few kilobytes could otherwise fill any memory.
-inline constexpr int64_t kMaxExpansion = 1'000'000;
 
 using Names = std::vector<std::string>;
 
@@ -52,11 +50,21 @@ struct Call {
   Attributes attributes;
 };
 
+/// Where in the file the values of initializers and Constant nodes lie.
+struct Origins {
+  std::unordered_map<std::string, const google::protobuf::Message*> by_blob;
+  std::unordered_map<const google::protobuf::Message*, int64_t> uses;  ///< Of initializers and of all attributes.
+};
+
+/// Takes the bytes, to free them before the tensors are copied out of the model.
+void parse_model(std::string bytes, pb::ModelProto& model);
+
 class Reader {
  public:
   Reader(const pb::ModelProto& model, std::string path) : model_(model), path_(std::move(path)) {}
 
   Net read();
+  const Origins& origins() const { return origins_; }
 
   /// A blob whose name starts so, and which nothing else in the model uses.
   std::string fresh(std::string_view start);
@@ -82,6 +90,7 @@ class Reader {
   std::string path_;
   Net net_;
   NodeOrders orders_;
+  Origins origins_;
   std::map<std::array<std::string_view, 3>, const pb::FunctionProto*> functions_;  // by domain, name and overload
   std::vector<const pb::FunctionProto*> call_stack_;
   int depth_ = 0;

@@ -15,6 +15,7 @@ OperatorTable indexing_operators();
 OperatorTable reduction_operators();
 OperatorTable matrix_operators();
 OperatorTable recurrent_operators();
+OperatorTable sequence_operators();
 OperatorTable convolution_operators();
 OperatorTable pooling_operators();
 OperatorTable norm_operators();
@@ -24,9 +25,10 @@ OperatorTable resizing_operators();
 OperatorTable sampling_operators();
 
 inline constexpr std::array kTables{
-    elementwise_operators, activation_operators, fill_operators,      layout_operators,      indexing_operators,
-    reduction_operators,   matrix_operators,     recurrent_operators, convolution_operators, pooling_operators,
-    norm_operators,        training_operators,   attention_operators, resizing_operators,    sampling_operators,
+    elementwise_operators, activation_operators, fill_operators,     layout_operators,
+    indexing_operators,    reduction_operators,  matrix_operators,   recurrent_operators,
+    convolution_operators, pooling_operators,    norm_operators,     training_operators,
+    attention_operators,   resizing_operators,   sampling_operators, sequence_operators,
 };
 
 }  // namespace backflow::onnx

@@ -1,0 +1,198 @@
+#include "onnx/import/write_back.h"
+
+#include <backflow/io.h>
+
+#include <filesystem>
+#include <numeric>
+#include <optional>
+
+#include "onnx/import/import.h"
+#include "onnx/import/reader.h"
+#include "ops/registry.h"
+#include "proto/formats.h"
+#include "proto/onnx_tensors.h"
+#include "runtime/fail.h"
+#include "runtime/file.h"
+
+namespace backflow {
+namespace {
+
+// The value of a Constant that holds floats.
+std::optional<Tensor> constant_floats(const Operator& op) {
+  if (op.type != "Constant" || op.domain != kOnnxDomain || op.outputs.size() != 1 || op.arguments.size() != 1)
+    return {};
+  const Argument::Value& value = op.arguments[0].value;
+  if (const auto* number = std::get_if<float>(&value)) return Tensor::scalar(*number);
+  if (const auto* list = std::get_if<std::vector<float>>(&value)) return Tensor::from({std::ssize(*list)}, *list);
+  const auto* tensor = std::get_if<Tensor>(&value);
+  return tensor != nullptr && is_float(tensor->dtype()) ? std::optional(*tensor) : std::nullopt;
+}
+
+void find_constants(const Net& net, TensorMap& constants, std::map<std::string_view, int>& writes) {
+  for (const Operator& op : net.operators) {
+    for (const std::string& output : op.outputs) ++writes[output];
+    if (const std::optional<Tensor> value = constant_floats(op)) constants[op.outputs[0]] = *value;
+    for (const Argument& argument : op.arguments) {
+      if (argument.net() != nullptr) find_constants(*argument.net(), constants, writes);
+    }
+  }
+}
+
+void erase_writers(Net& net, const TensorMap& blobs) {
+  std::erase_if(net.operators,
+                [&](const Operator& op) { return op.outputs.size() == 1 && blobs.contains(op.outputs[0]); });
+  for (Operator& op : net.operators) {
+    for (Argument& argument : op.arguments) {
+      if (argument.net() != nullptr) erase_writers(*argument.net(), blobs);
+    }
+  }
+}
+
+}  // namespace
+
+TensorMap float_constants(const Net& net) {
+  TensorMap constants;
+  std::map<std::string_view, int> writes;
+  find_constants(net, constants, writes);
+  std::erase_if(constants, [&](const auto& entry) { return writes[entry.first] > 1; });
+  return constants;
+}
+
+void promote_constants(Net& net, const std::vector<std::string>& names) {
+  const TensorMap constants = float_constants(net);
+  TensorMap promoted;
+  for (const std::string& name : names) {
+    const auto found = constants.find(name);
+    if (found == constants.end()) fail("{} is not the output of a Constant that holds floats", quote(name));
+    promoted.insert(*found);
+  }
+  erase_writers(net, promoted);
+  for (const auto& [name, tensor] : promoted) net.initializers[name] = tensor;
+}
+
+void save_onnx_weights(const std::string& source, const TensorMap& weights, const std::string& path) {
+  onnx::write_back(source, weights, path, onnx::kMostInlineBytes);
+}
+
+namespace onnx {
+namespace {
+
+using proto::Message;
+
+void replace(const Tensor& tensor, pb::SparseTensorProto& sparse) {
+  std::vector<int64_t> places(tensor.size());
+  std::iota(places.begin(), places.end(), 0);
+  write_tensor(tensor.reshaped({tensor.size()}), *sparse.mutable_values());
+  write_tensor(Tensor::from({tensor.size()}, places), *sparse.mutable_indices());
+}
+
+void replace(const Tensor& tensor, Message& origin) {
+  if (auto* dense = dynamic_cast<pb::TensorProto*>(&origin)) return write_tensor(tensor, *dense);
+  if (auto* sparse = dynamic_cast<pb::SparseTensorProto*>(&origin)) return replace(tensor, *sparse);
+  auto& attribute = dynamic_cast<pb::AttributeProto&>(origin);
+  if (attribute.has_t()) return write_tensor(tensor, *attribute.mutable_t());
+  if (attribute.has_sparse_tensor()) return replace(tensor, *attribute.mutable_sparse_tensor());
+  if (tensor.rank() == 0) return attribute.set_f(tensor.item<float>());
+  attribute.mutable_floats()->Assign(tensor.values<float>().begin(), tensor.values<float>().end());
+}
+
+void replace_weights(pb::ModelProto& model, const std::string& source, const TensorMap& weights) {
+  Reader reader(model, source);
+  const Net net = reader.read();
+  TensorMap old = float_constants(net);
+  old.insert(net.initializers.begin(), net.initializers.end());
+  // Each call of a function has its own blobs, but the file has one tensor for all.
+  std::map<const Message*, std::vector<const TensorMap::value_type*>> changes;
+  for (const auto& weight : weights) {
+    const auto& [name, tensor] = weight;
+    const auto found = old.find(name);
+    if (found == old.end()) fail("the model has no initializer or float Constant {}", quote(name));
+    if (tensor.dtype() != found->second.dtype() || tensor.shape() != found->second.shape()) {
+      fail("{} is {} in the model, but its new value is {}", quote(name), describe(found->second), describe(tensor));
+    }
+    if (tensor != found->second) changes[reader.origins().by_blob.at(name)].push_back(&weight);
+  }
+  for (const auto& [origin, sharers] : changes) {
+    const auto& [name, tensor] = *sharers.front();
+    const auto alike = std::ranges::count(sharers, tensor, [](const auto* weight) { return weight->second; });
+    if (alike != reader.origins().uses.at(origin)) {
+      fail("{} cannot change alone: a local function uses the same value in other places", quote(name));
+    }
+    replace(tensor, const_cast<Message&>(*origin));  // It lies in `model`.
+  }
+}
+
+void find_external(Message& message, std::vector<pb::TensorProto*>& found) {
+  if (auto* tensor = dynamic_cast<pb::TensorProto*>(&message)) {
+    if (tensor->data_location() == pb::TensorProto::EXTERNAL) found.push_back(tensor);
+    return;
+  }
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const auto* field : fields) {
+    if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated()) find_external(*reflection.MutableMessage(&message, field), found);
+    for (int i = 0; field->is_repeated() && i < reflection.FieldSize(message, field); ++i) {
+      find_external(*reflection.MutableRepeatedMessage(&message, field, i), found);
+    }
+  }
+}
+
+// The data goes to a file that is new, since an older model may need any that exists.
+void save_with_data_file(const pb::ModelProto& model, const std::vector<pb::TensorProto*>& tensors,
+                         const std::string& path) {
+  std::string data_path = path + ".data";
+  std::error_code ignored;
+  for (int number = 2; exists(std::filesystem::symlink_status(data_path, ignored)); ++number) {
+    data_path = fmt::format("{}.{}.data", path, number);
+  }
+  OutputFile data(data_path);
+  size_t offset = 0;
+  for (pb::TensorProto* tensor : tensors) {
+    const std::string bytes = std::move(*tensor->mutable_raw_data());
+    tensor->clear_raw_data();
+    tensor->set_data_location(pb::TensorProto::EXTERNAL);
+    const auto note = [&](const char* key, const std::string& value) {
+      pb::StringStringEntryProto& entry = *tensor->add_external_data();
+      entry.set_key(key);
+      entry.set_value(value);
+    };
+    note("location", std::filesystem::path(data_path).filename());
+    note("offset", std::to_string(offset));
+    note("length", std::to_string(bytes.size()));
+    data.write(bytes);
+    offset += bytes.size();
+  }
+  OutputFile file(path);
+  file.write(proto::print_binary(model));
+  data.commit();
+  file.commit();
+}
+
+}  // namespace
+
+void write_back(const std::string& source, const TensorMap& weights, const std::string& path,
+                int64_t most_inline_bytes) {
+  pb::ModelProto model;
+  std::vector<pb::TensorProto*> external;
+  std::string bytes = read_file(source);
+  try {
+    if (!is_model(bytes)) fail("the file is not an ONNX model");
+    parse_model(std::move(bytes), model);
+    find_external(model, external);
+    replace_weights(model, source, weights);
+    for (pb::TensorProto* tensor : external) {
+      if (tensor->data_location() == pb::TensorProto::EXTERNAL) write_tensor(read_tensor(*tensor, source), *tensor);
+    }
+  } catch (const Error& error) {
+    fail("{}: {}", source, error.what());
+  }
+  if (!external.empty() && std::cmp_greater(model.ByteSizeLong(), most_inline_bytes)) {
+    return save_with_data_file(model, external, path);
+  }
+  write_file(path, proto::print_binary(model));
+}
+
+}  // namespace onnx
+}  // namespace backflow
