@@ -11,6 +11,7 @@ add_executable(backflow_cli
   check.cc
   datasets.cc
   drawing.cc
+  export.cc
   flags.cc
   grad.cc
   job.cc

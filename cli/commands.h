@@ -11,6 +11,7 @@ struct Command {
   void (*run)(const Flags&);
 };
 
-extern const Command kRunCommand, kGradCommand, kTrainCommand, kBenchCommand, kCheckCommand, kShowCommand, kOpsCommand;
+extern const Command kRunCommand, kGradCommand, kExportCommand, kTrainCommand, kBenchCommand, kCheckCommand,
+    kShowCommand, kOpsCommand;
 
 }  // namespace backflow::cli

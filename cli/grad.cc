@@ -1,10 +1,12 @@
 #include <backflow/io.h>
+#include <backflow/onnx.h>
 #include <fmt/core.h>
 #include <malloc.h>
 
 #include "cli/commands.h"
 #include "cli/job.h"
 #include "cli/json.h"
+#include "runtime/file.h"
 #include "train/model.h"
 
 namespace backflow::cli {
@@ -24,13 +26,21 @@ void grad_command(const Flags& flags) {
   keep_freed_memory();
   Job job(flags);
   const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};
+  const bool is_onnx = file_ending(flags.out) == ".onnx";
+  ExportOptions exported{job.fed, job.parameters, is_onnx ? job.fetch() : flags.fetch};
   declare_inputs(job.net, job.workspace, options.wrt);
+  declare_inputs(job.net, job.workspace, exported.fetch);  // A gradient must not take the name of one of these.
   if (!flags.fetch.empty()) job.net.outputs = flags.fetch;
 
   const Stopwatch stopwatch;
-  const Differentiated training = differentiate(std::move(job.net), options);
+  Differentiated training = differentiate(std::move(job.net), options);
   const double seconds = stopwatch.seconds();
-  save_net(training.net, flags.out);
+  if (is_onnx) {
+    for (const Gradient& gradient : training.gradients) exported.fetch.push_back(gradient.name);
+    export_onnx(std::move(training.net), flags.out, exported);
+  } else {
+    save_net(training.net, flags.out);
+  }
 
   if (flags.json) {
     JsonObject names;
@@ -45,7 +55,8 @@ void grad_command(const Flags& flags) {
 void declare(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   declare_fetch(syntax, flags);
-  syntax.once("--out", "FILE", "A .pbtxt or .pb file", file_ending_in(flags.out, {".pbtxt", ".pb"})).is_required = true;
+  syntax.once("--out", "FILE", "A .pbtxt, .pb or .onnx file", file_ending_in(flags.out, {".pbtxt", ".pb", ".onnx"}))
+      .is_required = true;
   declare_json(syntax, flags);
 }
 

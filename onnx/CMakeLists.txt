@@ -15,3 +15,5 @@ target_include_directories(backflow_onnx PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT
 target_link_libraries(backflow_onnx PRIVATE fmt::fmt protobuf::libprotobuf)
 
 target_sources(backflow PRIVATE $<TARGET_OBJECTS:backflow_onnx>)
+
+add_subdirectory(export)

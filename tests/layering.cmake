@@ -29,6 +29,7 @@ set(owners_workspace.h runtime)
 set(owners_gradient.h gradient)
 set(owners_program.h controlflow exec)
 set(owners_io.h onnx data)
+set(owners_onnx.h onnx)
 set(owners_train.h train)
 
 list(JOIN unrestricted "|" any_folder)

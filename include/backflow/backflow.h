@@ -6,6 +6,7 @@
 #include <backflow/io.h>
 #include <backflow/limits.h>
 #include <backflow/net.h>
+#include <backflow/onnx.h>
 #include <backflow/program.h>
 #include <backflow/tensor.h>
 #include <backflow/train.h>

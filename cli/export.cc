@@ -1,0 +1,27 @@
+#include <backflow/onnx.h>
+
+#include "cli/commands.h"
+#include "cli/job.h"
+
+namespace backflow::cli {
+namespace {
+
+void export_command(const Flags& flags) {
+  if (!flags.training.losses.empty()) throw UsageError("export takes no --loss; grad --out F.onnx exports gradients");
+  Job job(flags);
+  const ExportOptions options{.examples = job.fed, .parameters = job.parameters, .fetch = job.fetch()};
+  export_onnx(std::move(job.net), flags.out, options);
+}
+
+void declare(Syntax& syntax, Flags& flags) {
+  declare_model(syntax, flags);
+  declare_fetch(syntax, flags);
+  syntax.once("--out", "FILE", "An .onnx file", file_ending_in(flags.out, {".onnx"})).is_required = true;
+}
+
+}  // namespace
+
+constinit const Command kExportCommand{"export", "Write a model as ONNX, with inputs as examples of type and rank",
+                                       declare, export_command};
+
+}  // namespace backflow::cli

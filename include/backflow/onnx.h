@@ -1,0 +1,21 @@
+// Writing a net as an ONNX model of standard operators. load_net() reads one.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <backflow/net.h>
+
+namespace backflow {
+
+struct ExportOptions {
+  TensorMap examples;    ///< Of the inputs that the net does not declare. Only their element type and rank count.
+  TensorMap parameters;  ///< Stored in the file beside the net's initializers, as inputs with a default.
+  std::vector<std::string> fetch;  ///< The model's outputs, in order. By default the net's.
+};
+
+/// Sizes, branches and trip counts stay free. A net from differentiate() gives a model of its gradients.
+/// If anything cannot be exported, it throws one error that lists all such operators, and writes nothing.
+void export_onnx(Net net, const std::string& path, const ExportOptions& options = {});
+
+}  // namespace backflow

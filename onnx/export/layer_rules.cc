@@ -1,0 +1,94 @@
+// Rules for matrix products, softmax and normalisation.
+#include "onnx/export/rules.h"
+#include "ops/normalization.h"
+#include "ops/softmax_loss.h"
+#include "ops/type_rules.h"
+
+namespace backflow::onnx_export {
+namespace {
+
+void multiply(Translation& node) {
+  const std::array transposed{node.args.flag("transpose_a"), node.args.flag("transpose_b")};
+  Wires operands = node.inputs();
+  if (is_float(node.dtype(0)) && node.output().shape.rank() == 2 && (transposed[0] || transposed[1])) {
+    return node.set(op("Gemm", operands, {{"transA", transposed[0]}, {"transB", transposed[1]}}));
+  }
+  for (size_t i = 0; i < 2; ++i) {
+    List order = axes_between(0, node.rank(i));
+    std::swap(order[order.size() - 2], order.back());
+    if (transposed[i]) operands[i] = transpose(operands[i], order);
+  }
+  node.set(op("MatMul", operands));
+}
+
+void linear(Translation& node) {
+  const Wire x = node.input(0);
+  const int axis = node.axis(node.rank(0), 1);
+  const Wire w = flatten(node.input(1), node.rank(1), node.args.integer("axis_w", 1));
+  const Wire y = op("Gemm", {flatten(x, node.rank(0), axis), w, node.input(2)}, {{"transB", 1}});
+  node.set(axis == 1 ? y : reshape(y, concat({dimensions(x, 0, axis), dimensions(y, 1)})));
+}
+
+void softmax(Translation& node) {
+  node.set(op(node.node.primitive->name, node.inputs(), {{"axis", node.axis(node.rank(0), -1)}}));
+}
+
+void softmax_gradient(Translation& node) {
+  const Wire g = node.input(0);
+  const Wire y = node.input(1);
+  node.set(y * (g - reduce("ReduceSum", g * y, {node.axis(node.rank(0), -1)}, true)));
+}
+
+void cross_entropy(Translation& node) {
+  const Wire labels = unsqueeze(as_int64(node.input(1)), {1});
+  node.set(-as_vector(op("GatherElements", {op("LogSoftmax", {node.input(0)}), labels}, {{"axis", 1}})));
+  node.set(op("Softmax", {node.input(0)}), 1);
+}
+
+void cross_entropy_gradient(Translation& node) {
+  const Wire labels = unsqueeze(node.input(2), {1});
+  const Wire errors = scatter(node.input(1), labels, filled(node.dtype(1), shape_of(labels), -1), 1);
+  node.set(errors * unsqueeze(node.input(0), {1}));
+}
+
+// Ready to broadcast against x. That of nothing is 0.
+Wire channel_means(Wire x, int rank) {
+  List axes = axes_between(1, rank);
+  axes[0] = 0;
+  const Wire sums = reduce("ReduceSum", x, axes, true);
+  return sums / cast(at_least(size_of(x) / at_least(size_of(sums), 1), 1), x->dtype);
+}
+
+void standardize(Translation& node) {
+  const Wire mean = channel_means(node.input(0), node.rank(0));
+  const Wire centred = node.input(0) - mean;
+  const Wire variance = channel_means(centred * centred, node.rank(0));
+  node.outputs = {centred / op("Sqrt", {variance + node.args.real("epsilon")}), as_vector(mean), as_vector(variance)};
+}
+
+void standardize_gradient(Translation& node) {
+  const Wire g = node.input(0);
+  const Wire y = node.input(1);
+  const int rank = node.rank(0);
+  const Wire centred = g - channel_means(g, rank);
+  const Wire projected = centred - y * channel_means(g * y, rank);
+  node.set(projected * unsqueeze(node.input(2), axes_between(1, rank - 1)));
+}
+
+constexpr Rule kRules[]{
+    {kMatMul, multiply},
+    {kLinear, linear},
+    {kSoftmax, softmax},
+    {kLogSoftmax, softmax},
+    {kSoftmaxGradient, softmax_gradient},
+    {kSoftmaxLoss, cross_entropy},
+    {kSoftmaxLossGradient, cross_entropy_gradient},
+    {kStandardize, standardize},
+    {kStandardizeGradient, standardize_gradient},
+};
+
+}  // namespace
+
+RuleTable layer_rules() { return kRules; }
+
+}  // namespace backflow::onnx_export

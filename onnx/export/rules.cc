@@ -1,0 +1,50 @@
+#include "onnx/export/rules.h"
+
+#include "ops/type_rules.h"
+
+namespace backflow::onnx_export {
+namespace {
+
+constexpr RuleTable (*kTables[])(){
+    elementwise_rules,  //
+    layout_rules,       //
+    reduction_rules,    //
+    layer_rules,        //
+    window_rules,       //
+    state_rules,        //
+};
+
+}  // namespace
+
+Wire Translation::list(size_t i) const {
+  if (const Tensor* known = value(i)) return build.integers(known->to_vector<int64_t>());
+  return as_int64(rank(i) == 1 ? input(i) : as_vector(input(i)));
+}
+
+Wire Translation::single(size_t i) const {
+  if (const Tensor* known = value(i)) return build.constant(known->reshaped({}));
+  return rank(i) == 0 ? input(i) : as_scalar(input(i));
+}
+
+int Translation::axis(int rank, std::optional<int64_t> fallback) const {
+  return checked_axis(args.integer("axis", fallback), rank);
+}
+
+void Rule::apply(Translation& node) const {
+  if (translate != nullptr) return translate(node);
+  node.set(op(type, node.inputs()));
+}
+
+const Rule* find_rule(const Primitive& primitive) {
+  static const auto rules = [] {
+    std::unordered_map<const Primitive*, const Rule*> all;
+    for (const auto table : kTables) {
+      for (const Rule& rule : table()) all[rule.primitive] = &rule;
+    }
+    return all;
+  }();
+  const auto found = rules.find(&primitive);
+  return found == rules.end() ? nullptr : found->second;
+}
+
+}  // namespace backflow::onnx_export

@@ -1,0 +1,189 @@
+#include "onnx/export/writer.h"
+
+#include <climits>
+
+#include "controlflow/faults.h"
+#include "onnx/export/wires.h"
+#include "proto/onnx_tensors.h"
+#include "runtime/fail.h"
+#include "runtime/name_table.h"
+
+namespace backflow::onnx_export {
+namespace {
+
+namespace pb = onnx::pb;
+
+constexpr int64_t kIrVersion = 10;  // The first with metadata on nodes.
+// Protobuf's parsers stop at 100 nested messages, and a subgraph takes three.
+constexpr int kDeepestBody = 31;
+
+void write_type(Wire wire, const std::optional<Shape>& shape, const std::vector<std::string>& dim_names,
+                pb::ValueInfoProto& info) {
+  pb::TypeProto* type = info.mutable_type();
+  if (wire->is_sequence) type = type->mutable_sequence_type()->mutable_elem_type();
+  pb::TypeProto::Tensor& tensor = *type->mutable_tensor_type();
+  tensor.set_elem_type(onnx::to_onnx_type(wire->dtype));
+  if (!shape) return;
+  pb::TensorShapeProto& dims = *tensor.mutable_shape();
+  for (int axis = 0; axis < shape->rank(); ++axis) {
+    pb::TensorShapeProto::Dimension& dim = *dims.add_dim();
+    if ((*shape)[axis] != kUnknownDim) {
+      dim.set_dim_value((*shape)[axis]);
+    } else if (axis < std::ssize(dim_names) && !dim_names[axis].empty()) {
+      dim.set_dim_param(dim_names[axis]);
+    }
+  }
+}
+
+void write_attribute(const Argument& argument, pb::AttributeProto& proto) {
+  proto.set_name(argument.name);
+  if (const auto* integer = std::get_if<int64_t>(&argument.value)) {
+    proto.set_type(pb::AttributeProto::INT);
+    proto.set_i(*integer);
+  } else if (const auto* real = std::get_if<float>(&argument.value)) {
+    proto.set_type(pb::AttributeProto::FLOAT);
+    proto.set_f(*real);
+  } else if (const auto* text = std::get_if<std::string>(&argument.value)) {
+    proto.set_type(pb::AttributeProto::STRING);
+    proto.set_s(*text);
+  } else if (const auto* tensor = std::get_if<Tensor>(&argument.value)) {
+    proto.set_type(pb::AttributeProto::TENSOR);
+    onnx::write_tensor(*tensor, *proto.mutable_t());
+  } else if (const auto* reals = std::get_if<std::vector<float>>(&argument.value)) {
+    proto.set_type(pb::AttributeProto::FLOATS);
+    for (const float each : *reals) proto.add_floats(each);
+  } else if (const auto* texts = std::get_if<std::vector<std::string>>(&argument.value)) {
+    proto.set_type(pb::AttributeProto::STRINGS);
+    for (const std::string& each : *texts) proto.add_strings(each);
+  } else {
+    proto.set_type(pb::AttributeProto::INTS);
+    if (const auto* integers = std::get_if<List>(&argument.value)) {
+      for (const int64_t each : *integers) proto.add_ints(each);
+    }
+  }
+}
+
+// Names are unique across all the graphs of the model.
+class Writer {
+ public:
+  explicit Writer(const Builder& build) : names_(build.wire_count()), homes_(build.wire_count()) {}
+
+  void write_top(const Body& top, const std::vector<Port>& inputs, const std::vector<Port>& outputs,
+                 pb::GraphProto& graph) {
+    for (const Port& input : inputs) {
+      pb::ValueInfoProto& info = *graph.add_input();
+      info.set_name(names_[input.wire->id] = values_.fresh(input.name));
+      write_type(input.wire, input.shape, input.dim_names, info);
+      if (input.initializer == nullptr) continue;
+      onnx::write_tensor(*input.initializer, *graph.add_initializer());
+      graph.mutable_initializer()->rbegin()->set_name(input.name);
+    }
+    for (const Port& output : outputs) {
+      pb::ValueInfoProto& info = *graph.add_output();
+      info.set_name(std::string(values_.fresh(output.name)));
+      write_type(output.wire, output.shape, output.dim_names, info);
+      if (names_[output.wire->id].empty()) names_[output.wire->id] = info.name();
+    }
+    write_steps(top, graph, 0);
+    for (int i = 0; i < graph.output_size(); ++i) {
+      const std::string& name = graph.output(i).name();
+      if (names_[outputs[i].wire->id] != name) write_copy(outputs[i].wire, name, nullptr, graph);
+    }
+  }
+
+ private:
+  const std::string& define(Wire wire, const std::string& fallback) {
+    std::string& name = names_[wire->id];
+    if (name.empty()) name = values_.fresh(wire->name.empty() ? fallback : wire->name);
+    return name;
+  }
+
+  pb::NodeProto& add_node(std::string_view type, std::string_view label, const Node* source, pb::GraphProto& graph) {
+    pb::NodeProto& node = *graph.add_node();
+    node.set_op_type(std::string(type));
+    const std::string scope = source == nullptr ? "" : source->scope->path();
+    node.set_name(std::string(nodes_.fresh((scope.empty() ? "" : scope + '/') + std::string(label))));
+    if (!scope.empty()) {
+      pb::StringStringEntryProto& entry = *node.add_metadata_props();
+      entry.set_key("backflow.scope");
+      entry.set_value(scope);
+    }
+    return node;
+  }
+
+  void write_copy(Wire wire, const std::string& name, const Node* source, pb::GraphProto& graph) {
+    pb::NodeProto& node = add_node("Identity", "Identity", source, graph);
+    node.add_input(names_[wire->id]);
+    node.add_output(name);
+  }
+
+  void write_steps(const Body& body, pb::GraphProto& graph, int depth) {
+    for (const Step* step : body.steps) {
+      pb::NodeProto& node = add_node(step->type, step->label.empty() ? step->type : step->label, step->source, graph);
+      for (const Wire input : step->inputs) node.add_input(input ? names_[input->id] : "");
+      for (const Argument& attribute : step->attributes) write_attribute(attribute, *node.add_attribute());
+      for (const Body* inner : step->bodies) {
+        pb::AttributeProto& attribute = *node.add_attribute();
+        attribute.set_name(step->type == "Loop" ? "body" : inner == step->bodies[0] ? "then_branch" : "else_branch");
+        attribute.set_type(pb::AttributeProto::GRAPH);
+        attribute.mutable_g()->set_name(node.name() + '/' + attribute.name());
+        write_body(*step, *inner, *attribute.mutable_g(), depth + 1);
+      }
+      for (const Wire output : step->outputs) {
+        node.add_output(define(output, node.name()));
+        if (step->type != "Constant") homes_[output->id] = &body;
+      }
+    }
+  }
+
+  // Each result must be made by a node of the body, and by one for each time that it is listed.
+  void write_body(const Step& owner, const Body& body, pb::GraphProto& graph, int depth) {
+    if (depth > kDeepestBody) {
+      const Operator* origin = owner.source == nullptr ? nullptr : owner.source->origin;
+      fail(
+          "the net cannot be exported to ONNX:\n  {}: it would lie in more than the {} nested graphs that a file can "
+          "hold",
+          origin == nullptr ? "an operator" : label(*origin), kDeepestBody);
+    }
+    for (const Wire argument : body.arguments) {
+      pb::ValueInfoProto& info = *graph.add_input();
+      info.set_name(define(argument, "carry"));
+      write_type(argument, argument->shape, {}, info);
+    }
+    write_steps(body, graph, depth);
+    for (const Wire result : body.results) {
+      pb::ValueInfoProto& info = *graph.add_output();
+      const bool is_own = homes_[result->id] == &body;
+      info.set_name(is_own ? names_[result->id] : std::string(values_.fresh(names_[result->id])));
+      write_type(result, result->shape, {}, info);
+      if (is_own) {
+        homes_[result->id] = nullptr;
+      } else {
+        write_copy(result, info.name(), owner.source, graph);
+      }
+    }
+  }
+
+  NameTable values_;
+  NameTable nodes_;
+  std::vector<std::string> names_;  // by wire
+  std::vector<const Body*> homes_;  // by wire: the body of which it can still be a result
+};
+
+}  // namespace
+
+int64_t type_code(DType dtype) { return onnx::to_onnx_type(dtype); }
+
+std::string write_model(Builder& build, const std::string& name, const std::vector<Port>& inputs,
+                        const std::vector<Port>& outputs) {
+  pb::ModelProto model;
+  model.set_ir_version(kIrVersion);
+  model.set_producer_name("backflow");
+  model.add_opset_import()->set_version(kOpset);
+  model.mutable_graph()->set_name(name.empty() ? "net" : name);
+  Writer(build).write_top(build.top(), inputs, outputs, *model.mutable_graph());
+  if (model.ByteSizeLong() > INT_MAX) fail("the model is larger than the 2 GiB that one ONNX file can hold");
+  return model.SerializeAsString();
+}
+
+}  // namespace backflow::onnx_export

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "onnx/export/builder.h"
+
+namespace backflow::onnx_export {
+
+/// An input or an output of the model.
+struct Port {
+  std::string name;  ///< An output gets a suffix if an input or an earlier output has that name.
+  Wire wire;
+  Shape shape;
+  std::vector<std::string> dim_names;  ///< Empty, or one for each dimension.
+  const Tensor* initializer = nullptr;
+};
+
+/// The bytes of an ONNX file.
+std::string write_model(Builder& build, const std::string& name, const std::vector<Port>& inputs,
+                        const std::vector<Port>& outputs);
+
+}  // namespace backflow::onnx_export
