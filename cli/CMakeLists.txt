@@ -11,7 +11,9 @@ add_executable(backflow_cli
   check.cc
   datasets.cc
   drawing.cc
+  eval.cc
   export.cc
+  feeds.cc
   flags.cc
   grad.cc
   job.cc
@@ -20,6 +22,7 @@ add_executable(backflow_cli
   ops.cc
   outline.cc
   profiling.cc
+  predict.cc
   progress_display.cc
   readers.cc
   run.cc

@@ -11,7 +11,7 @@ struct Command {
   void (*run)(const Flags&);
 };
 
-extern const Command kRunCommand, kGradCommand, kExportCommand, kTrainCommand, kBenchCommand, kCheckCommand,
-    kShowCommand, kOpsCommand;
+extern const Command kRunCommand, kGradCommand, kExportCommand, kTrainCommand, kEvalCommand, kPredictCommand,
+    kBenchCommand, kCheckCommand, kShowCommand, kOpsCommand;
 
 }  // namespace backflow::cli

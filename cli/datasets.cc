@@ -2,39 +2,146 @@
 
 #include <backflow/io.h>
 
-#include "controlflow/declared_types.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
+#include "train/dependence.h"
 #include "train/model.h"
 
 namespace backflow::cli {
+namespace {
+
+bool feeds_blob(const std::vector<Feed>& feeds, const std::string& blob) {
+  return std::ranges::find(feeds, blob, &Feed::blob) != feeds.end();
+}
+
+void check_blobs(const Job& job) {
+  const Flags& flags = job.flags;
+  std::vector<std::string> blobs;
+  for (const Feed& feed : flags.data) {
+    if (std::ranges::find(blobs, feed.blob) != blobs.end()) throw UsageError(quote(feed.blob) + " has --data twice");
+    if (!flags.test.empty() && !feeds_blob(flags.test, feed.blob)) {
+      throw UsageError(quote(feed.blob) + " has --data but no --test");
+    }
+    blobs.push_back(feed.blob);
+  }
+  require_read(job.net, blobs, flags.training.losses);
+  if (flags.criterion && !feeds_blob(flags.data, flags.target) && !job.workspace.has(flags.target)) {
+    fail("nothing feeds the target {}. Add --data {}=FILE.", quote(flags.target), printable(flags.target));
+  }
+}
+
+// Leaves the training rows in `sources`, and returns the others.
+std::vector<Source> hold_out(std::vector<Source>& sources, const Flags& flags) {
+  const Source& first = sources[0];
+  for (const Source& source : sources) {
+    if (source.rows() != first.rows()) {
+      fail("the data {} has {} rows, but {} has {}", quote(source.blob), source.rows(), quote(first.blob), first.rows());
+    }
+  }
+  const RowSplit split = split_rows(first.rows(), flags.holdout, flags.training.seed);
+  std::vector<Source> held;
+  held.reserve(sources.size());
+  for (Source& source : sources) {
+    held.push_back(source.take(split.test));
+    source = source.take(split.train);
+  }
+  return held;
+}
+
+// A target stays as it is, so that losses and predictions keep its units.
+bool is_to_be_standardized(const Job& job, const Source& source) {
+  const Flags& flags = job.flags;
+  if (!flags.standardize || source.table() == nullptr || source.blob == flags.target) return false;
+  std::vector<std::string> losses;
+  losses.reserve(flags.training.losses.size());
+  for (const Loss& loss : flags.training.losses) losses.push_back(loss.blob);
+  return flags.criterion || is_feature(source.blob, job.net, job.wrt(), losses);
+}
+
+void report_standardizing(const Job& job) {
+  std::vector<std::string> blobs;
+  for (const Feed& feed : job.flags.data) {
+    const auto found = job.encodings.find(feed.blob);
+    if (found != job.encodings.end() && !found->second.mean.empty()) blobs.push_back(printable(feed.blob));
+  }
+  if (blobs.empty()) {
+    fail("--standardize has nothing to work on. It takes a table's columns of numbers, other than targets and those "
+         "that the weights were already trained on unscaled.");
+  }
+  fmt::print(stderr, "standardising {}\n", join(blobs, ", "));
+}
+
+void warn_of_target_among_features(const Job& job, const std::vector<Source>& sources) {
+  const auto target = std::ranges::find(sources, job.flags.target, &Source::blob);
+  if (target == sources.end() || target->table() == nullptr) return;
+  for (const Source& source : sources) {
+    if (source.blob == target->blob || source.path != target->path) continue;
+    const std::vector<std::string>& features = job.encodings.at(source.blob).columns;
+    const auto shared = std::ranges::find_first_of(features, job.encodings.at(target->blob).columns);
+    if (shared != features.end()) {
+      warn(fmt::format("the column {} is in the target and also in {}, so the model can simply copy it", quote(*shared),
+                       quote(source.blob)));
+    }
+  }
+}
+
+}  // namespace
+
+void declare_data(Syntax& syntax, Flags& flags) {
+  syntax
+      .repeated("--data", "BLOB=FILE[:COLUMNS]", "An array, or a table's columns, with a row for each example",
+                feeds(flags.data))
+      .is_required = true;
+  declare_per_example(syntax, flags);
+}
 
 void declare_datasets(Syntax& syntax, Flags& flags) {
-  syntax.repeated("--data", "BLOB=FILE", "A .npy or IDX array with a row for each example", feeds(flags.data))
-      .is_required = true;
-  syntax.repeated("--test", "BLOB=FILE", "The same, to evaluate on at the end", feeds(flags.test));
-  declare_per_example(syntax, flags);
+  declare_data(syntax, flags);
+  syntax.repeated("--test", "BLOB=FILE[:COLUMNS]", "The same, to evaluate on at the end", feeds(flags.test));
+  syntax.once("--holdout", "FRACTION", "In place of --test: keep this share of the rows, chosen by the seed",
+              [&flags](const std::string& word) {
+                if (!parse_number(word, flags.holdout) || !(flags.holdout > 0 && flags.holdout < 1)) {
+                  throw UsageError("a number between 0 and 1");
+                }
+              });
+  syntax.toggle("--standardize", "Scale a table's features by the mean and deviation of the training rows",
+                flags.standardize);
   syntax.once("--out", "FILE", "Write all parameters: .safetensors, .npz, or an init net as .pbtxt or .pb",
               file_ending_in(flags.out, {".safetensors", ".npz", ".pbtxt", ".pb"}));
+  syntax.afterwards.emplace_back([&flags] {
+    if (flags.holdout > 0 && !flags.test.empty()) throw UsageError("give --holdout or --test, not both");
+  });
 }
 
 Datasets load_datasets(Job& job) {
-  TensorMap data = load_feeds(job.flags.data);
-  TensorMap test = load_feeds(job.flags.test);
-  for (TensorMap* arrays : {&data, &test}) narrow_to_declared_types(job.net, *arrays);
-  for (const auto& [name, tensor] : data) {
-    if (!test.empty() && !test.contains(name)) throw UsageError(quote(name) + " has --data but no --test");
+  const Flags& flags = job.flags;
+  check_blobs(job);
+  for (const Feed& feed : flags.data) {
     // Caffe2's init nets often hold a placeholder for the data.
-    job.parameters.erase(name);
-    job.workspace.erase(name);
+    job.parameters.erase(feed.blob);
+    job.workspace.erase(feed.blob);
   }
-  return {data, test};
+  std::vector<Source> sources = open_feeds(flags.data);
+  const std::vector<Source> test = flags.holdout > 0 ? hold_out(sources, flags) : open_feeds(flags.test);
+  Datasets datasets;
+  for (const Source& source : sources) datasets.train[source.blob] = job.read(source, is_to_be_standardized(job, source));
+  for (const Source& source : test) {
+    try {
+      datasets.test[source.blob] = job.read(source);
+    } catch (const Error& error) {
+      fail("in the {} rows: {}", flags.holdout > 0 ? "held-out" : "--test", error.what());
+    }
+  }
+  if (flags.standardize) report_standardizing(job);
+  warn_of_target_among_features(job, sources);
+  return datasets;
 }
 
 void save_parameters(const Job& job, const Datasets& /*datasets*/, const std::vector<std::string>& trained) {
   TensorMap parameters;
   for (const auto& [name, initial] : job.parameters) parameters[name] = job.workspace.tensor(name);
   for (const std::string& name : trained) parameters[name] = job.workspace.tensor(name);
+  store_encodings(job.encodings, parameters);
   const std::string& path = job.flags.out;
   file_ending(path).starts_with(".pb") ? save_net(init_net(parameters), path) : save_tensors(parameters, path);
 }

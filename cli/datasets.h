@@ -1,4 +1,4 @@
-// The data that `train` reads, and the parameters that it writes.
+// The data that `train`, `eval` and `predict` read, and the parameters that `train` writes.
 #pragma once
 
 #include "cli/job.h"
@@ -10,7 +10,12 @@ struct Datasets {
   TensorMap test;
 };
 
+/// --data and --per-example.
+void declare_data(Syntax& syntax, Flags& flags);
+/// Those, and the flags that only `train` has for its data and its result.
 void declare_datasets(Syntax& syntax, Flags& flags);
+
+/// Throws if the job's net does not read one of the blobs.
 Datasets load_datasets(Job& job);
 void save_parameters(const Job& job, const Datasets& datasets, const std::vector<std::string>& trained);
 

@@ -32,6 +32,18 @@ struct OptimizerFlags {
   std::optional<double> weight_decay;
 };
 
+void settle_criterion(Flags& flags) {
+  if (!flags.criterion) {
+    if (!flags.target.empty()) throw UsageError("--target needs --criterion");
+    if (!flags.output.empty()) throw UsageError("--output needs --criterion. The flag for a file is --out.");
+    return;
+  }
+  if (!flags.training.losses.empty()) throw UsageError("give --loss or --criterion, not both");
+  if (flags.target.empty()) throw UsageError("--criterion needs --target");
+  flags.training.losses = {"loss"};
+  if (flags.criterion != Criterion::kMeanSquaredError) names(flags.training.metrics)("accuracy");
+}
+
 }  // namespace
 
 Reader feeds(std::vector<Feed>& target) {
@@ -42,19 +54,36 @@ Reader feeds(std::vector<Feed>& target) {
   };
 }
 
-void declare_model(Syntax& syntax, Flags& flags) {
-  syntax.once("MODEL", "", "A NetDef, text or binary", text(flags.model)).is_required = true;
+void declare_weights(Syntax& syntax, Flags& flags) {
+  syntax.once("MODEL", "", "An ONNX file, or a NetDef as text or binary", text(flags.model)).is_required = true;
   syntax.once("--init", "FILE", "The parameters: a NetDef that is run once, or a .safetensors or .npz file",
               text(flags.init));
   syntax.repeated("--inputs", "FILE", "Feed every array in this .npz or .safetensors file",
                   [&flags](const std::string& word) { flags.archives.push_back(word); });
-  syntax.repeated("--input", "BLOB=FILE", "Feed one .npy or IDX array", feeds(flags.inputs));
-  syntax.repeated("--loss", "BLOB[=SEED]", "What to differentiate, seeded with ones or the blob SEED",
-                  losses(flags.training.losses));
-  syntax.repeated("--wrt", "BLOB", "Differentiate with respect to this (default: the float parameters)",
-                  names(flags.training.wrt));
+  syntax.repeated("--input", "BLOB=FILE[:COLUMNS]", "Feed a .npy or IDX array, or a table's columns",
+                  feeds(flags.inputs));
   syntax.once("--seed", "N", "For random operators and shuffling (default: 0)",
               whole_number<uint64_t>(flags.training.seed, 0));
+}
+
+void declare_criterion(Syntax& syntax, Flags& flags) {
+  syntax.once("--criterion", "NAME", "cross-entropy, bce or mse: the loss between --output and --target",
+              choice(flags.criterion, {{"cross-entropy", Criterion::kCrossEntropy},
+                                       {"bce", Criterion::kBinaryCrossEntropy},
+                                       {"mse", Criterion::kMeanSquaredError}}));
+  syntax.once("--output", "BLOB", "The model's answer (default: its only output)", text(flags.output));
+  syntax.once("--target", "BLOB", "The fed blob that holds the right answer", text(flags.target));
+}
+
+void declare_model(Syntax& syntax, Flags& flags) {
+  declare_weights(syntax, flags);
+  syntax.repeated("--loss", "BLOB[=SEED]", "What to differentiate, seeded with ones or the blob SEED",
+                  losses(flags.training.losses));
+  declare_criterion(syntax, flags);
+  syntax.repeated("--wrt", "NAME", "A blob, glob or scope to differentiate by (default: the float parameters)",
+                  names(flags.training.wrt));
+  syntax.repeated("--freeze", "NAME", "A parameter, glob or scope to leave out of --wrt", names(flags.freeze));
+  syntax.afterwards.emplace_back([&flags] { settle_criterion(flags); });
 }
 
 void declare_fetch(Syntax& syntax, Flags& flags) {

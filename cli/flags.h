@@ -1,6 +1,7 @@
 // The command line, parsed, and the flags that several commands share.
 #pragma once
 
+#include <backflow/model.h>
 #include <backflow/train.h>
 
 #include <string>
@@ -10,7 +11,7 @@
 
 namespace backflow::cli {
 
-/// BLOB=FILE
+/// BLOB=FILE[:COLUMNS]
 struct Feed {
   std::string blob;
   std::string file;
@@ -24,6 +25,13 @@ struct Flags {
   std::vector<Feed> inputs;           ///< --input
   std::vector<Feed> data;
   std::vector<Feed> test;
+  double holdout = 0;
+  bool standardize = false;
+  std::optional<Criterion> criterion;
+  std::string output;
+  std::string target;
+  std::vector<std::string> freeze;
+  std::vector<std::string> keep;
   std::vector<std::string> fetch;
   std::string out;
   bool json = false;
@@ -37,7 +45,10 @@ struct Flags {
 
 Reader feeds(std::vector<Feed>& target);
 
-/// The model, its parameters and inputs, and what to differentiate.
+/// The model, its parameters and its inputs.
+void declare_weights(Syntax& syntax, Flags& flags);
+void declare_criterion(Syntax& syntax, Flags& flags);
+/// Both, and what to differentiate. A --criterion sets the loss and adds its metric.
 void declare_model(Syntax& syntax, Flags& flags);
 void declare_fetch(Syntax& syntax, Flags& flags);
 void declare_json(Syntax& syntax, Flags& flags);

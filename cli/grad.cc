@@ -22,7 +22,7 @@ void keep_freed_memory() {
 }
 
 void grad_command(const Flags& flags) {
-  if (flags.training.losses.empty()) throw UsageError("grad needs --loss");
+  if (flags.training.losses.empty()) throw UsageError("grad needs --loss or --criterion");
   keep_freed_memory();
   Job job(flags);
   const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};

@@ -13,58 +13,84 @@
 namespace backflow::cli {
 namespace {
 
-TensorMap initialise(const std::string& path, Workspace& workspace) {
+TensorMap initial_blobs(const std::string& path, Workspace& workspace) {
   if (data::holds_named_tensors(path)) {
     workspace.set(load_tensors(path));
-  } else {
+  } else if (!path.empty()) {
     run(load_net(path), workspace);
   }
-  TensorMap parameters;
+  TensorMap tensors;
   for (const std::string& name : workspace.names()) {
-    // Backflow's own state, such as that of random operators, is no parameter.
-    if (workspace.find(name)->is_tensor() && !name.starts_with("backflow/")) parameters[name] = workspace.tensor(name);
+    if (workspace.find(name)->is_tensor()) tensors[name] = workspace.tensor(name);
   }
-  return parameters;
+  return tensors;
 }
 
 }  // namespace
 
 Job::Job(const Flags& command_flags) : flags(command_flags) {
   const TrainOptions& training = flags.training;
-  if (training.losses.empty() && !training.wrt.empty()) throw UsageError("--wrt needs --loss");
-
+  if (training.losses.empty() && !(training.wrt.empty() && flags.freeze.empty())) {
+    throw UsageError(std::string(training.wrt.empty() ? "--freeze" : "--wrt") + " needs --loss or --criterion");
+  }
   if (!flags.out.empty()) check_writable(flags.out);
 
   net = load_net(flags.model);
   validate(net);
-  if (!training.losses.empty() && training.wrt.empty() && flags.init.empty() && net.initializers.empty()) {
-    throw UsageError("--loss needs --wrt, or an --init that makes the parameters");
-  }
   seed_random(workspace, training.seed);
   workspace.set(net.initializers);
-  parameters = flags.init.empty() ? net.initializers : initialise(flags.init, workspace);
+  parameters = initial_blobs(flags.init, workspace);
+  encodings = stored_encodings(parameters);
+  // Backflow's own state, such as that of random operators, is no parameter.
+  std::erase_if(parameters, [](const auto& named) { return named.first.starts_with("backflow/"); });
+
   for (const std::string& archive : flags.archives) {
-    for (auto& [name, tensor] : load_tensors(archive)) fed[name] = std::move(tensor);
+    for (auto& [name, tensor] : load_tensors(archive)) fed[name] = read({.blob = name, .content = std::move(tensor)});
   }
-  for (auto& [name, tensor] : load_feeds(flags.inputs)) fed[name] = std::move(tensor);
-  narrow_to_declared_types(net, fed);
+  for (const Source& source : open_feeds(flags.inputs)) fed[source.blob] = read(source);
   workspace.set(fed);
+
+  if (flags.criterion && !training.losses.empty()) {
+    plain_net = net;
+    net = with_criterion(std::move(net), *flags.criterion, flags.target, flags.output);
+  }
 }
 
 std::vector<std::string> Job::wrt() const {
-  if (!flags.training.wrt.empty()) return flags.training.wrt;
-  std::vector<std::string> names = trained_by_default(net, parameters);
-  for (const Loss& loss : flags.training.losses) std::erase(names, loss.seed);
-  if (names.empty()) fail("{} makes no float parameter; say with --wrt what to differentiate by", flags.init);
+  const TrainOptions& training = flags.training;
+  if (training.wrt.empty() && flags.init.empty() && parameters.empty()) {
+    throw UsageError("a loss needs --wrt, or an --init that makes the parameters");
+  }
+  TensorMap candidates = parameters;
+  if (!training.wrt.empty()) candidates.insert(fed.begin(), fed.end());
+  std::vector<std::string> names = choose_parameters(net, candidates, training.wrt, flags.freeze);
+  const auto drop = [&](const std::string& name) {
+    if (std::ranges::find(training.wrt, name) == training.wrt.end()) std::erase(names, name);
+  };
+  for (const Loss& loss : training.losses) drop(loss.seed);
+  drop(flags.target);
+  if (names.empty()) fail("the model has no float parameter to train; say with --wrt what to differentiate by");
   return names;
 }
 
 std::vector<std::string> Job::fetch() const { return flags.fetch.empty() ? final_outputs(net) : flags.fetch; }
 
-TensorMap load_feeds(const std::vector<Feed>& feeds) {
-  TensorMap tensors;
-  for (const Feed& feed : feeds) tensors[feed.blob] = load_tensor(feed.file);
-  return tensors;
+Tensor Job::read(const Source& source, bool standardize) {
+  Tensor tensor = read_source(source, encodings, standardize);
+  if (source.table() == nullptr) {
+    TensorMap one{{source.blob, std::move(tensor)}};
+    narrow_to_declared_types(net, one);
+    return one.begin()->second;
+  }
+  if (flags.criterion == Criterion::kCrossEntropy && source.blob == flags.target && is_float(tensor.dtype())) {
+    fail("cross-entropy needs a column of classes: feed {} as {}", quote(source.blob),
+         quote(fmt::format("{}:{}@class", source.path, encodings[source.blob].columns[0])));
+  }
+  // A table has no element type of its own.
+  const auto declared = net.types.find(source.blob);
+  if (declared == net.types.end()) return tensor;
+  const DType wider = is_float(tensor.dtype()) ? DType::kFloat64 : DType::kInt64;
+  return declared->second.dtype == wider ? tensor.cast(wider) : tensor;
 }
 
 std::string printable(std::string_view name) {

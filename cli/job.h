@@ -5,6 +5,7 @@
 
 #include <chrono>
 
+#include "cli/feeds.h"
 #include "cli/flags.h"
 
 namespace backflow::cli {
@@ -14,19 +15,21 @@ struct Job {
   /// Also checks that --out can be written, before any time is spent on work that would be lost.
   explicit Job(const Flags& flags);
 
-  /// --wrt, or else the parameters that are trained by default.
+  /// What --wrt names, or else the parameters that are trained by default, less what --freeze names.
   std::vector<std::string> wrt() const;
   /// --fetch, or else the model's outputs.
   std::vector<std::string> fetch() const;
+  /// The source's elements, in the type that the model declares for its blob.
+  Tensor read(const Source& source, bool standardize = false);
 
   const Flags& flags;
-  Net net;
+  Net net;                           ///< With the --criterion, if any.
+  std::optional<Net> plain_net;      ///< Without it, if there is one.
   Workspace workspace;
   TensorMap parameters;  ///< The initializers and what --init made, with their first values.
   TensorMap fed;         ///< By --inputs and --input.
+  Encodings encodings;   ///< Those saved with the weights, and those of the tables read since.
 };
-
-TensorMap load_feeds(const std::vector<Feed>& feeds);
 
 class Stopwatch {
  public:

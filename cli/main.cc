@@ -11,8 +11,8 @@
 namespace backflow::cli {
 namespace {
 
-constexpr std::array kCommands{&kRunCommand,   &kGradCommand,  &kExportCommand, &kTrainCommand,
-                               &kBenchCommand, &kCheckCommand, &kShowCommand,   &kOpsCommand};
+constexpr std::array kCommands{&kRunCommand,     &kGradCommand,  &kExportCommand, &kTrainCommand, &kEvalCommand,
+                               &kPredictCommand, &kBenchCommand, &kCheckCommand,  &kShowCommand,  &kOpsCommand};
 
 void read_limit(const std::string& word) {
   const size_t equals = word.find('=');

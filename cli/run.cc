@@ -17,10 +17,9 @@ void warn_of_caffe2_backward_loop(const Net& net) {
     for (const Operator& inner : body->operators) found |= inner.type == "Do" && inner.is_gradient;
   });
   if (!found) return;
-  fmt::print(stderr,
-             "backflow: warning: {} holds Caffe2's backward loop, which keeps only one trip's weight gradient. It runs "
-             "as written; `backflow grad` on the forward net gives the right gradient.\n",
-             net.source);
+  warn(net.source +
+       " holds Caffe2's backward loop, which keeps only one trip's weight gradient. It runs as written; "
+       "`backflow grad` on the forward net gives the right gradient.");
 }
 
 void execute(Net net, const std::vector<std::string>& fetch, Workspace& workspace, const Flags& flags) {

@@ -12,9 +12,9 @@
 namespace backflow::cli {
 namespace {
 
-using Table = std::vector<std::vector<std::string>>;
+using TextRows = std::vector<std::vector<std::string>>;
 
-void print_table(std::string_view title, const Table& rows) {
+void print_table(std::string_view title, const TextRows& rows) {
   if (rows.empty()) return;
   std::vector<size_t> widths(rows[0].size());
   for (const auto& row : rows) {
@@ -53,8 +53,8 @@ void print_operators(const Net& net, const Outline& outline, const std::string& 
   }
 }
 
-void print_outline(const Job& job, const Outline& outline, const Table& parameters) {
-  Table inputs, outputs;
+void print_outline(const Job& job, const Outline& outline, const TextRows& parameters) {
+  TextRows inputs, outputs;
   for (const std::string& name : outline.inputs) {
     if (job.parameters.contains(name) || name.starts_with("backflow/")) continue;
     inputs.push_back({printable(name), outline.type_of({nullptr, name})});
@@ -67,19 +67,18 @@ void print_outline(const Job& job, const Outline& outline, const Table& paramete
   print_operators(job.net, outline, "  ");
 }
 
-Table parameter_table(const Job& job) {
-  Table rows;
-  const std::vector<std::string> trained = trained_by_default(job.net, job.parameters);
-  for (const auto& [name, tensor] : job.parameters) {
-    const bool is_trained = std::find(trained.begin(), trained.end(), name) != trained.end();
-    rows.push_back({printable(name), describe(tensor), is_trained ? "trained" : "fixed"});
+TextRows parameter_table(const Job& job) {
+  TextRows rows;
+  for (const auto& [name, scopes, is_trained] : describe_parameters(job.net, job.parameters)) {
+    rows.push_back({printable(name), describe(job.parameters.at(name)), is_trained ? "trained" : "fixed",
+                    scopes.empty() ? "" : printable(scopes[0])});
   }
   return rows;
 }
 
 void show_command(const Flags& flags) {
   Job job(flags);
-  const Table parameters = parameter_table(job);
+  const TextRows parameters = parameter_table(job);
   std::vector<std::string> outputs = job.fetch();
   if (!flags.training.losses.empty()) {
     const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};

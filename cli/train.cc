@@ -63,7 +63,7 @@ void report(const Flags& flags, const Progress& result, const Metrics& test) {
 }
 
 void train_command(const Flags& flags) {
-  if (flags.training.losses.empty()) throw UsageError("train needs --loss");
+  if (flags.training.losses.empty()) throw UsageError("train needs --loss or --criterion");
   Job job(flags);
   const Datasets datasets = load_datasets(job);
   const TensorMap& test = datasets.test;

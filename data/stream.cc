@@ -56,6 +56,18 @@ Tensor Stream::read_tensor(DType dtype, const Shape& shape, std::endian order) {
   return tensor.cast(dtype);
 }
 
+std::string Stream::read_rest() {
+  constexpr size_t kChunk = size_t{1} << 16;
+  std::string bytes;
+  size_t used = 0;
+  while (used == bytes.size()) {
+    bytes.resize(used + kChunk);
+    used += fill(bytes.data() + used, kChunk);
+  }
+  bytes.resize(used);
+  return bytes;
+}
+
 void Stream::expect_end() {
   if (!peek(1).empty()) fail("there is more data than the header describes");
 }

@@ -26,6 +26,7 @@ class Stream {
   std::string read(size_t count);
   uint64_t read_integer(size_t bytes, std::endian order);
   Tensor read_tensor(DType dtype, const Shape& shape, std::endian order);
+  std::string read_rest();
   /// Throws if bytes are left. Checksums are verified here too.
   void expect_end();
 

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "data/formats.h"
+#include "data/sheet.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -37,6 +38,19 @@ Tensor load_tensor(const std::string& path) {
     if (data::is_idx(start)) return data::read_idx(stream);
     wrong_format("one array (.npy or IDX)", start);
   });
+}
+
+std::variant<Tensor, Table> data::load_array_or_table(const std::string& path) {
+  return read_with(path, [&](Stream& stream, std::string_view start) -> std::variant<Tensor, Table> {
+    if (is_npy(start)) return read_npy(stream);
+    if (is_idx(start)) return read_idx(stream);
+    return Sheet::read(path, stream.read_rest());
+  });
+}
+
+Table load_table(const std::string& path) {
+  return read_with(path,
+                   [&](data::Stream& stream, std::string_view) { return data::Sheet::read(path, stream.read_rest()); });
 }
 
 void save_tensor(const Tensor& tensor, const std::string& path) {

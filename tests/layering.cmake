@@ -30,6 +30,8 @@ set(owners_gradient.h gradient)
 set(owners_program.h controlflow exec)
 set(owners_io.h onnx data)
 set(owners_onnx.h onnx)
+set(owners_table.h data)
+set(owners_model.h train)
 set(owners_train.h train)
 
 list(JOIN unrestricted "|" any_folder)

@@ -44,7 +44,7 @@ InferenceRun::InferenceRun(Net net, const Workspace& workspace, const TensorMap&
       batch_(per_example ? 1 : std::min(batch, rows_)),
       per_example_(per_example),
       fetch_(std::move(fetch)),
-      program_(compile(in_evaluation_mode(std::move(net)), {.fetch = fetch_, .keep_state = false})) {
+      program_(compile(std::move(net), {.fetch = fetch_, .keep_state = false})) {
   if (batch < 1) fail("a batch needs at least one row, not {}", batch);
 }
 
@@ -65,9 +65,8 @@ void InferenceRun::for_each_batch(const std::function<void(const RowRange&, cons
     const ThreadLimit limit(per_example_ ? 1 : 0);
     Workspace child(&workspace_);
     for (int64_t index = batches() * share / shares; index < batches() * (share + 1) / shares; ++index) {
-      const RowRange range{index, index * batch_, std::min(batch_, rows_ - index * batch_)};
-      run_batch(range, child);
-      visit(range, child);
+      run_batch(range(index), child);
+      visit(range(index), child);
       // A blob that the net reads and also leaves as a fetch must start afresh in every batch.
       for (const std::string& name : fetch_) child.erase(name);
     }
@@ -78,7 +77,7 @@ Metrics evaluate(Net net, const Workspace& workspace, const TensorMap& data, con
   const ThreadLimit limit(options.threads);
   std::vector<std::string> names = options.metrics;
   std::erase(names, "loss");
-  const InferenceRun run(std::move(net), workspace, data, reported_blobs(options), options.batch, options.per_example);
+  const InferenceRun run(in_evaluation_mode(std::move(net)), workspace, data, reported_blobs(options), options.batch, options.per_example);
 
   // Kept apart and added in order, so that the threads have no say in the rounding.
   const size_t width = names.size() + 1;

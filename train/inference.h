@@ -17,12 +17,14 @@ struct RowRange {
 
 class InferenceRun {
  public:
-  /// The workspace and the data must outlive the run. With `per_example`, a batch is one row.
+  /// The net must be in evaluation mode. The workspace and the data must outlive the run. With `per_example`, a batch is one row.
   InferenceRun(Net net, const Workspace& workspace, const TensorMap& data, std::vector<std::string> fetch,
                int64_t batch, bool per_example);
 
   int64_t rows() const { return rows_; }
   int64_t batches() const { return (rows_ + batch_ - 1) / batch_; }
+  RowRange range(int64_t index) const { return {index, index * batch_, std::min(batch_, rows_ - index * batch_)}; }
+  bool is_per_example() const { return per_example_; }
 
   /// Calls `visit` with a workspace that holds each batch's fetches: with `per_example`, on many threads at once.
   void for_each_batch(const std::function<void(const RowRange&, const Workspace&)>& visit) const;

@@ -1,31 +1,114 @@
 #include "train/model.h"
 
+#include <backflow/program.h>
+
 #include <set>
+
+#include "controlflow/constructs.h"
+#include "controlflow/dataflow.h"
+#include "controlflow/inline_do.h"
+#include "ops/registry.h"
 
 namespace backflow {
 namespace {
 
-// Inputs that hold floats but are not learned by gradient.
-constexpr std::pair<std::string_view, size_t> kUntrainedInputs[] = {
-    {"SpatialBN", 3},
-    {"SpatialBN", 4},
-    {"SoftmaxWithLoss", 2},
-};
+using NameSet = std::set<std::string, std::less<>>;
+
+// Caffe2 and ONNX agree on the order: x, scale, bias, mean, variance -> y, mean, variance.
+constexpr size_t kFirstStatistic = 3;
+
+bool is_onnx(const Operator& op, std::string_view type) { return op.domain == kOnnxDomain && op.type == type; }
+bool is_caffe2(const Operator& op, std::string_view type) { return op.domain.empty() && op.type == type; }
+
+bool is_batch_norm(const Operator& op) {
+  return (is_caffe2(op, "SpatialBN") || is_onnx(op, "BatchNormalization")) && op.inputs.size() == 5;
+}
+
+void remove_argument(Operator& op, std::string_view name) {
+  std::erase_if(op.arguments, [&](const Argument& argument) { return argument.name == name; });
+}
+
+Operator copy_of(const std::string& from, const std::string& to, const Operator& served) {
+  return {.type = "Identity",
+          .inputs = {from},
+          .outputs = {to},
+          .scope = served.scope,
+          .domain = std::string(kPrimitiveDomain)};
+}
+
+bool takes_is_test(const Operator& op) {
+  constexpr int64_t kFirstOpsetWithout = 7;
+  if (construct_of(op) != Construct::kNone || (op.domain == kOnnxDomain && op.version >= kFirstOpsetWithout)) {
+    return false;
+  }
+  return (" " + std::string(checked_type(op).arguments) + " ").find(" is_test ") != std::string::npos;
+}
+
+// Appends the operator in evaluation mode.
+void add_for_evaluation(Operator op, std::vector<Operator>& operators) {
+  if (takes_is_test(op)) {
+    remove_argument(op, "is_test");
+    op.arguments.emplace_back("is_test", 1);
+  }
+  if (is_onnx(op, "Dropout")) {
+    op.inputs.resize(1);
+    remove_argument(op, kOmittedInputs);
+  } else if (is_caffe2(op, "Dropout")) {
+    op.outputs.resize(1);  // The mask is written only in training.
+  } else if (is_batch_norm(op)) {
+    remove_argument(op, "training_mode");
+    for (size_t i = 1; i < std::min<size_t>(op.outputs.size(), 3); ++i) {
+      const std::string& stored = op.inputs[kFirstStatistic + i - 1];
+      if (stored != op.outputs[i]) operators.push_back(copy_of(stored, op.outputs[i], op));
+    }
+    op.outputs.resize(1);
+  }
+  operators.push_back(std::move(op));
+}
+
+// Lets `add` put operators in the place of each one, in order, in every subnet.
+void rebuild(Net& net, const std::function<void(Operator, std::vector<Operator>&)>& add) {
+  std::vector<Operator> old = std::exchange(net.operators, {});
+  net.operators.reserve(old.size());
+  for (Operator& op : old) {
+    for (Argument& argument : op.arguments) {
+      if (Net* subnet = argument.net()) rebuild(*subnet, add);
+    }
+    add(std::move(op), net.operators);
+  }
+}
+
+bool uses_batch_statistics(const Operator& op) {
+  return is_batch_norm(op) && (op.outputs.size() > 1 || Args(op.arguments).flag("training_mode"));
+}
+
+// The names, and those of all blobs that are computed from them.
+NameSet reached_from(const Net& net, NameSet names) {
+  for_each_operator(net, [&](const Operator& op) {
+    if (construct_of(op) != Construct::kNone) return;
+    if (std::ranges::any_of(op.inputs, [&](const std::string& name) { return names.contains(name); })) {
+      names.insert(op.outputs.begin(), op.outputs.end());
+    }
+  });
+  return names;
+}
 
 }  // namespace
 
-std::vector<std::string> trained_by_default(const Net& net, const TensorMap& parameters) {
-  std::set<std::string_view> untrained;
+bool is_copy(const Operator& op) {
+  return (op.type == "Identity" || op.type == "Copy" || op.type == "Alias") && op.domain != "custom" &&
+         op.inputs.size() == 1 && op.outputs.size() == 1;
+}
+
+Originals::Originals(const Net& net) {
   for_each_operator(net, [&](const Operator& op) {
-    for (const auto& [type, input] : kUntrainedInputs) {
-      if (op.domain.empty() && op.type == type && input < op.inputs.size()) untrained.insert(op.inputs[input]);
-    }
+    if (is_copy(op)) originals_.emplace(op.outputs[0], (*this)(op.inputs[0]));
   });
-  std::vector<std::string> names;
-  for (const auto& [name, tensor] : parameters) {
-    if (is_float(tensor.dtype()) && !untrained.contains(name)) names.push_back(name);
-  }
-  return names;
+}
+
+std::string_view Originals::operator()(std::string_view name) const {
+  const auto found = originals_.find(name);
+  return found == originals_.end() ? name : found->second;
 }
 
 void declare_inputs(Net& net, const Workspace& workspace, const std::vector<std::string>& names) {
@@ -36,12 +119,39 @@ void declare_inputs(Net& net, const Workspace& workspace, const std::vector<std:
 }
 
 Net in_evaluation_mode(Net net) {
-  for_each_operator(net, [](Operator& op) {
-    if (!op.domain.empty() || (op.type != "Dropout" && op.type != "SpatialBN")) return;
-    std::erase_if(op.arguments, [](const Argument& argument) { return argument.name == "is_test"; });
-    op.arguments.emplace_back("is_test", 1);
-    // The mask and the statistics are written only in training.
-    if (op.outputs.size() > 1) op.outputs.resize(1);
+  validate(net);
+  rebuild(net, add_for_evaluation);
+  return net;
+}
+
+Net in_training_mode(Net net, const std::vector<std::string>& trained) {
+  check_nesting(net);
+  if (!any_operator(net, is_batch_norm) || any_operator(net, is_gradient_do)) return net;
+  inline_do(net);
+  const std::vector<std::string> inputs = free_inputs(net);
+  const NameSet stored(inputs.begin(), inputs.end());
+  NameSet weights;
+  for (const auto& [name, tensor] : net.initializers) weights.insert(name);
+  weights = reached_from(net, std::move(weights));
+  const NameSet learning = reached_from(net, {trained.begin(), trained.end()});
+  const Net before = net;
+  const Originals original(before);
+
+  const auto is_frozen = [&](const Operator& op) {
+    if (learning.contains(op.inputs[1]) || learning.contains(op.inputs[2])) return false;
+    // A layer without weights of its own is frozen with those before it.
+    return stored.contains(original(op.inputs[1])) ||
+           (weights.contains(op.inputs[0]) && !learning.contains(op.inputs[0]));
+  };
+  rebuild(net, [&](Operator op, std::vector<Operator>& operators) {
+    if (!uses_batch_statistics(op)) return operators.push_back(std::move(op));
+    if (is_frozen(op)) return add_for_evaluation(std::move(op), operators);
+    if (op.domain != kOnnxDomain) return operators.push_back(std::move(op));
+    // ONNX gives the new statistics other names, and leaves it to the runtime to store them.
+    const auto statistic = [&](size_t output) { return op.inputs[kFirstStatistic + output - 1]; };
+    while (op.outputs.size() < 3) op.outputs.push_back("backflow/next/" + statistic(op.outputs.size()));
+    operators.push_back(op);
+    for (const size_t output : {1, 2}) operators.push_back(copy_of(op.outputs[output], statistic(output), op));
   });
   return net;
 }

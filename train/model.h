@@ -5,6 +5,7 @@
 #include <backflow/workspace.h>
 
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 namespace backflow {
@@ -20,7 +21,15 @@ void for_each_operator(AnyNet& net, const Visit& visit) {
   }
 }
 
-/// The names of the float parameters, other than normalisation statistics and the weights of a loss.
+struct Parameter {
+  std::string name;
+  std::vector<std::string> scopes;  ///< Of the operators that read it, in order, each once.
+  bool is_trained = false;          ///< By default.
+};
+
+/// In the order of their names. All floats are trained by default, other than normalisation statistics, the weights of
+/// a loss, and an ONNX model's scalar initializers and factors for resizing.
+std::vector<Parameter> describe_parameters(const Net& net, const TensorMap& parameters);
 std::vector<std::string> trained_by_default(const Net& net, const TensorMap& parameters);
 
 /// Lists among the net's inputs those of `names` that the workspace holds, so that differentiate() gives zeros for
@@ -29,6 +38,23 @@ void declare_inputs(Net& net, const Workspace& workspace, const std::vector<std:
 
 /// Turns dropout off, and makes normalisation use its stored statistics.
 Net in_evaluation_mode(Net net);
+
+/// Makes each batch normalisation that is trained keep its running statistics up, and each that is frozen use them.
+Net in_training_mode(Net net, const std::vector<std::string>& trained);
+
+/// Whether the operator only passes its first input on, as exporters do to share equal weights.
+bool is_copy(const Operator& op);
+
+/// Follows copies back to the blob that they began with.
+class Originals {
+ public:
+  /// The net must outlive this, unchanged.
+  explicit Originals(const Net& net);
+  std::string_view operator()(std::string_view name) const;
+
+ private:
+  std::unordered_map<std::string_view, std::string_view> originals_;
+};
 
 /// A net that sets each of the parameters.
 Net init_net(const TensorMap& parameters);

@@ -5,9 +5,11 @@
 #include <backflow/gradient.h>
 #include <backflow/io.h>
 #include <backflow/limits.h>
+#include <backflow/model.h>
 #include <backflow/net.h>
 #include <backflow/onnx.h>
 #include <backflow/program.h>
+#include <backflow/table.h>
 #include <backflow/tensor.h>
 #include <backflow/train.h>
 #include <backflow/workspace.h>

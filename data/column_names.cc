@@ -1,0 +1,148 @@
+#include "data/column_names.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "data/numbers.h"
+#include "runtime/fail.h"
+#include "runtime/glob.h"
+
+namespace backflow::data {
+namespace {
+
+// For the letters that UTF-8 writes in two bytes: Latin, Greek and Cyrillic.
+unsigned lower_case(unsigned code) {
+  const auto within = [&](unsigned first, unsigned last) { return code >= first && code <= last; };
+  if ((within(0xc0, 0xde) && code != 0xd7) || within(0x391, 0x3ab) || within(0x410, 0x42f)) return code + 0x20;
+  if (within(0x400, 0x40f)) return code + 0x50;
+  if (within(0x100, 0x137) || within(0x14a, 0x177)) return code | 1;
+  if (within(0x139, 0x148) || within(0x179, 0x17e)) return code + code % 2;
+  return code == 0x3c2 ? 0x3c3 : code;  // A final sigma.
+}
+
+// In lower case, and without spaces and underscores.
+std::string folded(std::string_view name) {
+  std::string key;
+  if (name.starts_with("# ")) name.remove_prefix(2);  // NumPy writes its header as a comment.
+  while (!(name = trimmed(name)).empty()) {
+    const auto byte = static_cast<uint8_t>(name[0]);
+    const bool is_pair = (byte & 0xe0) == 0xc0 && name.size() > 1;
+    if (is_pair) {
+      const unsigned code = lower_case((byte & 0x1fU) << 6 | (name[1] & 0x3fU));
+      key += static_cast<char>(0xc0 | code >> 6);
+      key += static_cast<char>(0x80 | (code & 0x3f));
+    } else if (byte != '_') {
+      key += static_cast<char>(byte >= 'A' && byte <= 'Z' ? byte - 'A' + 'a' : byte);
+    }
+    name.remove_prefix(is_pair ? 2 : 1);
+  }
+  return key;
+}
+
+// At the commas outside double quotes, which are dropped.
+std::vector<std::string> split_list(std::string_view list) {
+  std::vector<std::string> items(1);
+  bool is_quoted = false;
+  for (const char c : list) {
+    if (c == '"') {
+      is_quoted = !is_quoted;
+    } else if (c == ',' && !is_quoted) {
+      items.emplace_back();
+    } else {
+      items.back() += c;
+    }
+  }
+  return items;
+}
+
+}  // namespace
+
+ColumnNames::ColumnNames(std::vector<std::string> names, int64_t header_row)
+    : names_(std::move(names)), header_row_(header_row) {
+  for (size_t column = 0; column < names_.size(); ++column) {
+    if (names_[column].empty()) continue;
+    exact_[names_[column]].push_back(column);
+    folded_[folded(names_[column])].push_back(column);
+  }
+}
+
+const std::vector<size_t>* ColumnNames::matches(std::string_view name) const {
+  if (const auto found = exact_.find(std::string(trimmed(name))); found != exact_.end()) return &found->second;
+  const auto found = folded_.find(folded(name));
+  return found == folded_.end() ? nullptr : &found->second;
+}
+
+size_t ColumnNames::find(std::string_view name) const {
+  constexpr size_t kMostListed = 12;
+  const std::vector<size_t>* columns = matches(name);
+  if (columns != nullptr && columns->size() == 1) return columns->front();
+  if (columns != nullptr) {
+    fail("columns {} and {} of the header in row {} are both called {}. Rename one.", (*columns)[0] + 1,
+         (*columns)[1] + 1, header_row_, quote(name));
+  }
+  std::string listed;
+  for (size_t i = 0; i < std::min(size(), kMostListed); ++i) listed += (i == 0 ? "" : ", ") + quote(names_[i]);
+  fail("there is no column {}.{} The header, in row {}, has {}{}", quote(name), did_you_mean(name, names_), header_row_,
+       listed, size() > kMostListed ? " and more." : ".");
+}
+
+std::vector<size_t> ColumnNames::expand(std::string_view item) const {
+  if (matches(item) != nullptr) return {find(item)};
+  std::vector<size_t> columns;
+  for (const std::string_view dots : {":", ".."}) {
+    // A name may hold the dots too, so take the place where both sides are names, or else the last.
+    size_t at = item.find(dots);
+    if (at == std::string_view::npos) continue;
+    const auto is_end = [&](std::string_view name) { return name.empty() || matches(name) != nullptr; };
+    while (!(is_end(item.substr(0, at)) && is_end(item.substr(at + dots.size()))) && at != item.rfind(dots)) {
+      at = item.find(dots, at + 1);
+    }
+    const size_t first = at == 0 ? 0 : find(item.substr(0, at));
+    const size_t last = at + dots.size() == item.size() ? size() - 1 : find(item.substr(at + dots.size()));
+    if (first > last) fail("in the range {}, {} comes after {}", quote(item), quote(names_[first]), quote(names_[last]));
+    for (size_t column = first; column <= last; ++column) {
+      if (!names_[column].empty()) columns.push_back(column);
+    }
+    return columns;
+  }
+  if (!is_glob(item)) return {find(item)};
+  const std::string pattern = folded(item);
+  for (size_t column = 0; column < size(); ++column) {
+    if (!names_[column].empty() && matches_glob(pattern, folded(names_[column]))) columns.push_back(column);
+  }
+  if (columns.empty()) fail("no column matches {}", quote(item));
+  return columns;
+}
+
+std::vector<size_t> ColumnNames::select(std::string_view list) const {
+  if (!list.empty() && matches(list) != nullptr) return {find(list)};
+  std::vector<size_t> columns;
+  std::vector<bool> is_passed(size());
+  bool has_inclusion = false;
+  bool is_named = false;
+  for (const std::string& given : split_list(list.empty() ? "*" : list)) {
+    const std::string_view item = trimmed(given);
+    if ((item.starts_with('-') || item.starts_with('!')) && matches(item) == nullptr) {
+      for (const size_t column : expand(item.substr(1))) is_passed[column] = true;
+      continue;
+    }
+    has_inclusion = true;
+    is_named |= item != "*";
+    for (const size_t column : expand(item)) columns.push_back(column);
+  }
+  if (!has_inclusion) columns = expand("*");
+  std::erase_if(columns, [&](size_t column) {
+    const bool is_dropped = is_passed[column];
+    is_passed[column] = true;
+    return is_dropped;
+  });
+  if (columns.empty()) fail("{} leaves no column", quote(list));
+  if (!is_named && std::ranges::all_of(columns, [&](size_t column) { return parse_number(names_[column]).has_value(); })) {
+    fail("row {} holds numbers, so the table seems to have no header. Add one or, if they are the names, ask for "
+         "{}.",
+         header_row_, quote(names_[columns.front()] + ":" + names_[columns.back()]));
+  }
+  return columns;
+}
+
+}  // namespace backflow::data

@@ -1,0 +1,33 @@
+// Finding a table's columns by name, and by lists with ranges, globs and exclusions.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+namespace backflow::data {
+
+/// Errors do not name the file: the caller adds that.
+class ColumnNames {
+ public:
+  ColumnNames(std::vector<std::string> names, int64_t header_row);
+
+  size_t size() const { return names_.size(); }
+  const std::string& operator[](size_t column) const { return names_[column]; }
+
+  /// The exact name or, failing that, the same in another letter case or spacing. Throws unless there is just one.
+  size_t find(std::string_view name) const;
+  std::vector<size_t> select(std::string_view list) const;
+
+ private:
+  const std::vector<size_t>* matches(std::string_view name) const;
+  std::vector<size_t> expand(std::string_view item) const;
+
+  std::vector<std::string> names_;
+  int64_t header_row_;
+  std::unordered_map<std::string, std::vector<size_t>> exact_;
+  std::unordered_map<std::string, std::vector<size_t>> folded_;
+};
+
+}  // namespace backflow::data

@@ -1,0 +1,63 @@
+// What stands behind a Table.
+#pragma once
+
+#include <backflow/table.h>
+
+#include <optional>
+#include <variant>
+
+#include "data/column_names.h"
+#include "data/csv.h"
+#include "runtime/fail.h"
+
+namespace backflow::data {
+
+class Sheet {
+ public:
+  static Table read(const std::string& path, std::string bytes);
+  static const Sheet& of(const Table& table) {
+    if (table.sheet_ == nullptr) fail("the table has no columns");
+    return *table.sheet_;
+  }
+  /// The table's rows, as places in `records`.
+  static std::span<const int64_t> rows_of(const Table& table) { return table.rows_; }
+
+  Sheet(std::string file, Records cells);
+
+  std::vector<size_t> select(std::string_view list) const;
+  size_t find(std::string_view name) const;
+  [[noreturn]] void fail_at(size_t row, size_t column, std::string_view fault) const;
+
+  const std::string path;
+  const Records records;
+  const ColumnNames names;
+  std::vector<int64_t> body;  ///< The rows that hold data.
+};
+
+/// Reads the cells of a sheet as numbers. Whether 1,234 has decimals is told by the other cells, or is an error.
+class NumberReader {
+ public:
+  explicit NumberReader(const Sheet& sheet) : sheet_(sheet) {}
+  double operator()(size_t row, size_t column);
+
+ private:
+  // By decimal mark: point, then comma.
+  struct Evidence {
+    std::array<bool, 2> decimals{};
+    std::array<bool, 2> thousands{};
+  };
+
+  void gather_evidence();
+
+  const Sheet& sheet_;
+  std::vector<Evidence> columns_;
+  Evidence whole_;
+};
+
+/// Reads the file once, so that it may be a pipe.
+std::variant<Tensor, Table> load_array_or_table(const std::string& path);
+
+/// What precedes "@class", if the list ends so.
+std::optional<std::string_view> class_column(std::string_view list);
+
+}  // namespace backflow::data

@@ -1,0 +1,75 @@
+// Tables as spreadsheets save them, and how their columns become tensors.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <backflow/tensor.h>
+
+namespace backflow {
+
+namespace data {
+class Sheet;
+}
+
+/// The rows under a header. Copies share their cells. A column's name matches in any letter case and spacing.
+class Table {
+ public:
+  int64_t rows() const { return std::ssize(rows_); }
+  /// The names that a list such as "age, height:weight, pixel*, -pixel0" stands for. An empty list is every column.
+  std::vector<std::string> columns(std::string_view list = {}) const;
+  std::vector<std::string> text(std::string_view column) const;
+  /// These rows, counted from 0. Errors still give the row's number in the file.
+  Table take(std::span<const int64_t> rows) const;
+
+ private:
+  friend class data::Sheet;
+
+  std::shared_ptr<const data::Sheet> sheet_;
+  std::vector<int64_t> rows_;
+};
+
+/// Reads CSV or TSV, plain or gzipped, whatever the file is called.
+Table load_table(const std::string& path);
+
+/// How columns become one tensor. It is fitted to the training rows, and then applied to all others.
+struct Encoding {
+  std::string list;                  ///< What it was fitted to.
+  std::vector<std::string> columns;  ///< Found by name, in whatever order a table has them.
+  std::vector<std::string> classes;  ///< For a column of class names, in the order of their numbers.
+  std::vector<double> mean;          ///< Of each column, if they are standardised.
+  std::vector<double> deviation;
+
+  bool operator==(const Encoding&) const = default;
+};
+
+/// `list` names columns of numbers, or is "NAME@class".
+Encoding fit_encoding(const Table& table, std::string_view list, bool standardize = false);
+
+/// float32[rows, columns], or int32[rows] for classes. Throws at a cell that is not a number, or not a known class.
+Tensor encode(const Table& table, const Encoding& encoding);
+
+/// By the blob that each one feeds.
+using Encodings = std::map<std::string, Encoding, std::less<>>;
+
+/// Adds the encodings to weights that are about to be saved, in any format.
+void store_encodings(const Encodings& encodings, TensorMap& weights);
+/// Those among loaded weights or a net's initializers, if any.
+Encodings stored_encodings(const TensorMap& weights);
+
+/// A column to write: text or, if there is none, a tensor. One with several elements in a row fills NAME[0], NAME[1]...
+struct Column {
+  std::string name;
+  std::vector<std::string> text;
+  Tensor numbers;
+};
+
+/// Writes CSV, or TSV if the name ends in `.tsv`. Text that a spreadsheet would take for a formula gets a leading `'`.
+void save_table(const std::vector<Column>& columns, const std::string& path);
+
+}  // namespace backflow

@@ -1,0 +1,203 @@
+// Which parameters are trained: by default, and by name, glob or scope.
+#include <backflow/model.h>
+
+#include <set>
+
+#include "controlflow/constructs.h"
+#include "controlflow/inline_do.h"
+#include "ops/registry.h"
+#include "runtime/fail.h"
+#include "runtime/glob.h"
+#include "train/model.h"
+
+namespace backflow {
+namespace {
+
+// Inputs that hold floats but are not learned by gradient: all from `first` on.
+struct UntrainedInputs {
+  std::string_view domain;
+  std::string_view type;
+  size_t first;
+};
+
+constexpr UntrainedInputs kUntrainedInputs[] = {
+    {"", "SpatialBN", 3},
+    {"", "SoftmaxWithLoss", 2},
+    {kOnnxDomain, "BatchNormalization", 3},
+    {kOnnxDomain, "SoftmaxCrossEntropyLoss", 2},
+    {kOnnxDomain, "NegativeLogLikelihoodLoss", 2},
+    {kOnnxDomain, "Resize", 1},
+    {kOnnxDomain, "Upsample", 1},
+};
+
+bool is_learned(const Operator& op, size_t input) {
+  return std::ranges::none_of(kUntrainedInputs, [&](const UntrainedInputs& row) {
+    return op.type == row.type && op.domain == row.domain && input >= row.first;
+  });
+}
+
+// Whether the pattern matches a path, or a module that holds it.
+bool covers(const std::string& pattern, std::string_view path) {
+  return matches_glob(pattern, path) || matches_glob(pattern + "/*", path) || matches_glob(pattern + ".*", path);
+}
+
+// A scope as PyTorch would name the module: "Net/Sequential[features]/Conv2d[0]" and "features/features.0" are both
+// "features.0".
+std::string module_path(std::string_view scope) {
+  const bool has_classes = scope.find('[') != std::string_view::npos;
+  std::string path;
+  std::string previous;
+  for (size_t start = 0, end = 0; start < scope.size(); start = end + 1) {
+    end = std::min(scope.find('/', start), scope.size());
+    std::string_view name = scope.substr(start, end - start);
+    if (const size_t open = name.find('['); open != std::string_view::npos && name.ends_with(']')) {
+      name = name.substr(open + 1, name.size() - open - 2);
+    } else if (has_classes && start == 0) {
+      continue;
+    }
+    const size_t repeated = name.starts_with(path + ".")       ? path.size() + 1
+                            : name.starts_with(previous + ".") ? previous.size() + 1
+                                                               : 0;
+    path.append(path.empty() ? "" : ".").append(name.substr(repeated));
+    previous = name;
+  }
+  return path;
+}
+
+bool matches_from_root(const std::string& pattern, const Parameter& parameter) {
+  return covers(pattern, parameter.name) || std::ranges::any_of(parameter.scopes, [&](const std::string& scope) {
+           return covers(pattern, scope) || covers(pattern, module_path(scope));
+         });
+}
+
+bool matches_inside(const std::string& pattern, const Parameter& parameter) {
+  return std::ranges::any_of(parameter.scopes, [&](const std::string& scope) {
+    return covers("*/" + pattern, scope) || covers("*." + pattern, module_path(scope));
+  });
+}
+
+class Chooser {
+ public:
+  Chooser(const Net& net, const TensorMap& parameters) : parameters_(describe_parameters(net, parameters)) {
+    for (const Parameter& parameter : parameters_) blobs_[parameter.name] = Role::kParameter;
+    for (const std::string& name : net.inputs) blobs_.emplace(name, Role::kInput);
+    for_each_operator(net, [&](const Operator& op) {
+      for (const std::string& name : op.inputs) blobs_.emplace(name, Role::kInput);
+      for (const std::string& name : op.outputs) blobs_.emplace(name, Role::kResult);
+    });
+  }
+
+  /// Only an exact name reaches what is not trained by default.
+  std::vector<std::string> named_by(const std::string& word, bool is_for_training) const {
+    // A layer's result often has the name of its scope, and freezing a result would do nothing.
+    const auto blob = blobs_.find(word);
+    if (blob != blobs_.end() && blob->second != Role::kResult) return {word};
+    for (const auto matches : {matches_from_root, matches_inside}) {
+      std::vector<std::string> names;
+      const Parameter* untrained = nullptr;
+      for (const Parameter& parameter : parameters_) {
+        if (!matches(word, parameter)) continue;
+        if (parameter.is_trained || !is_for_training) {
+          names.push_back(parameter.name);
+        } else {
+          untrained = &parameter;
+        }
+      }
+      if (!names.empty()) return names;
+      if (untrained != nullptr) {
+        fail("{} matches only parameters that are not trained by default, such as {}. Give their exact names.",
+             quote(word), quote(untrained->name));
+      }
+    }
+    if (blob != blobs_.end() && is_for_training) return {word};
+    fail("no parameter, input or scope matches {}.{}", quote(word), hint_for(word));
+  }
+
+ private:
+  enum class Role : uint8_t { kParameter, kInput, kResult };
+
+  std::string hint_for(const std::string& word) const {
+    std::set<std::string> known;
+    for (const auto& [name, role] : blobs_) {
+      if (role != Role::kResult) known.emplace(name);
+    }
+    for (const Parameter& parameter : parameters_) {
+      known.insert(parameter.name.substr(0, parameter.name.rfind('.')));
+      for (const std::string& scope : parameter.scopes) known.insert({scope, module_path(scope)});
+    }
+    const std::string hint = did_you_mean(word, std::vector(known.begin(), known.end()));
+    return hint.empty() ? " `backflow show` lists the parameters and their scopes." : hint;
+  }
+
+  std::vector<Parameter> parameters_;
+  std::unordered_map<std::string_view, Role> blobs_;
+};
+
+}  // namespace
+
+std::vector<Parameter> describe_parameters(const Net& net, const TensorMap& parameters) {
+  if (parameters.empty()) return {};
+  check_nesting(net);
+  const auto is_do = [](const Operator& op) { return construct_of(op) == Construct::kDo; };
+  if (any_operator(net, is_do) && !any_operator(net, is_gradient_do)) {
+    Net inlined = net;
+    inline_do(inlined);
+    return describe_parameters(inlined, parameters);
+  }
+
+  const bool is_onnx = any_operator(net, [](const Operator& op) { return op.domain == kOnnxDomain; });
+  std::vector<Parameter> list;
+  std::unordered_map<std::string_view, size_t> places;
+  list.reserve(parameters.size());
+  for (const auto& [name, tensor] : parameters) {
+    const bool is_setting = is_onnx && tensor.rank() == 0 && net.initializers.contains(name);
+    places[name] = list.size();
+    list.push_back({.name = name, .is_trained = is_float(tensor.dtype()) && !is_setting});
+  }
+  const Originals original(net);
+  for_each_operator(net, [&](const Operator& op) {
+    if (construct_of(op) != Construct::kNone) return;
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      auto found = places.find(op.inputs[i]);
+      if (found == places.end()) found = places.find(original(op.inputs[i]));
+      if (found == places.end()) continue;
+      Parameter& parameter = list[found->second];
+      parameter.is_trained &= is_learned(op, i);
+      if (!op.scope.empty() && std::ranges::find(parameter.scopes, op.scope) == parameter.scopes.end()) {
+        parameter.scopes.push_back(op.scope);
+      }
+    }
+  });
+  return list;
+}
+
+std::vector<std::string> trained_by_default(const Net& net, const TensorMap& parameters) {
+  std::vector<std::string> names;
+  for (Parameter& parameter : describe_parameters(net, parameters)) {
+    if (parameter.is_trained) names.push_back(std::move(parameter.name));
+  }
+  return names;
+}
+
+std::vector<std::string> choose_parameters(const Net& net, const TensorMap& parameters,
+                                           const std::vector<std::string>& wrt,
+                                           const std::vector<std::string>& freeze) {
+  check_nesting(net);
+  const Chooser chooser(net, parameters);
+  std::set<std::string> passed;
+  for (const std::string& word : freeze) {
+    for (std::string& name : chooser.named_by(word, false)) passed.insert(std::move(name));
+  }
+  std::vector<std::string> chosen;
+  const auto add = [&](std::vector<std::string> names) {
+    for (std::string& name : names) {
+      if (passed.insert(name).second) chosen.push_back(std::move(name));
+    }
+  };
+  if (wrt.empty()) add(trained_by_default(net, parameters));
+  for (const std::string& word : wrt) add(chooser.named_by(word, true));
+  if (chosen.empty() && !freeze.empty()) fail("every parameter is frozen, so nothing is left to train");
+  return chosen;
+}
+
+}  // namespace backflow
