@@ -7,6 +7,7 @@ target_sources(backflow PRIVATE
   interpreter.cc
   lift.cc
   lone_operator.cc
+  recurrent_loop.cc
   regions.cc
   validate.cc
 )

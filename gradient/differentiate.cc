@@ -3,6 +3,7 @@
 #include "controlflow/constructs.h"
 #include "controlflow/faults.h"
 #include "controlflow/inline_do.h"
+#include "gradient/expand_recurrent.h"
 #include "gradient/naming.h"
 #include "runtime/fail.h"
 
@@ -23,6 +24,7 @@ Differentiated differentiate(Net net, const GradientOptions& options) {
   if (options.losses.empty()) fail("there is nothing to differentiate: name a loss");
   check_nesting(net);
   inline_do(net);
+  expand_recurrent_gradients(net);
 
   NameTable distinct;
   std::vector<std::string> sources;

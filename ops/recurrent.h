@@ -28,6 +28,11 @@ struct Form {
   /// How many inputs the gradient has after those of its layer: the records, and the gradients of y and of the states.
   size_t gradient_extras() const { return 2 + state_count(); }
 
+  /// Throws unless a layer of this form can have so many.
+  void check_counts(size_t inputs, size_t outputs) const;
+  /// The inputs that a gradient with so many outputs is for.
+  std::span<const int64_t> checked_wanted(Args args, size_t layer_inputs, size_t outputs) const;
+
   kernels::Cell cell;  ///< Without its size.
   bool reverse = false;
   bool packed = false;

@@ -1,4 +1,6 @@
 // Caffe2's operators that measure, reshape, join and cut tensors.
+#include <algorithm>
+
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
 #include "runtime/fail.h"
@@ -81,6 +83,11 @@ void slice(Lowering& op) {
   };
   const Value starts = bounds(1, "starts");
   const Value ends = expect_shape(bounds(2, "ends"), shape_of(starts), "the ends");
+  // Such bounds mean the same whatever the shape, so a pass can read them.
+  const auto is_plain = [](int64_t start, int64_t end) { return 0 <= start && start <= end; };
+  if (!op.has_input(1) && std::ranges::equal(op.args.integers("starts"), op.args.integers("ends"), is_plain)) {
+    return op.set(emit(kSlice, {x, starts, ends}));
+  }
   const Value lengths = emit(kSlice, {shape_of(x), integers(op.graph, {0}), shape_of(starts)});
   const Value zero = scalar_like(starts, 0);
   const Value past_end = lengths + scalar_like(starts, 1);

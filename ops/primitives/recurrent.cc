@@ -23,7 +23,6 @@ int64_t times(int64_t dim, int64_t factor) {
 struct Shapes {
   Shapes(const Inference& node, const Form& form, size_t count) {
     const size_t floats = form.lengths_input();
-    if (count < floats + (form.packed ? 1 : 0) || count > floats + 1) fail("its inputs do not fit its arguments");
     require_float(node, kX);
     require_same_dtype(node, floats);
     const int rank = form.packed ? 2 : 3;
@@ -57,8 +56,8 @@ struct Shapes {
 
 void infer_layer(Inference& node) {
   const Form form = Form::of(node.args);
+  form.check_counts(node.input_count(), node.output_count());
   const Shapes shapes(node, form, node.input_count());
-  if (node.output_count() != 2 + form.state_count()) fail("this cell has {} outputs", 2 + form.state_count());
   node.set(node.dtype(kX), shapes.y);
   for (size_t i = 1; i <= form.state_count(); ++i) node.set(node.dtype(kX), shapes.state, i);
   node.set(node.dtype(kX), shapes.records, node.output_count() - 1);
@@ -67,6 +66,7 @@ void infer_layer(Inference& node) {
 void infer_gradient(Inference& node) {
   const Form form = Form::of(node.args);
   const size_t count = node.input_count() - form.gradient_extras();
+  const std::span<const int64_t> wanted = form.checked_wanted(node.args, count, node.output_count());
   const Shapes shapes(node, form, count);
   for (size_t i = count; i < node.input_count(); ++i) {
     if (node.dtype(i) != node.dtype(kX)) fail("the records and the gradients must have the element type of the data");
@@ -76,14 +76,7 @@ void infer_gradient(Inference& node) {
                                      : shapes.state,
                     i == count ? "the records" : "a gradient");
   }
-  const std::span<const int64_t> wanted = node.args.integers("wanted");
-  if (wanted.size() != node.output_count()) fail("`wanted` must name an input for each output");
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    if (wanted[i] < (i == 0 ? 0 : wanted[i - 1] + 1) || std::cmp_greater_equal(wanted[i], form.lengths_input())) {
-      fail("`wanted` must name float inputs, in rising order");
-    }
-    node.set(node.dtype(kX), node.shape(wanted[i]), i);
-  }
+  for (size_t i = 0; i < wanted.size(); ++i) node.set(node.dtype(kX), node.shape(wanted[i]), i);
 }
 
 // What the fast kernels know in advance about the first `count` inputs.
@@ -164,8 +157,7 @@ Kernel prepare_gradient(const Inference& node) {
 void layer_gradient(Backward& back) {
   const Form form = Form::of(back.args);
   const size_t results = 1 + form.state_count();
-  if (back.node.outputs.size() != results + 1) fail("this cell has {} outputs", results + 1);
-  if (back.grad(results)) fail("the records of a recurrent layer have no gradient");
+  form.check_counts(back.input_count(), back.node.outputs.size());
   std::vector<int64_t> wanted;
   for (size_t i = 0; i < form.lengths_input(); ++i) {
     if (back.wants(i)) wanted.push_back(static_cast<int64_t>(i));
@@ -203,6 +195,22 @@ Arguments Form::arguments() const {
   if (packed) arguments.emplace_back("packed", 1);
   if (peepholes) arguments.emplace_back("peepholes", 1);
   return arguments;
+}
+
+void Form::check_counts(size_t inputs, size_t outputs) const {
+  if (inputs != lengths_input() + 1 && (packed || inputs != lengths_input()))
+    fail("its inputs do not fit its arguments");
+  if (outputs != 2 + state_count()) fail("this cell has {} outputs, not {}", 2 + state_count(), outputs);
+}
+
+std::span<const int64_t> Form::checked_wanted(Args args, size_t layer_inputs, size_t outputs) const {
+  check_counts(layer_inputs, 2 + state_count());
+  const std::span<const int64_t> wanted = args.integers("wanted");
+  if (wanted.size() != outputs || wanted[0] < 0 || std::cmp_greater_equal(wanted.back(), lengths_input()) ||
+      std::ranges::adjacent_find(wanted, std::greater_equal()) != wanted.end()) {
+    fail("`wanted` must name a float input for each output, in rising order");
+  }
+  return wanted;
 }
 
 const Node& add_layer(const Form& form, Value x, Value w, Value r, Value b, ValueList states, Value lengths) {
@@ -246,7 +254,7 @@ constinit const Primitive kRecurrent{
     .name = "Recurrent",
     .doc =
         "(x, w, r, b, h, [c], [lengths]) -> (y, h, [c], records): one layer in one direction. If `packed`, it takes "
-        "batch sizes in place of lengths. The records are for RecurrentGradient alone.",
+        "batch sizes in place of lengths. The records are for RecurrentGradient, and count as constants.",
     .inputs = {5, 7},
     .outputs = {3, 4},
     .arguments = "cell onnx_order reverse packed peepholes",

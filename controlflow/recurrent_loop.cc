@@ -1,0 +1,140 @@
+#include "controlflow/recurrent_loop.h"
+
+#include "controlflow/regions.h"
+#include "ops/sequences.h"
+#include "ops/shorthand.h"
+
+namespace backflow::recurrent {
+namespace {
+
+using kernels::CellKind;
+
+Value sigmoid(Value x) { return emit(kSigmoid, {x}); }
+Value tanh(Value x) { return emit(kTanh, {x}); }
+ValueList split(Value x, int64_t axis, size_t count) {
+  return ValueList(x.graph().add(kSplit, {x}, {{"axis", axis}}, count).outputs);
+}
+
+// Making one takes the parameters apart, which belongs before the loop.
+class Step {
+ public:
+  Step(const Form& form, ValueList inputs) : form_(form), r_(inputs[kR]) {
+    const Value gates = dimension(r_, 0);
+    const Value sizes = join({gates, gates, shape_of(inputs[kB]) - gates - gates});
+    const Values& parts = r_.graph().add(kSplit, {inputs[kB], sizes}, {{"axis", 0}}, 3).outputs;
+    input_bias = parts[0];
+    bias_ = parts[1];
+    if (form.peepholes) peepholes_ = split(parts[2], 0, 3);
+    if (form.cell.kind != CellKind::kGruResetFirst) return;
+    candidate_r_ = split(r_, 0, 3)[2];
+    candidate_bias_ = split(bias_, 0, 3)[2];
+  }
+
+  // The next states, given what the input adds to the gates.
+  std::vector<Value> operator()(Value from_x, ValueList states) const {
+    const Value h = states[0];
+    const Value from_h = matmul(h, r_, false, true) + bias_;
+    if (form_.cell.is_lstm()) return lstm(from_x + from_h, states[1]);
+    if (form_.cell.is_gru()) return {gru(from_x, from_h, h)};
+    return {emit(form_.cell.kind == CellKind::kTanh ? kTanh : kRelu, {from_x + from_h})};
+  }
+
+  Value input_bias;
+
+ private:
+  std::vector<Value> lstm(Value sums, Value c) const {
+    const ValueList gates = split(sums, 1, 4);
+    const auto [in, forget, fresh, out] = form_.cell.gate_blocks();
+    const auto open = [&](int gate, int peephole, Value memory) {
+      return sigmoid(form_.peepholes ? gates[gate] + peepholes_[peephole] * memory : gates[gate]);
+    };
+    const Value kept = open(forget, 2, c) * c;
+    const Value candidate = tanh(gates[fresh]);
+    const Value next = kept + open(in, 0, c) * candidate;
+    const Value shown = tanh(next);
+    return {open(out, 1, next) * shown, next};
+  }
+
+  Value gru(Value from_x, Value from_h, Value h) const {
+    const ValueList xs = split(from_x, 1, 3), hs = split(from_h, 1, 3);
+    const auto open = [&](int gate) {
+      const int block = form_.cell.gate_blocks()[gate];
+      return sigmoid(xs[block] + hs[block]);
+    };
+    const Value reset = open(0), update = open(1);
+    const Value term = candidate_r_ ? matmul(reset * h, candidate_r_, false, true) + candidate_bias_ : reset * hs[2];
+    const Value candidate = tanh(xs[2] + term);
+    return candidate + update * (h - candidate);
+  }
+
+  const Form& form_;
+  Value r_, bias_, candidate_r_, candidate_bias_;
+  ValueList peepholes_;
+};
+
+// `body(carries)` changes the carries. The loop ends when the tape that is the last of them is empty.
+template <class Body>
+ValueList loop_over_tape(ValueList carries, const Body& body) {
+  Graph& graph = carries[0].graph();
+  Node& loop = graph.add(kLoop, carries, {}, carries.size());
+  for (const bool is_head : {true, false}) {
+    Block& region = graph.add_region(loop);
+    const Graph::Appending appending(region, loop);
+    std::vector<Value> values(carries.size());
+    for (Value& value : values) value = graph.add_argument(region);
+    if (is_head) {
+      region.results.push_back(emit(kNotEmpty, {values.back()}));
+    } else {
+      body(values);
+    }
+    region.results.insert(region.results.end(), values.begin(), values.end());
+  }
+  return ValueList(loop.outputs);
+}
+
+// Takes the newest element off a tape.
+Value take(Value& tape) {
+  const Node& pop = tape.graph().add(kPop, {tape}, {}, 2);
+  tape = pop.outputs[0];
+  return pop.outputs[1];
+}
+
+}  // namespace
+
+std::vector<Value> write_as_loop(const Form& form, ValueList inputs) {
+  Graph& graph = inputs[kX].graph();
+  const size_t count = form.state_count();
+  Value x = inputs[kX];
+  Value lengths = inputs.size() > form.lengths_input() ? inputs.back() : Value();
+  if (form.packed) {
+    const Node& unpack = graph.add(kUnpack, {x, lengths}, {}, 2);
+    x = unpack.outputs[0];
+    lengths = unpack.outputs[1];
+  }
+  const Value extent = dimension(x, 0), steps = as_scalar(extent), zero = scalar_like(x, 0);
+  const Value running = lengths ? unsqueeze(within(lengths, extent), 2) : Value();
+  if (running) x = select(running, x, zero);  // Padding may hold anything.
+  const auto by_step = [&](Value all) { return emit(kTapeSplit, {all, steps}, {{"reverse", !form.reverse}}); };
+  const Step step(form, inputs);
+
+  // The states, the outputs so far, and the steps to come.
+  std::vector<Value> carries(inputs.begin() + kStates, inputs.begin() + kStates + count);
+  carries.push_back(graph.add(kNewTape, {}).output());
+  if (running) carries.push_back(by_step(running));
+  carries.push_back(by_step(matmul(x, inputs[kW], false, true) + step.input_bias));
+  const ValueList last = loop_over_tape(carries, [&](std::vector<Value>& now) {
+    const std::vector<Value> next = step(take(now.back()), now);
+    const Value runs = running ? take(now[count + 1]) : Value();
+    for (size_t i = 0; i < count; ++i) now[i] = runs ? select(runs, next[i], now[i]) : next[i];
+    now[count] = emit(kPush, {now[count], now[0]});
+  });
+
+  const Value of_no_steps = broadcast(zero, join({integers(graph, {0}), shape_of(inputs[kStates])}));
+  Value y = emit(kTapeJoin, {last[count], steps, of_no_steps}, {{"reverse", form.reverse}});
+  if (running) y = form.packed ? graph.add(kPack, {y, lengths}, {}, 2).output() : select(running, y, zero);
+  std::vector<Value> outputs{y};
+  outputs.insert(outputs.end(), last.begin(), last.begin() + count);
+  return outputs;
+}
+
+}  // namespace backflow::recurrent
