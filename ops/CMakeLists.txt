@@ -34,6 +34,7 @@ target_sources(backflow PRIVATE
   primitives/softmax_loss.cc
   primitives/sparse_updates.cc
   primitives/suppression.cc
+  primitives/transforms.cc
   primitives/unary.cc
   primitives/update.cc
 
@@ -69,6 +70,7 @@ target_sources(backflow PRIVATE
   onnx/norms.cc
   onnx/pools.cc
   onnx/recurrent.cc
+  onnx/quantization.cc
   onnx/reductions.cc
   onnx/sequences.cc
   onnx/resizing.cc
@@ -76,7 +78,11 @@ target_sources(backflow PRIVATE
   onnx/shorthand.cc
   onnx/training.cc
   onnx/windows.cc
+  onnx/signal.cc
 )
 target_link_libraries(backflow PRIVATE Eigen3::Eigen)
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
 set_source_files_properties(primitives/matrix.cc TARGET_DIRECTORY backflow PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+# At -O2, g++ would leave the loops of comparisons and Select scalar.
+set_source_files_properties(primitives/binary.cc TARGET_DIRECTORY backflow PROPERTIES
+                            COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)

@@ -23,6 +23,7 @@ backflow_test(kernels arrays_test.cc elementwise_test.cc gemm_test.cc harness.cc
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
 backflow_test(ops primitives_test.cc)
 backflow_test(caffe2 operators_test.cc)
+backflow_test(onnx_ops operators_test.cc rows.cc)
 backflow_test(nn layers_test.cc training_test.cc)
 backflow_test(recurrent layers_test.cc stacks.cc ../kernels/harness.cc)
 target_link_libraries(recurrent_test PRIVATE hwy::hwy)

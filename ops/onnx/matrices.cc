@@ -5,6 +5,7 @@
 
 #include "ops/onnx/tables.h"
 #include "ops/searching.h"
+#include "ops/transforms.h"
 
 namespace backflow::onnx {
 namespace {
@@ -49,6 +50,7 @@ OperatorTable matrix_operators() {
        .inputs = {2, 3},
        .arguments = "alpha beta transA transB broadcast",
        .lower = gemm},
+      {.name = "Det", .doc = "The determinants of the matrices in the last two axes.", .primitive = &kDet},
       {.name = "Einsum",
        .doc = "The sum of products that the `equation` describes. The operands are multiplied from left to right.",
        .inputs = {1, kMany},

@@ -1,7 +1,8 @@
-// ONNX's reductions.
+// ONNX's reductions, and running sums and products.
 #include "ops/functions.h"
 #include "ops/onnx/shorthand.h"
 #include "ops/onnx/tables.h"
+#include "ops/transforms.h"
 
 namespace backflow::onnx {
 namespace {
@@ -98,6 +99,19 @@ void hardmax(Lowering& op) {
   op.set(flattens ? reshape(y, shape_of(op.input(0))) : y);
 }
 
+Arguments scan_arguments(const Lowering& op) {
+  return {{"exclusive", op.args.flag("exclusive")}, {"reverse", op.args.flag("reverse")}};
+}
+
+// Adding -0 changes nothing, not even the sign of a zero.
+void running_product(Lowering& op) {
+  const Value x = op.input(0);
+  Arguments arguments = scan_arguments(op);
+  arguments.emplace_back("start", 1);
+  const Value nothing = scalar_like(x, -0.0);
+  op.set(emit(kRecurrence, {broadcast(nothing, shape_of(x)), x, op.input(1)}, std::move(arguments)));
+}
+
 constexpr OperatorType reduction(std::string_view name, std::string_view doc, void (*lower)(Lowering&)) {
   return {
       .name = name, .doc = doc, .inputs = {1, 2}, .arguments = "axes keepdims noop_with_empty_axes", .lower = lower};
@@ -125,6 +139,16 @@ OperatorTable reduction_operators() {
        .doc = "The place of the first, or last, smallest element along `axis`.",
        .arguments = "axis keepdims select_last_index",
        .lower = arg_extremum<true>},
+      {.name = "CumSum",
+       .doc = "(x, axis): running sums. With `exclusive`, each leaves out its own element.",
+       .inputs = 2,
+       .arguments = "exclusive reverse",
+       .lower = [](Lowering& op) { op.set(emit(kCumSum, op.inputs(), scan_arguments(op))); }},
+      {.name = "CumProd",
+       .doc = "(x, axis): running products. With `exclusive`, each leaves out its own element.",
+       .inputs = 2,
+       .arguments = "exclusive reverse",
+       .lower = running_product},
       {.name = "Hardmax",
        .doc = "1 at the first largest element along `axis`, and 0 elsewhere.",
        .arguments = "axis",

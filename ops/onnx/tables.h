@@ -14,6 +14,8 @@ OperatorTable layout_operators();
 OperatorTable indexing_operators();
 OperatorTable reduction_operators();
 OperatorTable matrix_operators();
+OperatorTable quantization_operators();
+OperatorTable signal_operators();
 OperatorTable recurrent_operators();
 OperatorTable sequence_operators();
 OperatorTable convolution_operators();
@@ -25,10 +27,10 @@ OperatorTable resizing_operators();
 OperatorTable sampling_operators();
 
 inline constexpr std::array kTables{
-    elementwise_operators, activation_operators, fill_operators,     layout_operators,
-    indexing_operators,    reduction_operators,  matrix_operators,   recurrent_operators,
-    convolution_operators, pooling_operators,    norm_operators,     training_operators,
-    attention_operators,   resizing_operators,   sampling_operators, sequence_operators,
+    elementwise_operators, activation_operators, fill_operators,         layout_operators,   indexing_operators,
+    reduction_operators,   matrix_operators,     quantization_operators, signal_operators,   recurrent_operators,
+    convolution_operators, pooling_operators,    norm_operators,         training_operators, attention_operators,
+    resizing_operators,    sampling_operators,   sequence_operators,
 };
 
 }  // namespace backflow::onnx

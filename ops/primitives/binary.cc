@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels/elementwise.h"
+#include "ops/pieces.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -110,42 +111,53 @@ void select_elements(Evaluation& node) {
   node.set(result);
 }
 
-// For each input, 1 if it is as large as the output and 0 if it is one element. Nothing for any other broadcast.
-std::optional<std::array<int64_t, 3>> simple_strides(const Inference& node) {
-  std::array<int64_t, 3> strides{};
-  for (size_t i = 0; i < node.input_count(); ++i) {
-    strides[i] = node.shape(i).size() == 1 ? 0 : 1;
-    if (strides[i] == 1 && node.shape(i).size() != node.output().shape.size()) return {};
-  }
-  return node.dtype(0) == DType::kFloat32 ? std::optional(strides) : std::nullopt;
-}
-
-template <class Compare>
-Kernel prepare_comparison(const Inference& node) {
-  const auto strides = simple_strides(node);
-  if (!strides) return {};
-  return [step = *strides, count = node.output().shape.size()](const Operands& at) {
-    const float* x = at.in(0);
-    const float* y = at.in(1);
-    bool* result = at.out<bool>();
-    for (int64_t i = 0; i < count; ++i) result[i] = Compare()(x[i * step[0]], y[i * step[1]]);
+template <class T, class Test>
+Kernel prepare_test(const Inference& node) {
+  if (node.dtype(0) != dtype_of<T>()) return {};
+  using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
+  return [pieces = Pieces(node)](const Operands& at) {
+    Pieces::Reader<Stored> first(pieces, at, 0);
+    Pieces::Reader<Stored> second(pieces, at, 1);
+    pieces.for_each([&](int64_t start, const std::array<int64_t, 3>& offsets, int64_t length) {
+      const Stored* x = first(offsets[0], length);
+      const Stored* y = second(offsets[1], length);
+      uint8_t* result = at.out<uint8_t>() + start;
+      for (int64_t i = 0; i < length; ++i) result[i] = Test()(x[i], y[i]);
+    });
   };
 }
 
 // With masks, because a branch on the data would often be mispredicted.
 Kernel prepare_select(const Inference& node) {
-  const auto strides = simple_strides(node);
-  if (!strides) return {};
-  return [step = *strides, count = node.output().shape.size()](const Operands& at) {
-    const float* yes = at.in(0);
-    const float* no = at.in(1);
-    const bool* condition = at.in<bool>(2);
-    float* result = at.out();
-    for (int64_t i = 0; i < count; ++i) {
-      const uint32_t mask = -static_cast<uint32_t>(condition[i * step[2]]);
-      result[i] = std::bit_cast<float>((std::bit_cast<uint32_t>(yes[i * step[0]]) & mask) |
-                                       (std::bit_cast<uint32_t>(no[i * step[1]]) & ~mask));
-    }
+  if (node.dtype(0) != DType::kFloat32) return {};
+  return [pieces = Pieces(node)](const Operands& at) {
+    Pieces::Reader<float> first(pieces, at, 0);
+    Pieces::Reader<float> second(pieces, at, 1);
+    Pieces::Reader<uint8_t> third(pieces, at, 2);
+    pieces.for_each([&](int64_t start, const std::array<int64_t, 3>& offsets, int64_t length) {
+      const float* yes = first(offsets[0], length);
+      const float* no = second(offsets[1], length);
+      const uint8_t* condition = third(offsets[2], length);
+      float* result = at.out() + start;
+      for (int64_t i = 0; i < length; ++i) {
+        const uint32_t mask = -static_cast<uint32_t>(condition[i]);
+        result[i] =
+            std::bit_cast<float>((std::bit_cast<uint32_t>(yes[i]) & mask) | (std::bit_cast<uint32_t>(no[i]) & ~mask));
+      }
+    });
+  };
+}
+
+// Models square and cube with Pow. The exponent is often a weight, so only a run can tell.
+Kernel prepare_power(const Inference& node) {
+  if (node.dtype(0) != DType::kFloat32 || node.shape(1).size() != 1) return {};
+  return [count = node.output().shape.size()](const Operands& at) {
+    const float exponent = *at.in(1);
+    const auto apply = [&](auto power) { std::transform(at.in(0), at.in(0) + count, at.out(), power); };
+    if (exponent == 1) return apply([](float x) { return x; });
+    if (exponent == 2) return apply([](float x) { return x * x; });
+    if (exponent == 3) return apply([](float x) { return x * x * x; });
+    apply([exponent](float x) { return std::pow(x, exponent); });
   };
 }
 
@@ -239,6 +251,7 @@ constinit const Primitive kPow{
     .traits = kElementwise | kFallible,
     .infer = infer_arithmetic,
     .reference = [](Evaluation& node) { pairs(node, kPower); },
+    .prepare = prepare_power,
     .gradient = pow_gradient,
 };
 
@@ -315,7 +328,7 @@ constinit const Primitive kEqual{
     .traits = kElementwise,
     .infer = infer_comparison,
     .reference = [](Evaluation& node) { pairs(node, []<class T>(T x, T y) { return T(x == y); }); },
-    .prepare = prepare_comparison<std::equal_to<>>,
+    .prepare = prepare_test<float, std::equal_to<>>,
 };
 
 constinit const Primitive kLess{
@@ -325,7 +338,7 @@ constinit const Primitive kLess{
     .traits = kElementwise,
     .infer = infer_comparison,
     .reference = [](Evaluation& node) { pairs(node, []<class T>(T x, T y) { return T(x < y); }); },
-    .prepare = prepare_comparison<std::less<>>,
+    .prepare = prepare_test<float, std::less<>>,
 };
 
 constinit const Primitive kLessEqual{
@@ -335,7 +348,7 @@ constinit const Primitive kLessEqual{
     .traits = kElementwise,
     .infer = infer_comparison,
     .reference = [](Evaluation& node) { pairs(node, []<class T>(T x, T y) { return T(x <= y); }); },
-    .prepare = prepare_comparison<std::less_equal<>>,
+    .prepare = prepare_test<float, std::less_equal<>>,
 };
 
 constinit const Primitive kAnd{
@@ -345,6 +358,7 @@ constinit const Primitive kAnd{
     .traits = kElementwise,
     .infer = infer_logical,
     .reference = [](Evaluation& node) { pairs(node, kSmaller); },
+    .prepare = prepare_test<bool, std::bit_and<>>,
 };
 
 constinit const Primitive kOr{
@@ -354,6 +368,7 @@ constinit const Primitive kOr{
     .traits = kElementwise,
     .infer = infer_logical,
     .reference = [](Evaluation& node) { pairs(node, kLarger); },
+    .prepare = prepare_test<bool, std::bit_or<>>,
 };
 
 constinit const Primitive kSelect{

@@ -220,6 +220,13 @@ std::vector<Case> function_and_placing_cases() {
       {"Pad", {any({3, 2}), ints({-1, 4, 3, 1}), one(0)}, {{"mode", "reflect"}}},
       {"Scatter", {counting({2, 1}), floats({2, 1}, {7, 5}), ints({1, 1})}, {}, 1, floats({2, 1}, {1, 5})},
       {"Scatter", {any({3, 2}), any({4, 2}), ints({1, 0, 1, 1})}, {{"keep", "max"}}},
+      {"CumSum", {counting({3}), ints({0})}, {{"exclusive", 1}, {"reverse", 1}}, 1, floats({3}, {5, 3, 0})},
+      {"Recurrence", {counting({3}), floats({3}, {2, 0, 3}), ints({0})}, {{"start", 1}}, 1, floats({3}, {3, 2, 9})},
+      {"Recurrence", {any({2, 3, 2}), any({2, 3, 2}), ints({1})}, {{"exclusive", 1}, {"reverse", 1}}},
+      {"Fourier", {counting({2, 2}), ints({0})}, {}, 1, floats({2, 2}, {4, 6, -2, -2})},
+      {"Fourier", {any({6, 2, 2}), ints({0})}, {{"inverse", 1}}},
+      {"Det", {counting({2, 2})}, {}, 1, one(-2)},
+      {"Cofactors", {floats({2, 2}, {1, 2, 3, 6})}, {}, 1, floats({2, 2}, {6, -3, -2, 1})},
       {"RankRows", {floats({3, 2}, {2, 1, 1, 5, 2, 1})}, {}, 1, ints({1, 0, 1})},
   };
   for (const char* name : {"Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh"}) {
