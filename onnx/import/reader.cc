@@ -54,6 +54,20 @@ const std::string& blob_of(const std::string& value, const Frame& frame) {
   fail("the value {} is not defined: it is no input or initializer, and no node makes it", quote(value));
 }
 
+// A node counts once more for each kilobyte that a copy of it takes. Tensors are shared, and subgraphs count themselves.
+int64_t weight(const Call& call) {
+  size_t bytes = call.scope.size() + call.node.name().size();
+  for (const Names* names : {&call.inputs, &call.outputs}) {
+    for (const std::string& name : *names) bytes += sizeof(std::string) + name.size();
+  }
+  for (const auto& [name, attribute] : call.attributes) {
+    const pb::AttributeProto& proto = *attribute.proto;
+    const bool is_copied = !proto.has_t() && !proto.has_sparse_tensor() && !proto.has_g();
+    bytes += name.size() + (is_copied ? proto.SpaceUsedLong() : 0);
+  }
+  return static_cast<int64_t>(1 + bytes / 1024);
+}
+
 TensorType read_type(const pb::TypeProto::Tensor& proto) {
   TensorType type{.dtype = from_onnx_type(proto.elem_type())};
   if (!proto.has_shape()) return type;
@@ -279,6 +293,9 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
       fail("the attribute {} is given twice", quote(proto.name()));
     }
   }
+  if (!call_stack_.empty() && (expansion_ += weight(call)) > limit(Limit::kFunctionNodes)) {
+    fail_at_limit(Limit::kFunctionNodes, "the model's functions expand to too many nodes");
+  }
   if (const pb::FunctionProto* function = function_of(node)) return expand(*function, call, net);
   if (call.opset == 0) fail("the model imports no opset of the standard operators");
   if (std::ranges::find(kControlTypes, node.op_type()) != kControlTypes.end()) return read_control(*this, call, net);
@@ -287,9 +304,6 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
 
 void Reader::read_nodes(const Nodes& nodes, Frame& frame, Net& net) {
   if (depth_++ > kMaxNesting) fail("subgraphs and functions are nested more than {} deep", kMaxNesting);
-  if (!call_stack_.empty() && (expansion_ += nodes.size()) > limit(Limit::kFunctionNodes)) {
-    fail_at_limit(Limit::kFunctionNodes, "the model's functions expand to too many nodes");
-  }
   const NodeOrders::Order& order = orders_.of(nodes);
   for (const std::string_view value : order.early) {
     if (frame.find(value) != nullptr) fail("the value {} is defined twice", quote(value));

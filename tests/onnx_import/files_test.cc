@@ -110,6 +110,8 @@ TEST(OnnxReading, FunctionsExpandOnlySoFar) {
   const WithLimit lowered(Limit::kFunctionNodes, 500);
   EXPECT_NO_THROW(load_model(graph("x", call("F5", "x", "y"), "y"), functions));
   EXPECT_TRUE(fails_with([&] { load_model(graph("x", call("F59", "x", "y"), "y"), functions); }, {"function-nodes"}));
+  const Text heavy = function("Heavy", "x", node("Neg", "x", Text(600'000, 'y')), "x");
+  EXPECT_TRUE(fails_with([&] { load_model(graph("x", call("Heavy", "x", "y"), "y"), heavy); }, {"function-nodes"}));
 }
 
 Text nested_ifs(int depth) {
@@ -268,6 +270,17 @@ TEST(OwnNetDefFields, SurviveBothFormats) {
     }
   }
   EXPECT_TRUE(to_text(net).starts_with("backflow_version: 1\n"));
+}
+
+// `grad` wrote these files in version 1, from a Scan that multiplies `w` by each element of `x`. Never rewrite them.
+TEST(OwnNetDefFields, StoredTrainingNetsStillRun) {
+  for (const char* name : {"/product_v1.pbtxt", "/product_v1.pb"}) {
+    const TensorMap results = compiled(load_net(BACKFLOW_STORED + Text(name)), {{"x", floats({2}, {3, 5})}},
+                                       {"products", "w_grad", "x_grad"});
+    EXPECT_EQ(results, (TensorMap{{"products", floats({2}, {6, 30})},
+                                  {"w_grad", floats({}, {18})},
+                                  {"x_grad", floats({2}, {12, 6})}}));
+  }
 }
 
 TEST(OwnNetDefFields, ANewerVersionIsRefusedBeforeItsUnknownFields) {
