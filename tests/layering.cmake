@@ -15,7 +15,7 @@ set(rows
     "exec: passes"
     "proto: runtime"
     "data: runtime"
-    "onnx: proto passes"
+    "onnx: proto passes gradient"
     "trace: gradient exec data"
     "train: gradient exec data")
 set(unrestricted bench cli examples tests)

@@ -6,6 +6,8 @@ target_sources(backflow PRIVATE
   layer_rules.cc
   layout_rules.cc
   prepare.cc
+  recurrent_passes.cc
+  recurrent_rules.cc
   reduction_rules.cc
   refusals.cc
   rules.cc

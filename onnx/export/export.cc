@@ -8,6 +8,7 @@
 #include "controlflow/faults.h"
 #include "controlflow/inline_do.h"
 #include "controlflow/lift.h"
+#include "gradient/expand_recurrent.h"
 #include "onnx/export/emitter.h"
 #include "onnx/export/prepare.h"
 #include "onnx/export/rules.h"
@@ -104,6 +105,7 @@ std::string encode(Net& net, const ExportOptions& options) {
   inline_do(net);
   const std::vector<std::string> fetch = options.fetch.empty() ? final_outputs(net) : options.fetch;
   if (fetch.empty()) fail("the net has no outputs; name what to fetch");
+  expand_recurrent_gradients(net);
   try {
     return encode(net, options, fetch, false);
   } catch (const Error&) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "controlflow/regions.h"
+#include "onnx/export/recurrent_passes.h"
 #include "onnx/export/rules.h"
 #include "ops/fitting.h"
 #include "ops/sequences.h"
@@ -248,7 +249,8 @@ Types prepare(Graph& graph, const std::vector<Type>& arguments) {
   Types types(graph, arguments);
   do {
     tidy(graph, types);
-  } while (expand_nodes(graph, types));
+  } while (push_packing_past_layers(graph, types) || remove_needless_packing(graph, types) ||
+           write_other_layers_as_loops(graph, types) || expand_nodes(graph, types));
   return types;
 }
 

@@ -12,6 +12,7 @@ constexpr RuleTable (*kTables[])(){
     layer_rules,        //
     window_rules,       //
     state_rules,        //
+    recurrent_rules,    //
 };
 
 }  // namespace

@@ -77,6 +77,7 @@ RuleTable reduction_rules();
 RuleTable layer_rules();
 RuleTable window_rules();
 RuleTable state_rules();
+RuleTable recurrent_rules();
 
 /// A key for random operators that is new on each run.
 Wire fresh_random_key(Builder& build);
