@@ -54,6 +54,7 @@ Graph::Graph(const Graph& other) : Graph() {
   copy_block(other.top(), top(), copies);
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the node takes the arguments.
 Node& Graph::add(const Primitive& primitive, ValueList inputs, Arguments arguments, size_t output_count) {
   Node& node = nodes_.emplace_back(primitive, std::move(arguments), origin_, *scope_, &arena_);
   node.inputs.assign(inputs.begin(), inputs.end());
