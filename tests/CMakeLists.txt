@@ -38,7 +38,7 @@ target_link_libraries(onnx_import_test PRIVATE protobuf::libprotobuf)
 backflow_test(data data_test.cc)
 backflow_test(train train_test.cc)
 
-backflow_test(cli cli_test.cc)
+backflow_test(cli cli_test.cc inspect_test.cc)
 add_dependencies(cli_test backflow_cli nested_net train_model)
 target_compile_definitions(cli_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backflow_cli>"
                                             BACKFLOW_EXAMPLES="${PROJECT_SOURCE_DIR}/examples"

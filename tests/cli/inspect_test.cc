@@ -1,0 +1,70 @@
+// show, ops and profiles.
+#include <backflow/io.h>
+
+#include <nlohmann/json.hpp>
+
+#include "tests/cli/command_line.h"
+
+namespace backflow::test {
+namespace {
+
+constexpr const char* kHostileName = "a\"] x->y [&lt;<script>\\N\x1b[31m\xff";
+
+class Inspect : public CommandLine {
+ protected:
+  Inspect() {
+    Net net;
+    net.initializers = {{"w", Tensor::zeros(DType::kFloat32, {3, 2})}, {"b", Tensor::zeros(DType::kFloat32, {3})}};
+    net.add("FC", {"x", "w", "b"}, {"h"}).scope = "Net/Linear[first]";
+    net.add_if("go", [](Net& branch) { branch.add("Sin", {"h"}, {"h"}).scope = "Net/Gate/Wave"; }).scope = "Net/Gate";
+    net.add("Sqr", {"h"}, {kHostileName}).scope = kHostileName;
+    net.add("SumElements", {kHostileName}, {"loss"});
+    save_net(net, scratch.path("model.pbtxt"));
+    save_tensors({{"x", Tensor::zeros(DType::kFloat32, {40, 2})}, {"go", Tensor::scalar(true)}},
+                 scratch.path("in.npz"));
+  }
+};
+
+testing::AssertionResult holds(const std::string& text, std::initializer_list<std::string_view> parts) {
+  for (const std::string_view part : parts) {
+    if (text.find(part) == std::string::npos) return testing::AssertionFailure() << part << " is not in:\n" << text;
+  }
+  if (text.find('\x1b') != std::string::npos) return testing::AssertionFailure() << "a name drives the terminal";
+  return testing::AssertionSuccess();
+}
+
+TEST_F(Inspect, ShowListsInputsParametersShapesAndTheNest) {
+  EXPECT_TRUE(holds(output_of("show model.pbtxt --inputs in.npz"),
+                    {"inputs\n  x   float32[40, 2]\n  go  bool[]\n", "  w  float32[3, 2]  trained  Net/Linear[first]\n",
+                     "outputs\n  loss  float32[]\n", "  h: float32[40, 3] = FC(x, w, b)  in Net/Linear[first]\n",
+                     "  If go  in Net/Gate\n    then:\n      h: float32[40, 3] = Sin(h)  in Net/Gate/Wave\n"}));
+  EXPECT_TRUE(holds(output_of("show model.pbtxt --loss loss"), {"= Cos(", "in Net/Gate/Wave  (backward)", "  w_grad"}));
+}
+
+TEST_F(Inspect, APictureHasABoxForEachScopeAndSubnetAndKeepsNamesAsText) {
+  output_of("show model.pbtxt --inputs in.npz --loss loss --out net.svg");
+  const std::string svg = read_file(scratch.path("net.svg"));
+  EXPECT_TRUE(holds(
+      svg, {">Net<", ">Linear[first]<", ">Gate<", ">then<", ">Wave<", "#cfe2f3", "#fbd5b5", "&amp;lt;&lt;script&gt;"}));
+  EXPECT_EQ(svg.find("<script"), std::string::npos);
+  const Outcome missing = shell("PATH=/nowhere '" BACKFLOW_BINARY "' show model.pbtxt --out other.svg");
+  EXPECT_EQ(missing.status, 1);
+  EXPECT_TRUE(holds(missing.err, {"Graphviz", ".dot"}));
+}
+
+TEST_F(Inspect, AProfileCountsEveryStepUnderItsScope) {
+  const Outcome outcome =
+      backflow("bench model.pbtxt --inputs in.npz --loss loss --steps 7 --json --profile --trace t.json");
+  EXPECT_TRUE(nlohmann::json::parse(outcome.out).contains("step_seconds"));
+  EXPECT_TRUE(holds(outcome.err, {"100.0%", "    Net\n", "        Wave\n", "FC \"h\" in Net/Linear[first]"}));
+  const nlohmann::json trace = nlohmann::json::parse(read_file(scratch.path("t.json")));
+  std::map<std::string, int> in_wave;
+  for (const nlohmann::json& event : trace["traceEvents"]) {
+    if (event["args"]["scope"] == "Net/Gate/Wave" && event["ph"] == "X") ++in_wave[event["cat"]];
+  }
+  EXPECT_EQ(in_wave["forward"], 7);
+  EXPECT_GE(in_wave["backward"], 7);
+}
+
+}  // namespace
+}  // namespace backflow::test
