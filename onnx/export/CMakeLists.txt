@@ -3,6 +3,7 @@ target_sources(backflow PRIVATE
   elementwise_rules.cc
   emitter.cc
   export.cc
+  function_rules.cc
   layer_rules.cc
   layout_rules.cc
   prepare.cc

@@ -7,6 +7,7 @@ namespace {
 
 constexpr RuleTable (*kTables[])(){
     elementwise_rules,  //
+    function_rules,     //
     layout_rules,       //
     reduction_rules,    //
     layer_rules,        //

@@ -72,6 +72,7 @@ const Rule* find_rule(const Primitive& primitive);
 
 // One table for each file. rules.cc lists them.
 RuleTable elementwise_rules();
+RuleTable function_rules();
 RuleTable layout_rules();
 RuleTable reduction_rules();
 RuleTable layer_rules();

@@ -153,7 +153,8 @@ void top_k(Lowering& op) {
 }
 
 void non_zero(Lowering& op) {
-  const Value dims = shape_of(op.input(0));
+  const Value shape = shape_of(op.input(0));
+  const Value dims = emit(kMax, {shape, number(op.graph, 1)});  // ONNX Runtime refuses even an unused divisor of 0.
   const Value places = emit(kTruePlaces, {cast(op.input(0), DType::kBool)});
   const Value steps = places / unsqueeze(strides_of(dims), 1);
   op.set(emit(kMod, {steps, unsqueeze(dims, 1)}));
