@@ -85,4 +85,4 @@ target_link_libraries(backflow PRIVATE Eigen3::Eigen)
 set_source_files_properties(primitives/matrix.cc TARGET_DIRECTORY backflow PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 # At -O2, g++ would leave the loops of comparisons and Select scalar.
 set_source_files_properties(primitives/binary.cc TARGET_DIRECTORY backflow PROPERTIES
-                            COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+                            COMPILE_OPTIONS -ftree-vectorize)
