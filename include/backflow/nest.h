@@ -1,0 +1,194 @@
+// Nests: tuples, lists, maps and structs of arrays, as the arguments and results of traced functions.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <backflow/array.h>
+
+namespace backflow {
+
+using NamedArrays = std::map<std::string, Array>;
+
+/// In a descriptor, `( )` is a tuple or a struct, `[ ]` a list and `{a:r,b:n}` a map. `r` is a leaf that needs a
+/// gradient and `n` one that does not. If any leaf is inference-only, all are `v`.
+struct Flat {
+  Arrays leaves;
+  std::string descriptor;
+};
+
+namespace detail {
+
+class NestWriter {
+ public:
+  void leaf(const Array& x);
+  void bracket(char which) { flat_.descriptor += which; }
+  void key(std::string_view name);
+  Flat finish();
+
+ private:
+  Flat flat_;
+  std::vector<size_t> places_;
+};
+
+class NestReader {
+ public:
+  /// Throws unless the descriptor is well formed, and has as many leaves as there are.
+  explicit NestReader(const Flat& flat);
+
+  Array leaf();
+  void expect(char bracket);
+  /// Passes the bracket if it is next.
+  bool closes(char bracket);
+  std::string key();
+
+ private:
+  const Flat& flat_;
+  size_t place_ = 0;
+  size_t next_leaf_ = 0;
+};
+
+/// The leaves with the marks that the descriptor has for them.
+Flat marked(Flat flat);
+
+// Nested is T with an Array in place of each number, Tensor and Parameter.
+template <class T>
+struct Nesting {
+  static_assert(std::is_convertible_v<T, Array>,
+                "unsupported leaf type: a nest holds arrays, tensors and numbers, in tuples, pairs, vectors, "
+                "std::arrays, maps with string keys, and structs with `auto fields() { return std::tie(...); }`");
+  using Nested = Array;
+  static void write(NestWriter& out, const T& x) { out.leaf(x); }
+  static Array read(NestReader& in) { return in.leaf(); }
+};
+
+template <class T>
+using NestingOf = Nesting<std::remove_cvref_t<T>>;
+template <class T>
+using Nested = typename NestingOf<T>::Nested;
+
+template <class... Items>
+void write_tuple(NestWriter& out, const Items&... items) {
+  out.bracket('(');
+  (NestingOf<Items>::write(out, items), ...);
+  out.bracket(')');
+}
+
+template <template <class...> class Tuple, class... Items>
+struct TupleNesting {
+  using Nested = Tuple<detail::Nested<Items>...>;
+  static void write(NestWriter& out, const Tuple<Items...>& tuple) {
+    std::apply([&](const auto&... items) { write_tuple(out, items...); }, tuple);
+  }
+  static Nested read(NestReader& in) {
+    in.expect('(');
+    Nested tuple{NestingOf<Items>::read(in)...};
+    in.expect(')');
+    return tuple;
+  }
+};
+template <class... Items>
+struct Nesting<std::tuple<Items...>> : TupleNesting<std::tuple, Items...> {};
+template <class First, class Second>
+struct Nesting<std::pair<First, Second>> : TupleNesting<std::pair, First, Second> {};
+
+template <class List>
+void write_list(NestWriter& out, const List& list) {
+  out.bracket('[');
+  for (const auto& item : list) Nesting<typename List::value_type>::write(out, item);
+  out.bracket(']');
+}
+
+template <class Item>
+struct Nesting<std::vector<Item>> {
+  using Nested = std::vector<detail::Nested<Item>>;
+  static void write(NestWriter& out, const std::vector<Item>& list) { write_list(out, list); }
+  static Nested read(NestReader& in) {
+    Nested list;
+    for (in.expect('['); !in.closes(']');) list.push_back(Nesting<Item>::read(in));
+    return list;
+  }
+};
+
+template <class Item, size_t N>
+struct Nesting<std::array<Item, N>> {
+  using Nested = std::array<detail::Nested<Item>, N>;
+  static void write(NestWriter& out, const std::array<Item, N>& list) { write_list(out, list); }
+  static Nested read(NestReader& in) {
+    Nested list;
+    in.expect('[');
+    for (auto& item : list) item = Nesting<Item>::read(in);
+    in.expect(']');
+    return list;
+  }
+};
+
+template <class Item, class Order>
+struct Nesting<std::map<std::string, Item, Order>> {
+  using Nested = std::map<std::string, detail::Nested<Item>, Order>;
+  static void write(NestWriter& out, const std::map<std::string, Item, Order>& map) {
+    out.bracket('{');
+    for (const auto& [name, item] : map) {
+      out.key(name);
+      Nesting<Item>::write(out, item);
+    }
+    out.bracket('}');
+  }
+  static Nested read(NestReader& in) {
+    Nested map;
+    for (in.expect('{'); !in.closes('}');) {
+      std::string name = in.key();
+      map.emplace(std::move(name), Nesting<Item>::read(in));
+    }
+    return map;
+  }
+};
+
+template <class Struct>
+  requires requires(Struct& x) { x.fields(); }
+struct Nesting<Struct> {
+  using Nested = Struct;
+  using Fields = decltype(std::declval<Struct&>().fields());
+  // Any other member would be lost on the way through a trace.
+  static_assert([]<class... Items>(std::tuple<Items&...>*) {
+    return (sizeof(Items) + ... + 0) == sizeof(Struct);
+  }(static_cast<Fields*>(nullptr)), "fields() must tie every member of the struct");
+  static void write(NestWriter& out, const Struct& x) { Nesting<Fields>::write(out, const_cast<Struct&>(x).fields()); }
+  static Struct read(NestReader& in) {
+    Struct x;
+    x.fields() = Nesting<Fields>::read(in);
+    return x;
+  }
+};
+
+template <class T>
+Nested<T> rebuild(const Flat& flat) {
+  NestReader in(flat);
+  return NestingOf<T>::read(in);
+}
+
+}  // namespace detail
+
+/// The leaves of a nest, in order, and its structure. A struct opts in with
+/// `auto fields() { return std::tie(a, b); }`.
+template <class T>
+Flat flatten(const T& nest) {
+  detail::NestWriter out;
+  detail::Nesting<T>::write(out, nest);
+  return out.finish();
+}
+
+/// The inverse of flatten(). Where T has numbers or tensors, the result has arrays.
+template <class T>
+detail::Nested<T> unflatten(Flat flat) {
+  return detail::rebuild<T>(detail::marked(std::move(flat)));
+}
+
+}  // namespace backflow

@@ -1,0 +1,296 @@
+// Compiled functions.
+#include <cmath>
+#include <list>
+
+#include "controlflow/dataflow.h"
+#include "runtime/fail.h"
+#include "trace/derivatives.h"
+#include "trace/recording.h"
+
+namespace backflow {
+
+using detail::Capture;
+using detail::FlatVjp;
+using detail::Inside;
+using detail::Recording;
+using detail::Tracer;
+
+namespace {
+
+// A forward program that leaves in its workspace all that the backward programs read.
+class Passes {
+ public:
+  Passes(const Recording& recording, const Flat& arguments, const JitOptions& options)
+      : selection_(recording.result, recording.result.leaves.size(), arguments, arguments.leaves.size()),
+        order_count_(std::max(options.nderivs, 1)) {
+    for (const Capture& capture : recording.dependencies.parameters) {
+      if (capture.is_trained) selection_.parameters.push_back(capture);
+    }
+    detail::Derivatives derivatives(recording.net, selection_, detail::is_inference_only(arguments) ? 0 : order_count_);
+    orders_ = std::move(derivatives.orders);
+    std::vector<std::string> kept = recording.fetches();
+    const std::set<std::string> at_hand = detail::blobs_in(derivatives.forward.operators);
+    for (detail::Derivatives::Order& order : orders_) {
+      Net net{.operators = std::move(order.operators)};
+      for (std::string& blob : free_inputs(net)) {
+        if (at_hand.contains(blob)) kept.push_back(std::move(blob));
+      }
+      backward_.push_back(compile(std::move(net), {order.gradients, false, options.threads}));
+    }
+    forward_ = compile(std::move(derivatives.forward), {std::move(kept), false, options.threads});
+  }
+
+  int count() const { return static_cast<int>(orders_.size()); }
+
+  static FlatVjp run(const std::shared_ptr<const Passes>& passes, const Recording& recording, const Flat& arguments) {
+    const auto saved = std::make_shared<Workspace>();
+    recording.feed(arguments, *saved);
+    passes->forward_->run(*saved);
+    const Flat result = recording.collect(*saved);
+    const auto run_order = [passes, saved](const std::vector<Arrays>& seeds) { return passes->pull(*saved, seeds); };
+    return {result, make_pullback(arguments, result, passes->selection_, passes->order_count_, passes->orders_.size(), run_order)};
+  }
+
+ private:
+  Arrays pull(const Workspace& saved, const std::vector<Arrays>& seeds) const {
+    if (Tracer::current() != nullptr) fail("a pullback from outside a trace cannot be called in one; call vjp() there too");
+    Workspace workspace(&saved);
+    for (size_t k = 0; k < seeds.size(); ++k) {
+      for (size_t i = 0; i < seeds[k].size(); ++i) workspace.set(orders_[k].seeds[i], seeds[k][i].tensor());
+    }
+    backward_[seeds.size() - 1].run(workspace);
+    Arrays gradients;
+    for (const std::string& blob : orders_[seeds.size() - 1].gradients) gradients.emplace_back(workspace.tensor(blob));
+    return gradients;
+  }
+
+  detail::Selection selection_;
+  int order_count_;
+  std::vector<detail::Derivatives::Order> orders_;
+  std::optional<Program> forward_;
+  std::vector<Program> backward_;
+};
+
+class Entry {
+ public:
+  Entry(std::string name, const detail::FlatFunction& f, const Flat& arguments, const JitOptions& options)
+      : key(std::move(name)),
+        recording(f, arguments),
+        options_(options),
+        program_(compile(recording.net, {recording.fetches(), false, options.threads})) {
+    if (options.nderivs > 0) passes_for(arguments);
+  }
+
+  Flat run(const Flat& arguments) const { return recording.run(program_, arguments); }
+  FlatVjp run_for_pullback(const Flat& arguments) { return Passes::run(passes_for(arguments), recording, arguments); }
+  int derivatives() {
+    const std::lock_guard lock(mutex_);
+    return passes_ == nullptr ? 0 : passes_->count();
+  }
+
+  const std::string key;
+  const Recording recording;
+
+ private:
+  std::shared_ptr<const Passes> passes_for(const Flat& arguments) {
+    const std::lock_guard lock(mutex_);
+    if (passes_ == nullptr) passes_ = std::make_shared<const Passes>(recording, arguments, options_);
+    return passes_;
+  }
+
+  const JitOptions options_;
+  const Program program_;
+  std::mutex mutex_;
+  std::shared_ptr<const Passes> passes_;
+};
+
+// The parameters of some traces, and the random state, as they were when it was made.
+class Checkpoint {
+ public:
+  Checkpoint(std::initializer_list<const Recording*> recordings) : key_(detail::random_key()) {
+    for (const Recording* recording : recordings) {
+      for (const Capture& capture : recording->dependencies.parameters) {
+        values_.emplace_back(capture.parameter, capture.parameter.tensor());
+      }
+    }
+  }
+  Checkpoint(const Checkpoint&) = delete;
+  Checkpoint& operator=(const Checkpoint&) = delete;
+  ~Checkpoint() { restore(); }
+
+  /// Returns what it overwrites.
+  NamedArrays restore() const {
+    NamedArrays changed;
+    for (const auto& [parameter, value] : values_) changed[parameter.name()] = Inside::state(parameter)->load();
+    for (const auto& [parameter, value] : values_) Inside::state(parameter)->store(value);
+    detail::random_key() = key_;
+    return changed;
+  }
+
+ private:
+  Tensor key_;
+  std::vector<std::pair<Parameter, Tensor>> values_;
+};
+
+bool is_close(const Tensor& actual, const Tensor& expected) {
+  if (actual.dtype() != expected.dtype() || actual.shape() != expected.shape()) return false;
+  if (!is_float(actual.dtype())) return actual == expected;
+  const std::vector<double> wanted = expected.to_vector<double>();
+  double scale = 1;
+  for (const double x : wanted) scale = std::isfinite(x) ? std::max(scale, std::abs(x)) : scale;
+  const double tolerance = scale * (actual.dtype() == DType::kFloat32 ? 1e-4 : 1e-9);
+  return std::ranges::equal(actual.to_vector<double>(), wanted, [&](double a, double b) {
+    return a == b || std::abs(a - b) <= tolerance || (std::isnan(a) && std::isnan(b));
+  });
+}
+
+void require_close(const Flat& compiled, const Flat& expected, std::string_view what) {
+  if (detail::structure_of(compiled.descriptor) != detail::structure_of(expected.descriptor)) {
+    fail("the {} are {} when compiled, but should be {}", what, compiled.descriptor, expected.descriptor);
+  }
+  for (size_t i = 0; i < compiled.leaves.size(); ++i) {
+    const Tensor wanted = detail::adapted(expected.leaves[i], compiled.leaves[i]).tensor();
+    if (is_close(compiled.leaves[i].tensor(), wanted)) continue;
+    fail("leaf {} of the {} {} is {} when compiled, but should be {}. Has something that the function captures changed "
+         "since it was traced?", i, what, compiled.descriptor, to_string(compiled.leaves[i]), to_string(wanted));
+  }
+}
+
+}  // namespace
+
+class TraceCache::Impl {
+ public:
+  explicit Impl(const JitOptions& settings) : options(settings) {
+    if (options.nderivs < 0) fail("nderivs cannot be {}", options.nderivs);
+    if (options.capacity == 0) fail("the cache must have room for a trace; set_enabled(false) switches it off");
+  }
+
+  // The parameters and modes complete the key. Each entry checks its own, since only tracing shows which are used.
+  static std::string key_of(const Call& call) {
+    std::string key = call.types.name() + call.arguments.descriptor;
+    for (const Array& x : call.arguments.leaves) {
+      const Shape& shape = x.shape();
+      key += {static_cast<char>(x.dtype()), Inside::is_number(x) ? '#' : static_cast<char>(shape.rank())};
+      key.append(reinterpret_cast<const char*>(shape.begin()), reinterpret_cast<const char*>(shape.end()));
+    }
+    return key;
+  }
+
+  static auto matching(const std::string& key) {
+    return [&key](const std::shared_ptr<Entry>& entry) { return entry->key == key && entry->recording.is_current(); };
+  }
+
+  std::shared_ptr<Entry> make_entry(const Call& call) const {
+    return std::make_shared<Entry>(key_of(call), call.function, call.arguments, options);
+  }
+
+  // Tracing runs the user's code, so it holds no lock.
+  std::shared_ptr<Entry> add_entry(const Call& call) {
+    std::shared_ptr<Entry> entry = make_entry(call);
+    const std::lock_guard lock(mutex);
+    entries.remove_if(matching(entry->key));
+    entries.push_front(entry);
+    if (entries.size() > options.capacity) entries.pop_back();
+    return entry;
+  }
+
+  std::shared_ptr<Entry> entry_for(const Call& call) {
+    if (!is_enabled) return make_entry(call);
+    const std::string key = key_of(call);
+    {
+      const std::lock_guard lock(mutex);
+      if (const auto found = std::ranges::find_if(entries, matching(key)); found != entries.end()) {
+        ++hits;
+        entries.splice(entries.begin(), entries, found);
+        return entries.front();
+      }
+    }
+    ++misses;
+    return add_entry(call);
+  }
+
+  const JitOptions options;
+  std::atomic<bool> is_enabled = true;
+  std::atomic<int64_t> hits = 0;
+  std::atomic<int64_t> misses = 0;
+  std::mutex mutex;
+  std::list<std::shared_ptr<Entry>> entries;  // the last used first
+};
+
+TraceCache::TraceCache(const JitOptions& options) : impl_(std::make_shared<Impl>(options)) {}
+
+int64_t TraceCache::hits() const { return impl_->hits; }
+
+int64_t TraceCache::misses() const { return impl_->misses; }
+
+size_t TraceCache::size() const {
+  const std::lock_guard lock(impl_->mutex);
+  return impl_->entries.size();
+}
+
+int TraceCache::derivatives() const {
+  const std::lock_guard lock(impl_->mutex);
+  int count = 0;
+  for (const std::shared_ptr<Entry>& entry : impl_->entries) count += entry->derivatives();
+  return count;
+}
+
+void TraceCache::clear() const {
+  const std::lock_guard lock(impl_->mutex);
+  impl_->entries.clear();
+}
+
+void TraceCache::set_enabled(bool enabled) const { impl_->is_enabled = enabled; }
+
+Flat TraceCache::run(const Call& call) const {
+  if (Tracer::current() != nullptr || !impl_->is_enabled) return call.function(call.arguments);
+  return impl_->entry_for(call)->run(call.arguments);
+}
+
+FlatVjp TraceCache::run_for_pullback(const Call& call) const {
+  if (Tracer::current() != nullptr) {
+    return detail::vjp_in_trace(call.function, call.arguments, std::max(impl_->options.nderivs, 1));
+  }
+  return impl_->entry_for(call)->run_for_pullback(call.arguments);
+}
+
+bool TraceCache::holds(const Call& call) const {
+  const std::string key = Impl::key_of(call);
+  const std::lock_guard lock(impl_->mutex);
+  return std::ranges::any_of(impl_->entries, Impl::matching(key));
+}
+
+void TraceCache::renew(const Call& call) const {
+  if (impl_->is_enabled) impl_->add_entry(call);
+}
+
+// Eager calls keep no history, so the gradients to compare with are those of a new trace in the reference interpreter.
+void TraceCache::compare(const Call& call) const {
+  detail::refuse_in_trace("verify a function");
+  const std::shared_ptr<Entry> entry = impl_->entry_for(call);
+  const Recording fresh(call.function, call.arguments);
+  const Checkpoint checkpoint{&entry->recording, &fresh};
+
+  const Flat eager = call.function(call.arguments);
+  const Flat eager_parameters = flatten(checkpoint.restore());
+  Flat seeds = entry->run(call.arguments);
+  require_close(seeds, eager, "results");
+  require_close(flatten(checkpoint.restore()), eager_parameters, "parameters");
+  if (detail::is_inference_only(call.arguments)) return;
+
+  for (Array& seed : seeds.leaves) {
+    if (is_float(seed.dtype())) seed = random_normal(seed.shape(), seed.dtype());
+  }
+  checkpoint.restore();
+  const Flat compiled = entry->run_for_pullback(call.arguments).second({seeds}, true);
+  checkpoint.restore();
+  const Recording reference(
+      [&](const Flat& arguments) { return detail::vjp_in_trace(call.function, arguments, 1).second({seeds}, true); },
+      call.arguments);
+  Workspace workspace;
+  reference.feed(call.arguments, workspace);
+  backflow::run(reference.net, workspace);
+  require_close(compiled, reference.collect(workspace), "gradients");
+}
+
+}  // namespace backflow

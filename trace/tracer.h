@@ -1,0 +1,205 @@
+// Recording operators into a net. Every blob that a trace makes is written once and called "%N"; only parameters, the
+// state of loops and the random state are overwritten.
+#pragma once
+
+#include <backflow/trace.h>
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <set>
+#include <span>
+
+#include "graph/primitive.h"
+
+namespace backflow::detail {
+
+struct Traced {
+  std::string blob;
+  Type type;
+  uint64_t trace;
+  uint64_t frame;
+};
+
+struct ModuleState {
+  std::string type;
+  std::string name;  ///< In its parent.
+  std::weak_ptr<const ModuleState> parent;
+  std::vector<std::shared_ptr<ModuleState>> children;
+  std::vector<Parameter> parameters;
+  std::set<std::string> taken;  ///< The names of both.
+  std::atomic<bool> is_training = true;
+};
+
+struct ParameterState {
+  Tensor load() const {
+    const std::lock_guard lock(mutex);
+    return value;
+  }
+  void store(Tensor tensor) {
+    const std::lock_guard lock(mutex);
+    value = std::move(tensor);
+  }
+
+  std::string name;
+  std::weak_ptr<const ModuleState> owner;
+  std::atomic<bool> is_trained;
+  mutable std::mutex mutex;
+  Tensor value;
+};
+
+/// The private parts of the public handles.
+struct Inside {
+  static const Traced* traced(const Array& x) { return x.traced_.get(); }
+  static Array make(Traced traced) {
+    Array x;
+    x.traced_ = std::make_shared<const Traced>(std::move(traced));
+    return x;
+  }
+  /// Whether it is a scalar that takes the element type of what it meets.
+  static bool is_number(const Array& x) { return x.is_number_; }
+  static Array as_number(Array x, bool is_number = true) {
+    x.is_number_ = is_number;
+    return x;
+  }
+  static char mark(const Array& x) { return x.mark_; }
+  static Array with_mark(Array x, char mark) {
+    x.mark_ = mark;
+    return x;
+  }
+  static const std::shared_ptr<ParameterState>& state(const Parameter& parameter) { return parameter.state_; }
+};
+
+/// With the value, if that is known.
+Type type_of(const Array& x);
+Type without_value(Type type);
+/// False where no type rule could tell, as in the gradient rule of a custom operator.
+inline bool is_typed(const Array& x) { return !x.is_traced() || Inside::traced(x)->type.is_tensor(); }
+/// `x` as a number if `model` is one, and with its mark.
+inline Array like(const Array& model, Array x) {
+  return Inside::with_mark(Inside::as_number(std::move(x), Inside::is_number(model)), Inside::mark(model));
+}
+
+/// A parameter as one trace uses it.
+struct Capture {
+  Parameter parameter;
+  std::string blob;
+  DType dtype;
+  Shape shape;
+  bool is_trained;
+  bool is_written = false;
+};
+
+/// What a trace depends on, besides its arguments.
+struct Dependencies {
+  std::deque<Capture> parameters;
+  std::map<std::shared_ptr<const ModuleState>, bool> modes;
+  bool is_random = false;
+};
+
+/// While it lives, it takes the operators of its thread.
+class Tracer {
+ public:
+  /// While it lives, operators go to its net. The arrays that they make are valid only that long.
+  class Frame {
+   public:
+    explicit Frame(Tracer& tracer);
+    Frame(const Frame&) = delete;
+    Frame& operator=(const Frame&) = delete;
+    ~Frame() { tracer_.frames_.pop_back(); }
+
+    Net net;
+
+   private:
+    friend class Tracer;
+
+    Tracer& tracer_;
+    const uint64_t id_;
+    std::multimap<const void*, std::pair<Tensor, std::string>> constants_;  // by their memory
+  };
+
+  /// Makes `tracer`, which may be null, this thread's, with no scope open, until the guard ends.
+  class Turn {
+   public:
+    explicit Turn(Tracer* tracer);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    Tracer* previous_;
+    std::string scope_;
+  };
+
+  /// Null if this thread runs eagerly.
+  static Tracer* current();
+
+  std::string fresh() { return '%' + std::to_string(count_++); }
+  /// An array for a blob, valid in the present frame.
+  Array array(std::string blob, Type type) const;
+  /// The same for a blob that the net takes from its workspace.
+  Array input(std::string blob, Type type);
+  /// The blob that holds `x`; a tensor becomes a constant. Throws if `x` has escaped from its frame.
+  std::string blob_of(const Array& x);
+  std::vector<std::string> blobs_of(const Arrays& arrays);
+
+  Net& net() { return frames_.back()->net; }
+  /// In the present scope.
+  Operator& append(Operator op);
+  void copy(std::string from, std::string to);
+
+  Capture& capture(const Parameter& parameter);
+  /// A blob that keeps the present value of one that may be overwritten.
+  std::string snapshot(const std::string& blob);
+
+  /// The whole net, which leaves the results in blobs of these names.
+  Net finish(const Arrays& results, const std::vector<std::string>& names);
+
+  Dependencies dependencies;
+
+ private:
+  std::vector<Frame*> frames_;
+  std::set<std::string> inputs_;
+  std::map<std::string, std::string> snapshots_;  // to the blob that each is of
+  std::map<const ParameterState*, Capture*> captures_;
+  std::set<std::string> captured_blobs_;
+  int64_t count_ = 0;
+  Frame root_{*this};
+  Turn turn_{this};
+};
+
+/// Throws if this thread is tracing, since a trace would not repeat `action`.
+void refuse_in_trace(std::string_view action);
+/// For a traced array that is used where its trace is not this thread's.
+[[noreturn]] void fail_escaped();
+
+/// This thread's path of scopes.
+std::string& current_scope();
+/// This thread's random state.
+Tensor& random_key();
+
+/// Calls `visit` on every blob name that the operators hold, at any depth.
+void for_each_blob(std::span<Operator> operators, const std::function<void(std::string&)>& visit);
+std::set<std::string> blobs_in(std::span<Operator> operators);
+
+Operator primitive_operator(const Primitive& primitive, Arguments arguments = {});
+/// call() for a primitive with one output.
+Array apply(const Primitive& primitive, const Arrays& inputs, Arguments arguments = {});
+
+/// The operands in the element type that they have in common, which is a float if `to_float`.
+Arrays promoted(Arrays operands, bool to_float = false);
+/// A plain number in the element type of `model`. Any other array stays as it is.
+Array adapted(const Array& x, const Array& model);
+
+/// A descriptor whose leaves are all `r`.
+std::string structure_of(std::string_view descriptor);
+/// 'r', 'n' or 'v' for each leaf.
+std::string marks_of(std::string_view descriptor);
+/// The items of a tuple.
+std::vector<Flat> items_of(const Flat& tuple);
+Flat tuple_of(std::initializer_list<Flat> items);
+/// The same structure, around other leaves.
+Flat with_leaves(const Flat& nest, Arrays leaves);
+
+}  // namespace backflow::detail
