@@ -1,4 +1,4 @@
-foreach(example gradient_penalty hessian_vector nested_net train_model)
+foreach(example gradient_penalty hessian_vector nested_net ode_fit packed_lstm traced_convnet train_model)
   add_executable(${example} ${example}.cc)
   target_link_libraries(${example} PRIVATE backflow::backflow)
 endforeach()
@@ -6,3 +6,9 @@ endforeach()
 # These two fail unless they reach a value that is known from arithmetic.
 add_test(NAME gradient_penalty COMMAND gradient_penalty)
 add_test(NAME hessian_vector COMMAND hessian_vector)
+
+# These two fail unless they have learned.
+add_executable(standalone standalone/main.cc)
+target_link_libraries(standalone PRIVATE backflow::backflow)
+add_test(NAME standalone COMMAND standalone)
+add_test(NAME ode_fit COMMAND ode_fit 60)

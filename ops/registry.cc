@@ -1,11 +1,14 @@
 #include "ops/registry.h"
 
 #include <algorithm>
+#include <mutex>
+#include <shared_mutex>
 #include <unordered_map>
 
 #include "ops/bags.h"
 #include "ops/caffe2/tables.h"
 #include "ops/channels.h"
+#include "ops/custom.h"
 #include "ops/fitting.h"
 #include "ops/functions.h"
 #include "ops/layer_norm.h"
@@ -50,9 +53,19 @@ OperatorType type_of(const Primitive& primitive) {
           .primitive = &primitive};
 }
 
+// The one domain that grows. Its entries never move, so only finding one needs the lock.
 Domain& custom_domain() {
   static Domain domain;
   return domain;
+}
+
+std::shared_mutex& custom_mutex() {
+  static std::shared_mutex mutex;
+  return mutex;
+}
+
+std::shared_lock<std::shared_mutex> lock_for(std::string_view domain) {
+  return domain == kCustomDomain ? std::shared_lock(custom_mutex()) : std::shared_lock<std::shared_mutex>();
 }
 
 Domain primitive_domain() {
@@ -78,8 +91,15 @@ const Domain& find_domain(std::string_view name) {
   if (name.empty()) return caffe2;
   if (name == kPrimitiveDomain) return primitives;
   if (name == kOnnxDomain) return onnx;
-  if (name == "custom") return custom_domain();
+  if (name == kCustomDomain) return custom_domain();
   fail("the domain {} is not known", quote(name));
+}
+
+const OperatorType* find_type(std::string_view domain, std::string_view name) {
+  const auto lock = lock_for(domain);
+  const Domain& types = find_domain(domain);
+  const auto found = types.find(name);
+  return found == types.end() ? nullptr : &found->second;
 }
 
 bool lists(std::string_view words, std::string_view word) {
@@ -136,12 +156,18 @@ void check_inputs(const Operator& op, Arity arity) {
 
 std::vector<const OperatorType*> operator_types(std::string_view domain) {
   std::vector<const OperatorType*> types;
+  const auto lock = lock_for(domain);
   for (const auto& [name, type] : find_domain(domain)) types.push_back(&type);
   std::sort(types.begin(), types.end(), [](const OperatorType* a, const OperatorType* b) { return a->name < b->name; });
   return types;
 }
 
-void add_custom_primitive(const Primitive& primitive) { custom_domain()[primitive.name] = type_of(primitive); }
+bool add_custom_type(const OperatorType& type) {
+  const std::lock_guard lock(custom_mutex());
+  return custom_domain().emplace(type.name, type).second;
+}
+
+void add_custom_primitive(const Primitive& primitive) { add_custom_type(type_of(primitive)); }
 
 std::string to_string(Arity arity) {
   if (arity.least == arity.most) return std::to_string(arity.least);
@@ -168,17 +194,17 @@ void check_against(const Operator& op, const OperatorType& type) {
 }
 
 const OperatorType& checked_type(const Operator& op) {
+  const OperatorType* found = find_type(op.domain, op.type);
   // A backward pass writes every primitive in the one domain, also those that a custom rule made.
-  const bool is_custom = !custom_domain().empty() && op.domain == kPrimitiveDomain && custom_domain().contains(op.type);
-  const Domain& domain = is_custom ? custom_domain() : find_domain(op.domain);
-  const auto found = domain.find(op.type);
-  if (found == domain.end()) {
+  if (found == nullptr && op.domain == kPrimitiveDomain) found = find_type(kCustomDomain, op.type);
+  if (found == nullptr) {
+    if (find_type(kCustomDomain, op.type) != nullptr) fail("an operator of your own needs `domain: \"custom\"`");
     std::vector<std::string> names{"If", "While", "Do"};
     for (const OperatorType* type : operator_types(op.domain)) names.emplace_back(type->name);
     fail("there is no operator of the type {}.{}", quote(op.type), did_you_mean(op.type, names));
   }
-  check_against(op, found->second);
-  return found->second;
+  check_against(op, *found);
+  return *found;
 }
 
 bool is_random(const OperatorType& type, const Operator& op) {

@@ -53,9 +53,9 @@ DType common_type(const Arrays& operands, bool to_float) {
 
 // For a model whose element type only the running net will know.
 Array cast_like(const Array& x, const Array& model) {
-  const Array result = detail::apply(kCastLike, {x, detail::apply(kScalarLike, {model}, {{"value", 0}})});
+  const Array result = detail::applied(kCastLike, {x, detail::applied(kScalarLike, {model}, {{"value", 0}})});
   // Affine refuses integers, which would have cut off a fraction.
-  return detail::is_typed(x) && !is_float(x.dtype()) ? result : detail::apply(kAffine, {result});
+  return detail::is_typed(x) && !is_float(x.dtype()) ? result : detail::applied(kAffine, {result});
 }
 
 }  // namespace
@@ -164,7 +164,7 @@ void Parameter::set(const Array& value) const {
   if (tracer == nullptr) return state_->store(fitted.tensor());
   if (!type.is_static()) {
     const Array dims = as_tensor(std::vector<int64_t>(old.shape().begin(), old.shape().end()));
-    fitted = detail::apply(kExpectShape, {fitted, dims}, {{"role", name()}});
+    fitted = detail::applied(kExpectShape, {fitted, dims}, {{"role", name()}});
   }
   detail::Capture& capture = tracer->capture(*this);
   tracer->copy(tracer->blob_of(fitted), capture.blob);

@@ -93,7 +93,7 @@ Arrays record(Tracer& tracer, const Graph& graph, Operator& op, const Arrays& in
 
 }  // namespace
 
-Array apply(const Primitive& primitive, const Arrays& inputs, Arguments arguments) {
+Array applied(const Primitive& primitive, const Arrays& inputs, Arguments arguments) {
   return call(primitive_operator(primitive, std::move(arguments)), inputs)[0];
 }
 

@@ -2,6 +2,7 @@
 #include "ops/primitives.h"
 #include "ops/sequences.h"
 #include "ops/type_rules.h"
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
 #include "trace/recording.h"
 
@@ -262,7 +263,11 @@ Flat while_loop(const FlatFunction& test, const FlatFunction& body, Flat state) 
   if (Tracer* tracer = Tracer::current()) {
     tracer->append(trace_loop(*tracer, on_state(test), on_state(body), state));
   } else {
-    while (test_result(on_state(test)(state)).item<bool>()) state = next_state(state, on_state(body)(state));
+    for (int64_t trip = 0; test_result(on_state(test)(state)).item<bool>(); ++trip) {
+      if (trip >= limit(Limit::kLoopTrips)) fail_at_limit(Limit::kLoopTrips, "a while_loop() has not ended");
+      stop_if_cancelled();
+      state = next_state(state, on_state(body)(state));
+    }
   }
   return state;
 }
@@ -272,7 +277,7 @@ Flat scan(const FlatFunction& step, Flat state, const Flat& rows) {
   if (Tracer* tracer = Tracer::current()) return trace_scan(*tracer, step, state, rows);
   const int64_t count = rows.leaves[0].tensor().shape()[0];
   if (count == 0) {  // Only a trace can tell the types of outputs that are never made.
-    return run_once([&](const Flat& both) { return scan(step, items_of(both)[0], items_of(both)[1]); }, tuple_of({state, rows}));
+    return run_once([&](const Flat& both) { return detail::scan(step, items_of(both)[0], items_of(both)[1]); }, tuple_of({state, rows}));
   }
   Flat outputs;
   std::vector<Arrays> columns;

@@ -11,7 +11,7 @@
 namespace backflow::nn {
 namespace {
 
-using detail::apply;
+using detail::applied;
 using detail::Tracer;
 
 int64_t positive(int64_t count, std::string_view role) {
@@ -45,7 +45,7 @@ Linear::Linear(int64_t inputs, int64_t outputs, bool has_bias) : weight(add("wei
 
 Array Linear::forward(const Array& x) const {
   const Array w = weight;
-  return apply(kLinear, {x, w, bias ? Array(*bias) : zeros({w.shape()[0]}, w.dtype())}, {{"axis", -1}});
+  return applied(kLinear, {x, w, bias ? Array(*bias) : zeros({w.shape()[0]}, w.dtype())}, {{"axis", -1}});
 }
 
 Conv2d::Conv2d(int64_t inputs, int64_t outputs, int64_t kernel, const ConvOptions& settings)
@@ -58,7 +58,7 @@ Conv2d::Conv2d(int64_t inputs, int64_t outputs, int64_t kernel, const ConvOption
 Array Conv2d::forward(const Array& x) const {
   Arrays inputs{x, weight};
   if (bias) inputs.push_back(*bias);
-  return apply(kConv, inputs,
+  return applied(kConv, inputs,
                {{"strides", Axes(2, options.stride)},
                 {"pads", Axes(4, options.padding)},
                 {"dilations", Axes(2, options.dilation)},
@@ -66,10 +66,10 @@ Array Conv2d::forward(const Array& x) const {
 }
 
 Array MaxPool2d::forward(const Array& x) const {
-  return apply(kMaxPool, {x}, {{"kernel", Axes(2, kernel)}, {"strides", Axes(2, stride)}, {"pads", Axes(4, padding)}});
+  return applied(kMaxPool, {x}, {{"kernel", Axes(2, kernel)}, {"strides", Axes(2, stride)}, {"pads", Axes(4, padding)}});
 }
 
-Array Flatten::forward(const Array& x) const { return apply(kFlatten, {x}, {{"axis", 1}}); }
+Array Flatten::forward(const Array& x) const { return applied(kFlatten, {x}, {{"axis", 1}}); }
 
 Dropout::Dropout(double share) : ratio(checked_ratio(share)) {}
 
@@ -121,7 +121,7 @@ Array LayerNorm::forward(const Array& x) const {
 Embedding::Embedding(int64_t count, int64_t size)
     : weight(add("weight", random_normal({positive(count, "the size of a layer"), positive(size, "the size of a layer")}))) {}
 
-Array Embedding::forward(const Array& indices) const { return apply(kGather, {weight, indices}, {{"axis", 0}}); }
+Array Embedding::forward(const Array& indices) const { return applied(kGather, {weight, indices}, {{"axis", 0}}); }
 
 Packed pack_padded(const Array& padded, const Array& lengths, bool batch_first) {
   const Arrays parts = call({.type = "PackPadded", .arguments = {{"batch_first", batch_first}}}, {padded, lengths}, 3);

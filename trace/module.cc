@@ -9,7 +9,8 @@
 namespace backflow {
 
 std::string detail::class_name(const std::type_info& type) {
-  const std::unique_ptr<char, void (*)(void*)> full(abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), std::free);
+  const std::unique_ptr<char, void (*)(void*)> full(abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr),
+                                                    std::free);
   std::string name;
   int depth = 0;
   for (const char c : std::string_view(full == nullptr ? type.name() : full.get())) {
@@ -97,7 +98,8 @@ void AnyModule::load(const TensorMap& tensors) const {
 void AnyModule::load(const Workspace& workspace) const {
   detail::refuse_in_trace("load parameters");
   for (const auto& [name, old] : tensors()) {
-    if (!workspace.has(name)) fail("there is no value for the parameter {}.{}", quote(name), did_you_mean(name, workspace.names()));
+    if (!workspace.has(name))
+      fail("there is no value for the parameter {}.{}", quote(name), did_you_mean(name, workspace.names()));
     const Tensor& value = workspace.tensor(name);
     if (value.dtype() != old.dtype() || value.shape() != old.shape()) {
       fail("the parameter {} is {}, so it cannot be set to {}", quote(name), describe(old), describe(value));
@@ -138,13 +140,13 @@ Array Sequential::forward(const Array& x) const {
 
 struct Updater::Impl {
   std::map<std::string, Parameter> parameters;
-  std::function<Net(const std::vector<Gradient>&)> step;
+  std::function<Net(Net, const Gradient&)> step;
   std::map<std::vector<std::string>, Program> programs;  // by the parameters that they update
   Workspace state;
 };
 
 std::shared_ptr<Updater::Impl> Updater::make(const std::vector<Parameter>& parameters,
-                                             std::function<Net(const std::vector<Gradient>&)> step) {
+                                             std::function<Net(Net, const Gradient&)> step) {
   auto impl = std::make_shared<Impl>();
   impl->step = std::move(step);
   for (const Parameter& parameter : parameters) {
@@ -157,16 +159,18 @@ std::shared_ptr<Updater::Impl> Updater::make(const std::vector<Parameter>& param
 void Updater::operator()(const NamedArrays& gradients) {
   detail::refuse_in_trace("call an Updater");
   std::vector<std::string> names;
-  std::vector<Gradient> blobs;
   for (const auto& [name, gradient] : gradients) {
     const auto found = impl_->parameters.find(name);
     if (found == impl_->parameters.end()) fail("there is a gradient for {}, but no such parameter", quote(name));
     names.push_back(name);
-    blobs.push_back({name, '%' + name});
     impl_->state.set(name, found->second.tensor());
-    impl_->state.set(blobs.back().name, gradient.tensor());
+    impl_->state.set('%' + name, gradient.tensor());
   }
-  if (!impl_->programs.contains(names)) impl_->programs.emplace(names, compile(impl_->step(blobs), {}));
+  if (!impl_->programs.contains(names)) {
+    Net net;  // One at a time, so that each parameter counts its own steps.
+    for (const std::string& name : names) net = impl_->step(std::move(net), {name, '%' + name});
+    impl_->programs.emplace(names, compile(std::move(net), {}));
+  }
   impl_->programs.at(names).run(impl_->state);
   for (const std::string& name : names) impl_->parameters.at(name).set(impl_->state.tensor(name));
 }

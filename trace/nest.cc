@@ -3,7 +3,8 @@
 #include "runtime/fail.h"
 #include "trace/tracer.h"
 
-namespace backflow::detail {
+namespace backflow {
+namespace detail {
 namespace {
 
 constexpr std::string_view kEscaped = "\\:}";
@@ -13,7 +14,7 @@ bool is_leaf(char c) { return c == 'r' || c == 'n' || c == 'v'; }
 // Checks a descriptor, and notes where its parts are. It keeps a stack of its own, since descriptors may come from anywhere.
 class Parsed {
  public:
-  explicit Parsed(std::string_view descriptor) : text_(descriptor) {
+  explicit Parsed(std::string_view descriptor, bool may_go_on = false) : text_(descriptor) {
     std::string closers;
     do {
       if (place_ == text_.size()) refuse(closers.empty() ? "it is empty" : fmt::format("'{}' is missing", closers.back()));
@@ -21,20 +22,16 @@ class Parsed {
         closers.pop_back();
       } else {
         if (closers.ends_with('}')) skip_key();
-        if (closers.size() == 1) items.push_back({place_, leaves.size()});
         begin_item(closers);
       }
       ++place_;
     } while (!closers.empty());
-    if (place_ < text_.size()) refuse("it goes on after its end");
+    if (place_ < text_.size() && !may_go_on) refuse("it goes on after its end");
   }
 
-  struct Item {
-    size_t place;
-    size_t first_leaf;
-  };
+  size_t length() const { return place_; }
+
   std::vector<size_t> leaves;
-  std::vector<Item> items;  // of the outermost nest
 
  private:
   [[noreturn]] void refuse(std::string_view why) const {
@@ -90,6 +87,13 @@ void NestWriter::key(std::string_view name) {
   text += ':';
 }
 
+void NestWriter::nest(const Nest& whole) {
+  const Flat& part = Inside::flat(whole);
+  for (const size_t place : Parsed(part.descriptor).leaves) places_.push_back(flat_.descriptor.size() + place);
+  flat_.descriptor += part.descriptor;
+  flat_.leaves.insert(flat_.leaves.end(), part.leaves.begin(), part.leaves.end());
+}
+
 Flat NestWriter::finish() {
   write_marks(flat_, places_);
   return std::move(flat_);
@@ -126,6 +130,15 @@ std::string NestReader::key() {
   return name;
 }
 
+Nest NestReader::nest() {
+  const Parsed parsed(std::string_view(flat_.descriptor).substr(place_), true);
+  const auto first = flat_.leaves.begin() + next_leaf_;
+  Flat part{{first, first + std::ssize(parsed.leaves)}, flat_.descriptor.substr(place_, parsed.length())};
+  place_ += parsed.length();
+  next_leaf_ += parsed.leaves.size();
+  return Inside::make(std::move(part));
+}
+
 Flat marked(Flat flat) {
   const std::string marks = marks_of(flat.descriptor);
   check_count(flat, marks.size());
@@ -145,13 +158,15 @@ std::string marks_of(std::string_view descriptor) {
   return marks;
 }
 
-std::vector<Flat> items_of(const Flat& tuple) {
-  std::vector<Parsed::Item> bounds = Parsed(tuple.descriptor).items;
-  std::vector<Flat> items(bounds.size());
-  bounds.push_back({tuple.descriptor.size() - 1, tuple.leaves.size()});
-  for (size_t i = 0; i < items.size(); ++i) {
-    items[i].leaves.assign(tuple.leaves.begin() + bounds[i].first_leaf, tuple.leaves.begin() + bounds[i + 1].first_leaf);
-    items[i].descriptor = tuple.descriptor.substr(bounds[i].place, bounds[i + 1].place - bounds[i].place);
+std::vector<Flat> items_of(const Flat& nest, std::vector<std::string>* keys) {
+  const char opener = nest.descriptor.front();
+  if (is_leaf(opener)) return {};
+  std::vector<Flat> items;
+  NestReader in(nest);
+  for (in.expect(opener); !in.closes(nest.descriptor.back());) {
+    std::string key = opener == '{' ? in.key() : "";
+    if (keys != nullptr && opener == '{') keys->push_back(std::move(key));
+    items.push_back(Inside::flat(in.nest()));
   }
   return items;
 }
@@ -172,4 +187,42 @@ Flat with_leaves(const Flat& nest, Arrays leaves) {
   return flat;
 }
 
-}  // namespace backflow::detail
+}  // namespace detail
+
+using detail::Inside;
+
+Nest::Nest(const Array& leaf) : flat_(flatten(leaf)) {}
+
+Nest Nest::list(const std::vector<Nest>& items) { return Inside::make(flatten(items)); }
+
+Nest Nest::tuple(const std::vector<Nest>& items) {
+  Nest nest = list(items);
+  nest.flat_.descriptor.front() = '(';
+  nest.flat_.descriptor.back() = ')';
+  return nest;
+}
+
+Nest Nest::map(const std::map<std::string, Nest>& items) { return Inside::make(flatten(items)); }
+
+const Array& Nest::leaf() const {
+  if (flat_.descriptor.size() != 1) fail("the nest {} is no leaf", flat_.descriptor);
+  return flat_.leaves[0];
+}
+
+Nest Nest::operator[](size_t index) const {
+  std::vector<Flat> items = detail::items_of(flat_);
+  if (index >= items.size()) fail("the nest {} has no item {}", flat_.descriptor, index);
+  return Inside::make(std::move(items[index]));
+}
+
+Nest Nest::at(std::string_view key) const {
+  std::vector<std::string> keys;
+  std::vector<Flat> items = detail::items_of(flat_, &keys);
+  const auto found = std::ranges::find(keys, key);
+  if (found == keys.end()) fail("the nest {} has no item {}", flat_.descriptor, quote(key));
+  return Inside::make(std::move(items[found - keys.begin()]));
+}
+
+size_t Nest::size() const { return detail::items_of(flat_).size(); }
+
+}  // namespace backflow

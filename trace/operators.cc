@@ -9,7 +9,7 @@
 
 namespace backflow {
 
-using detail::apply;
+using detail::applied;
 using detail::Inside;
 using detail::is_typed;
 using detail::promoted;
@@ -20,10 +20,10 @@ namespace {
 Array elementwise(const Primitive& primitive, Arrays operands, bool to_float = false) {
   operands = promoted(std::move(operands), to_float);
   const bool are_numbers = std::ranges::all_of(operands, Inside::is_number);
-  return Inside::as_number(apply(primitive, operands), are_numbers);
+  return Inside::as_number(applied(primitive, operands), are_numbers);
 }
 
-Array compare(const Primitive& primitive, const Array& x, const Array& y) { return apply(primitive, promoted({x, y})); }
+Array compare(const Primitive& primitive, const Array& x, const Array& y) { return applied(primitive, promoted({x, y})); }
 
 Array floats(const Array& x) { return promoted({x}, true)[0]; }
 
@@ -68,7 +68,7 @@ Array with_sizes(const Array& x, const Sizes& sizes) {
 }
 
 Array filled_like(const Array& x, int value) {
-  const Array filled = apply(kBroadcast, {apply(kScalarLike, {x}, {{"value", value}}), apply(kShape, {x})});
+  const Array filled = applied(kBroadcast, {applied(kScalarLike, {x}, {{"value", value}}), applied(kShape, {x})});
   return Inside::as_number(assuming(filled, detail::without_value(detail::type_of(x))), Inside::is_number(x));
 }
 
@@ -81,13 +81,13 @@ Array draw(const Primitive& distribution, const Sizes& shape, DType dtype) {
     tracer->dependencies.is_random = true;
     key = tracer->array(state, Type::tensor(DType::kInt64, {2}));
   } else {
-    key = detail::random_key() = apply(kNextRandom, {detail::random_key()}).tensor();
+    key = detail::random_key() = applied(kNextRandom, {detail::random_key()}).tensor();
   }
-  return with_sizes(apply(distribution, {key, dimensions(shape), Tensor::zeros(dtype, {})}), shape);
+  return with_sizes(applied(distribution, {key, dimensions(shape), Tensor::zeros(dtype, {})}), shape);
 }
 
 Array reduce(const Primitive& reduction, const Array& x, const Axes& axes, bool keep_dims) {
-  return apply(reduction, axes.empty() ? Arrays{x} : Arrays{x, list(axes)},
+  return applied(reduction, axes.empty() ? Arrays{x} : Arrays{x, list(axes)},
                keep_dims ? Arguments{{"keep_dims", 1}} : Arguments());
 }
 
@@ -100,7 +100,7 @@ Array widened(const Array& x) {
 
 Array Array::size(int axis) const {
   if (!is_traced()) return tensor_.shape()[checked_axis(axis, rank())];
-  const Array size = apply(kGather, {apply(kShape, {*this}), axis}, {{"axis", 0}, {"wrap", 1}});
+  const Array size = applied(kGather, {applied(kShape, {*this}), axis}, {{"axis", 0}, {"wrap", 1}});
   const int64_t known = is_typed(*this) ? traced_->type.shape[checked_axis(axis, rank())] : kUnknownDim;
   const Type type = known == kUnknownDim ? Type::tensor(DType::kInt64, {}) : Type::constant(Tensor::scalar(known));
   return Inside::as_number(Tracer::current()->array(Inside::traced(size)->blob, type));
@@ -127,7 +127,7 @@ Array ones_like(const Array& x) { return filled_like(x, 1); }
 
 Array arange(const Array& stop) {
   require_integer_scalar(stop, "the end of a range");
-  return apply(kRange, {0, cast(stop, DType::kInt64), 1});
+  return applied(kRange, {0, cast(stop, DType::kInt64), 1});
 }
 
 Array random_uniform(const Sizes& shape, DType dtype) { return draw(kRandomUniform, shape, dtype); }
@@ -143,9 +143,9 @@ Array operator==(const Array& x, const Array& y) { return compare(kEqual, x, y);
 Array operator!=(const Array& x, const Array& y) { return !(x == y); }
 Array operator<(const Array& x, const Array& y) { return compare(kLess, x, y); }
 Array operator<=(const Array& x, const Array& y) { return compare(kLessEqual, x, y); }
-Array operator!(const Array& x) { return apply(kNot, {x}); }
-Array operator&&(const Array& x, const Array& y) { return apply(kAnd, {x, y}); }
-Array operator||(const Array& x, const Array& y) { return apply(kOr, {x, y}); }
+Array operator!(const Array& x) { return applied(kNot, {x}); }
+Array operator&&(const Array& x, const Array& y) { return applied(kAnd, {x, y}); }
+Array operator||(const Array& x, const Array& y) { return applied(kOr, {x, y}); }
 
 Array abs(const Array& x) { return elementwise(kAbs, {x}); }
 Array sign(const Array& x) { return elementwise(kSign, {x}); }
@@ -169,16 +169,16 @@ Array where(const Array& condition, const Array& yes, const Array& no) {
   Arrays sides = promoted({yes, no});
   const bool is_number = std::ranges::all_of(sides, Inside::is_number) && (!is_typed(condition) || condition.rank() == 0);
   if (!is_number) sides = {as_tensor(sides[0]), as_tensor(sides[1])};
-  return Inside::as_number(apply(kSelect, {sides[0], sides[1], condition}), is_number);
+  return Inside::as_number(applied(kSelect, {sides[0], sides[1], condition}), is_number);
 }
 
 Array cast(const Array& x, DType dtype) {
   if (is_typed(x) && x.dtype() == dtype) return Inside::with_mark(Inside::as_number(x, false), 'r');
   if (!x.is_traced()) return x.tensor().cast(dtype);
-  return apply(kCast, {x}, {{"to", std::string(to_string(dtype))}});
+  return applied(kCast, {x}, {{"to", std::string(to_string(dtype))}});
 }
 
-Array stop_gradient(const Array& x) { return Inside::as_number(apply(kStopGradient, {x}), Inside::is_number(x)); }
+Array stop_gradient(const Array& x) { return Inside::as_number(applied(kStopGradient, {x}), Inside::is_number(x)); }
 
 Array sum(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kReduceSum, widened(x), axes, keep_dims); }
 Array mean(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kReduceMean, floats(x), axes, keep_dims); }
@@ -186,9 +186,9 @@ Array prod(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kRe
 Array amax(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kReduceMax, x, axes, keep_dims); }
 Array amin(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kReduceMin, x, axes, keep_dims); }
 
-Array argmax(const Array& x, int axis) { return apply(kArgMax, {x}, {{"axis", axis}}); }
-Array softmax(const Array& x, int axis) { return apply(kSoftmax, {floats(x)}, {{"axis", axis}}); }
-Array log_softmax(const Array& x, int axis) { return apply(kLogSoftmax, {floats(x)}, {{"axis", axis}}); }
+Array argmax(const Array& x, int axis) { return applied(kArgMax, {x}, {{"axis", axis}}); }
+Array softmax(const Array& x, int axis) { return applied(kSoftmax, {floats(x)}, {{"axis", axis}}); }
+Array log_softmax(const Array& x, int axis) { return applied(kLogSoftmax, {floats(x)}, {{"axis", axis}}); }
 
 Array cross_entropy(const Array& logits, const Array& classes) {
   return mean(call(detail::primitive_operator(kSoftmaxLoss), {logits, widened(classes)}, 2)[0]);
@@ -197,31 +197,31 @@ Array cross_entropy(const Array& logits, const Array& classes) {
 Array matmul(const Array& a, const Array& b) {
   const bool is_row = is_typed(a) && a.rank() == 1;
   const bool is_column = is_typed(b) && b.rank() == 1;
-  Array product = apply(kMatMul, promoted({is_row ? expand_dims(a, 0) : a, is_column ? expand_dims(b, 1) : b}));
+  Array product = applied(kMatMul, promoted({is_row ? expand_dims(a, 0) : a, is_column ? expand_dims(b, 1) : b}));
   if (is_row) product = squeeze(product, -2);
   return is_column ? squeeze(product, -1) : product;
 }
 
-Array reshape(const Array& x, const Sizes& shape) { return with_sizes(apply(kReshape, {x, dimensions(shape)}), shape); }
+Array reshape(const Array& x, const Sizes& shape) { return with_sizes(applied(kReshape, {x, dimensions(shape)}), shape); }
 
 Array transpose(const Array& x, const Axes& order) {
-  return apply(kTranspose, {x}, order.empty() ? Arguments() : Arguments{{"axes", order}});
+  return applied(kTranspose, {x}, order.empty() ? Arguments() : Arguments{{"axes", order}});
 }
 
-Array expand_dims(const Array& x, int axis) { return apply(kUnsqueeze, {x, list({axis})}); }
-Array squeeze(const Array& x, int axis) { return apply(kSqueeze, {x, list({axis})}); }
+Array expand_dims(const Array& x, int axis) { return applied(kUnsqueeze, {x, list({axis})}); }
+Array squeeze(const Array& x, int axis) { return applied(kSqueeze, {x, list({axis})}); }
 
 Array broadcast_to(const Array& x, const Sizes& shape) {
   const Array dims = dimensions(shape);
-  const Array spread = apply(kBroadcast, {as_tensor(x), dims});
+  const Array spread = applied(kBroadcast, {as_tensor(x), dims});
   if (is_typed(x) && x.rank() == 0) return with_sizes(spread, shape);
   // The primitive also lets x widen the shape.
-  return with_sizes(apply(kExpectShape, {spread, dims}, {{"role", "the broadcast array"}}), shape);
+  return with_sizes(applied(kExpectShape, {spread, dims}, {{"role", "the broadcast array"}}), shape);
 }
 
 Array concatenate(const Arrays& parts, int axis) {
   if (parts.empty()) fail("there are no arrays to join");
-  return apply(kConcat, promoted(parts), {{"axis", axis}});
+  return applied(kConcat, promoted(parts), {{"axis", axis}});
 }
 
 Array stack(const Arrays& parts, int axis) {
@@ -232,11 +232,11 @@ Array stack(const Arrays& parts, int axis) {
 }
 
 Array slice(const Array& x, const Array& start, const Array& stop, int axis) {
-  return apply(kSlice, {x, dimensions({start}, "a bound"), dimensions({stop}, "a bound"), list({axis})});
+  return applied(kSlice, {x, dimensions({start}, "a bound"), dimensions({stop}, "a bound"), list({axis})});
 }
 
 Array take(const Array& x, const Array& indices, int axis) {
-  return apply(kGather, {x, indices}, {{"axis", axis}, {"wrap", 1}});
+  return applied(kGather, {x, indices}, {{"axis", axis}, {"wrap", 1}});
 }
 
 }  // namespace backflow

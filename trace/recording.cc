@@ -8,13 +8,8 @@ namespace {
 
 std::vector<std::string> output_names(const Flat& result) {
   std::vector<std::string> names;
-  const bool is_map = result.descriptor.starts_with('{');
-  if (is_map) {
-    for (NestReader in(result); names.size() < result.leaves.size(); in.leaf()) {
-      if (names.empty()) in.expect('{');
-      names.push_back(in.key());
-    }
-  }
+  const std::vector<Flat> items = items_of(result, &names);
+  if (std::ranges::any_of(items, [](const Flat& item) { return item.descriptor.size() != 1; })) names.clear();
   for (size_t i = names.size(); i < result.leaves.size(); ++i) {
     names.push_back(result.leaves.size() == 1 ? "output" : fmt::format("output_{}", i));
   }

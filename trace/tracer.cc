@@ -70,7 +70,7 @@ Tracer::Turn::~Turn() {
 Tracer* Tracer::current() { return current_tracer; }
 
 Array Tracer::array(std::string blob, Type type) const {
-  return Inside::make({std::move(blob), std::move(type), root_.id_, frames_.back()->id_});
+  return Inside::make(Traced{std::move(blob), std::move(type), root_.id_, frames_.back()->id_});
 }
 
 Array Tracer::input(std::string blob, Type type) {

@@ -63,6 +63,12 @@ struct Inside {
     x.is_number_ = is_number;
     return x;
   }
+  static const Flat& flat(const Nest& nest) { return nest.flat_; }
+  static Nest make(Flat flat) {
+    Nest nest;
+    nest.flat_ = std::move(flat);
+    return nest;
+  }
   static char mark(const Array& x) { return x.mark_; }
   static Array with_mark(Array x, char mark) {
     x.mark_ = mark;
@@ -185,7 +191,7 @@ std::set<std::string> blobs_in(std::span<Operator> operators);
 
 Operator primitive_operator(const Primitive& primitive, Arguments arguments = {});
 /// call() for a primitive with one output.
-Array apply(const Primitive& primitive, const Arrays& inputs, Arguments arguments = {});
+Array applied(const Primitive& primitive, const Arrays& inputs, Arguments arguments = {});
 
 /// The operands in the element type that they have in common, which is a float if `to_float`.
 Arrays promoted(Arrays operands, bool to_float = false);
@@ -196,8 +202,8 @@ Array adapted(const Array& x, const Array& model);
 std::string structure_of(std::string_view descriptor);
 /// 'r', 'n' or 'v' for each leaf.
 std::string marks_of(std::string_view descriptor);
-/// The items of a tuple.
-std::vector<Flat> items_of(const Flat& tuple);
+/// The items of a tuple, a list or a map, and the keys of a map.
+std::vector<Flat> items_of(const Flat& nest, std::vector<std::string>* keys = nullptr);
 Flat tuple_of(std::initializer_list<Flat> items);
 /// The same structure, around other leaves.
 Flat with_leaves(const Flat& nest, Arrays leaves);

@@ -1,15 +1,20 @@
-// All of Backflow.
+// All of Backflow, but for eigen.h.
 #pragma once
 
+#include <backflow/array.h>
+#include <backflow/custom.h>
 #include <backflow/error.h>
 #include <backflow/gradient.h>
 #include <backflow/io.h>
 #include <backflow/limits.h>
 #include <backflow/model.h>
+#include <backflow/nest.h>
 #include <backflow/net.h>
+#include <backflow/nn.h>
 #include <backflow/onnx.h>
 #include <backflow/program.h>
 #include <backflow/table.h>
 #include <backflow/tensor.h>
+#include <backflow/trace.h>
 #include <backflow/train.h>
 #include <backflow/workspace.h>

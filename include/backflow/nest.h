@@ -24,6 +24,27 @@ struct Flat {
   std::string descriptor;
 };
 
+/// A nest whose structure is a value, not a C++ type. The items of its lists may differ.
+class Nest {
+ public:
+  Nest(const Array& leaf = {});
+  static Nest tuple(const std::vector<Nest>& items);
+  static Nest list(const std::vector<Nest>& items);
+  static Nest map(const std::map<std::string, Nest>& items);
+
+  /// Each of these throws if the nest has no such part.
+  const Array& leaf() const;
+  Nest operator[](size_t index) const;
+  Nest at(std::string_view key) const;
+  /// How many items it has; a leaf has none.
+  size_t size() const;
+
+ private:
+  friend struct detail::Inside;
+
+  Flat flat_;
+};
+
 namespace detail {
 
 class NestWriter {
@@ -31,6 +52,7 @@ class NestWriter {
   void leaf(const Array& x);
   void bracket(char which) { flat_.descriptor += which; }
   void key(std::string_view name);
+  void nest(const Nest& whole);
   Flat finish();
 
  private:
@@ -48,6 +70,7 @@ class NestReader {
   /// Passes the bracket if it is next.
   bool closes(char bracket);
   std::string key();
+  Nest nest();
 
  private:
   const Flat& flat_;
@@ -67,6 +90,13 @@ struct Nesting {
   using Nested = Array;
   static void write(NestWriter& out, const T& x) { out.leaf(x); }
   static Array read(NestReader& in) { return in.leaf(); }
+};
+
+template <>
+struct Nesting<Nest> {
+  using Nested = Nest;
+  static void write(NestWriter& out, const Nest& nest) { out.nest(nest); }
+  static Nest read(NestReader& in) { return in.nest(); }
 };
 
 template <class T>
@@ -186,7 +216,7 @@ Flat flatten(const T& nest) {
 }
 
 /// The inverse of flatten(). Where T has numbers or tensors, the result has arrays.
-template <class T>
+template <class T = Nest>
 detail::Nested<T> unflatten(Flat flat) {
   return detail::rebuild<T>(detail::marked(std::move(flat)));
 }

@@ -216,13 +216,16 @@ class Recurrent : public AnyModule {
 };
 
 struct Elman : Recurrent {
-  Elman(int64_t inputs, int64_t hidden, const RecurrentOptions& options = {}) : Recurrent("Elman", 1, inputs, hidden, options) {}
+  Elman(int64_t inputs, int64_t hidden, const RecurrentOptions& options = {})
+      : Recurrent("Elman", 1, inputs, hidden, options) {}
 };
 struct GRU : Recurrent {
-  GRU(int64_t inputs, int64_t hidden, const RecurrentOptions& options = {}) : Recurrent("GRU", 3, inputs, hidden, options) {}
+  GRU(int64_t inputs, int64_t hidden, const RecurrentOptions& options = {})
+      : Recurrent("GRU", 3, inputs, hidden, options) {}
 };
 struct LSTM : Recurrent {
-  LSTM(int64_t inputs, int64_t hidden, const RecurrentOptions& options = {}) : Recurrent("LSTM", 4, inputs, hidden, options) {}
+  LSTM(int64_t inputs, int64_t hidden, const RecurrentOptions& options = {})
+      : Recurrent("LSTM", 4, inputs, hidden, options) {}
 };
 
 /// An optimiser of train.h with its state, for a loop of your own: `Updater update(model.parameters(), Adam{})`.
@@ -230,7 +233,8 @@ class Updater {
  public:
   template <class Optimizer>
   Updater(const std::vector<Parameter>& parameters, const Optimizer& optimizer)
-      : impl_(make(parameters, [optimizer](const std::vector<Gradient>& all) { return optimizer.apply(Net(), all); })) {}
+      : impl_(make(parameters,
+                   [optimizer](Net net, const Gradient& one) { return optimizer.apply(std::move(net), {one}); })) {}
 
   /// Takes one step for each parameter that is named. Not for use inside a trace.
   void operator()(const NamedArrays& gradients);
@@ -238,7 +242,7 @@ class Updater {
  private:
   struct Impl;
   static std::shared_ptr<Impl> make(const std::vector<Parameter>& parameters,
-                                    std::function<Net(const std::vector<Gradient>&)> step);
+                                    std::function<Net(Net, const Gradient&)> step);
 
   std::shared_ptr<Impl> impl_;
 };
