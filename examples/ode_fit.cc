@@ -30,7 +30,8 @@ Array advance(const Slope& slope, const Array& start) {
     const Array y = now.y + h / 9 * (2 * k1 + 3 * k2 + 4 * k3);
     const Array error = stop_gradient(amax(abs(h / 72 * (-5 * k1 + 6 * k2 + 8 * k3 - 9 * slope(y))))) / 1e-5;
     const Array step = h * minimum(0.9 * pow(error, -1.0 / 3), 4);
-    return bf::cond(error <= 1, [&] { return State{y, now.left - h, step}; }, [&] { return State{now.y, now.left, step}; });
+    return bf::cond(
+        error <= 1, [&] { return State{y, now.left - h, step}; }, [&] { return State{now.y, now.left, step}; });
   };
   return bf::while_loop([](const State& now) { return now.left > 0; }, attempt, State{start, 1.0, 0.2}).y;
 }

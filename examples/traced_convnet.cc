@@ -41,8 +41,8 @@ int main(int argc, char** argv) try {
     const Array logits = model(image);
     return bf::NamedArrays{{"loss", cross_entropy(logits, label)}, {"accuracy", mean(argmax(logits) == label)}};
   };
-  const bf::Net net =
-      bf::trace(score, bf::Input{"image", bf::DType::kUint8, {-1, 28, 28}}, bf::Input{"label", bf::DType::kUint8, {-1}});
+  const bf::Net net = bf::trace(score, bf::Input{"image", bf::DType::kUint8, {-1, 28, 28}},
+                                bf::Input{"label", bf::DType::kUint8, {-1}});
 
   bf::TrainOptions options{.metrics = {"accuracy"}, .optimizer = bf::Adam{.rate = 2e-3}};
   options.schedule = bf::Schedule::kCosine;

@@ -39,6 +39,7 @@ backflow_test(data data_test.cc)
 backflow_test(trace functions_test.cc modules_test.cc)
 find_package(Eigen3 REQUIRED NO_MODULE)
 target_link_libraries(trace_test PRIVATE Eigen3::Eigen)
+# After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
 target_compile_definitions(trace_test PRIVATE EIGEN_DONT_VECTORIZE)
 backflow_test(train train_test.cc)
 

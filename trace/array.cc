@@ -78,7 +78,8 @@ Arrays detail::promoted(Arrays operands, bool to_float) {
 Array detail::adapted(const Array& x, const Array& model) {
   if (!Inside::is_number(x)) return x;
   if (!is_typed(model)) return cast_like(x, model);
-  const bool is_exact = is_float(model.dtype()) || x.dtype() == model.dtype() || (!is_float(x.dtype()) && fits(x, model.dtype()));
+  const bool is_exact =
+      is_float(model.dtype()) || x.dtype() == model.dtype() || (!is_float(x.dtype()) && fits(x, model.dtype()));
   return is_exact ? cast(x, model.dtype()) : x;
 }
 
@@ -123,7 +124,8 @@ std::string to_string(const Array& x) {
   return "traced " + (detail::is_typed(x) ? to_string(detail::type_of(x)) : "array");
 }
 
-Parameter::Parameter(std::string name, Tensor value, bool trained) : state_(std::make_shared<detail::ParameterState>()) {
+Parameter::Parameter(std::string name, Tensor value, bool trained)
+    : state_(std::make_shared<detail::ParameterState>()) {
   detail::refuse_in_trace("make a parameter");
   if (name.empty() || name.starts_with('%')) fail("a parameter cannot be called {}", quote(name));
   state_->name = std::move(name);
@@ -133,7 +135,8 @@ Parameter::Parameter(std::string name, Tensor value, bool trained) : state_(std:
 
 std::string Parameter::name() const {
   std::string path = state_->name;
-  for (auto module = state_->owner.lock(); module != nullptr && !module->parent.expired(); module = module->parent.lock()) {
+  for (auto module = state_->owner.lock(); module != nullptr && !module->parent.expired();
+       module = module->parent.lock()) {
     path.insert(0, module->name + '.');
   }
   return path;

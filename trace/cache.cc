@@ -48,12 +48,14 @@ class Passes {
     passes->forward_->run(*saved);
     const Flat result = recording.collect(*saved);
     const auto run_order = [passes, saved](const std::vector<Arrays>& seeds) { return passes->pull(*saved, seeds); };
-    return {result, make_pullback(arguments, result, passes->selection_, passes->order_count_, passes->orders_.size(), run_order)};
+    return {result, make_pullback(arguments, result, passes->selection_, passes->order_count_, passes->orders_.size(),
+                                  run_order)};
   }
 
  private:
   Arrays pull(const Workspace& saved, const std::vector<Arrays>& seeds) const {
-    if (Tracer::current() != nullptr) fail("a pullback from outside a trace cannot be called in one; call vjp() there too");
+    if (Tracer::current() != nullptr)
+      fail("a pullback from outside a trace cannot be called in one; call vjp() there too");
     Workspace workspace(&saved);
     for (size_t k = 0; k < seeds.size(); ++k) {
       for (size_t i = 0; i < seeds[k].size(); ++i) workspace.set(orders_[k].seeds[i], seeds[k][i].tensor());
@@ -151,8 +153,10 @@ void require_close(const Flat& compiled, const Flat& expected, std::string_view 
   for (size_t i = 0; i < compiled.leaves.size(); ++i) {
     const Tensor wanted = detail::adapted(expected.leaves[i], compiled.leaves[i]).tensor();
     if (is_close(compiled.leaves[i].tensor(), wanted)) continue;
-    fail("leaf {} of the {} {} is {} when compiled, but should be {}. Has something that the function captures changed "
-         "since it was traced?", i, what, compiled.descriptor, to_string(compiled.leaves[i]), to_string(wanted));
+    fail(
+        "leaf {} of the {} {} is {} when compiled, but should be {}. Has something that the function captures changed "
+        "since it was traced?",
+        i, what, compiled.descriptor, to_string(compiled.leaves[i]), to_string(wanted));
   }
 }
 

@@ -34,7 +34,8 @@ void run_node(const Node& node, std::span<Blob> inputs, std::span<Blob> outputs)
   for (size_t i = 0; i < in.size(); ++i) in[i] = inputs[i].tensor().bytes();
   for (size_t i = 0; i < out.size(); ++i) {
     const bool is_update = node.primitive->has(kUpdate);
-    Tensor output = is_update ? inputs[i].tensor() : Tensor::uninitialized(launch.types[i].dtype, launch.types[i].shape);
+    Tensor output =
+        is_update ? inputs[i].tensor() : Tensor::uninitialized(launch.types[i].dtype, launch.types[i].shape);
     out[i] = output.mutable_bytes();
     if (is_update) in[i] = out[i];
     outputs[i] = std::move(output);
@@ -114,7 +115,8 @@ Arrays call(Operator op, const Arrays& inputs, size_t output_count) {
                              : detail::record(*tracer, graph, op, inputs);
   } catch (const Error& error) {
     std::string notes;
-    for (size_t i = 0; i < inputs.size(); ++i) notes += fmt::format("\n  input {} is {}", i, to_string(detail::type_of(inputs[i])));
+    for (size_t i = 0; i < inputs.size(); ++i)
+      notes += fmt::format("\n  input {} is {}", i, to_string(detail::type_of(inputs[i])));
     const std::string& scope = detail::current_scope();
     fail("{}{}: {}{}", op.type, scope.empty() ? "" : " in " + quote(scope), error.what(), notes);
   }

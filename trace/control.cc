@@ -185,7 +185,8 @@ Flat trace_scan(Tracer& tracer, const FlatFunction& step, const Flat& first, con
   const Array count = rows.leaves[0].size(0);
   std::vector<std::string> sources;
   for (const Array& x : rows.leaves) {
-    add_on_tapes(tracer, kTapeSplit, tracer.blobs_of({x, count}), {sources.emplace_back(tracer.fresh())}, {{"reverse", 1}});
+    add_on_tapes(tracer, kTapeSplit, tracer.blobs_of({x, count}), {sources.emplace_back(tracer.fresh())},
+                 {{"reverse", 1}});
   }
   Flat outputs;
   std::vector<std::string> sinks;
@@ -210,7 +211,8 @@ Flat trace_scan(Tracer& tracer, const FlatFunction& step, const Flat& first, con
   Operator loop = trace_loop(tracer, [&](const Flat& now) { return flatten(now.leaves.back() < count); }, body, state);
   for (const std::string& sink : sinks) add_on_tapes(tracer, kNewTape, {}, {sink});
   tracer.append(std::move(loop));
-  for (size_t i = 0; i < sinks.size(); ++i) outputs.leaves[i] = stacked(tracer, sinks[i], count, type_of(outputs.leaves[i]));
+  for (size_t i = 0; i < sinks.size(); ++i)
+    outputs.leaves[i] = stacked(tracer, sinks[i], count, type_of(outputs.leaves[i]));
   return tuple_of({items_of(state)[0], outputs});
 }
 
@@ -277,7 +279,8 @@ Flat scan(const FlatFunction& step, Flat state, const Flat& rows) {
   if (Tracer* tracer = Tracer::current()) return trace_scan(*tracer, step, state, rows);
   const int64_t count = rows.leaves[0].tensor().shape()[0];
   if (count == 0) {  // Only a trace can tell the types of outputs that are never made.
-    return run_once([&](const Flat& both) { return detail::scan(step, items_of(both)[0], items_of(both)[1]); }, tuple_of({state, rows}));
+    return run_once([&](const Flat& both) { return detail::scan(step, items_of(both)[0], items_of(both)[1]); },
+                    tuple_of({state, rows}));
   }
   Flat outputs;
   std::vector<Arrays> columns;

@@ -52,8 +52,9 @@ void infer_custom(Inference& node) {
   const CustomOperator& definition = definition_for(node.args, node.input_count(), node.output_count());
   std::vector<TensorType> inputs(node.input_count());
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = {node.dtype(i), node.shape(i)};
-  const std::vector<TensorType> outputs = definition.types ? ask_user(definition.types, "types", node.output_count(), inputs)
-                                                           : std::vector(node.output_count(), inputs[0]);
+  const std::vector<TensorType> outputs = definition.types
+                                              ? ask_user(definition.types, "types", node.output_count(), inputs)
+                                              : std::vector(node.output_count(), inputs[0]);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i].shape) node.set(outputs[i].dtype, *outputs[i].shape, i);
   }
@@ -68,7 +69,8 @@ void evaluate_custom(Evaluation& node) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     const bool is_rounded = outputs[i].dtype() == DType::kFloat64 && node.dtype(i) == DType::kFloat32;
     if ((outputs[i].dtype() != node.dtype(i) && !is_rounded) || outputs[i].shape() != node.shape(i)) {
-      fail("`forward` gave {} for output {}, which should be {}", describe(outputs[i]), i, describe(node.dtype(i), node.shape(i)));
+      fail("`forward` gave {} for output {}, which should be {}", describe(outputs[i]), i,
+           describe(node.dtype(i), node.shape(i)));
     }
     node.set(outputs[i], i);
   }
@@ -94,10 +96,12 @@ void custom_gradient(Backward& back) {
   const std::vector<Value> seeds = output_count == 1 ? std::vector{back.grad()} : dense_gradients(back, output_count);
   const Arrays inputs = stand_ins(ValueList(back.node.inputs));
   const Arrays outputs = stand_ins(ValueList(back.node.outputs));
-  const Arrays gradients = ask_user(definition.gradient, "gradient", inputs.size(), inputs, outputs, stand_ins(ValueList(seeds)));
+  const Arrays gradients =
+      ask_user(definition.gradient, "gradient", inputs.size(), inputs, outputs, stand_ins(ValueList(seeds)));
   const std::vector<std::string> results = tracer.blobs_of(gradients);
   const auto is_construct = [](const Operator& op) { return construct_of(op) != Construct::kNone; };
-  if (tracer.dependencies.is_random || !tracer.dependencies.parameters.empty() || any_operator(tracer.net(), is_construct)) {
+  if (tracer.dependencies.is_random || !tracer.dependencies.parameters.empty() ||
+      any_operator(tracer.net(), is_construct)) {
     fail("a gradient rule cannot use control flow, parameters or randomness");
   }
 
@@ -138,7 +142,8 @@ void lower_custom(Lowering& op) {
 Operator define_operator(CustomOperator definition) {
   const std::string type = definition.type;
   if (type.empty() || !definition.forward) fail("an operator needs a type and a forward function");
-  if (definition.inputs == 0 || definition.outputs == 0 || std::max(definition.inputs, definition.outputs) > size_t{kMany}) {
+  if (definition.inputs == 0 || definition.outputs == 0 ||
+      std::max(definition.inputs, definition.outputs) > size_t{kMany}) {
     fail("the operator {} needs at least one input and one output", quote(type));
   }
   add_custom_primitive(kCustom);

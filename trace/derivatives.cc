@@ -24,7 +24,8 @@ Arrays checked_seeds(const Flat& seeds, const Flat& model, const std::vector<siz
   for (const size_t i : places) {
     const Type given = type_of(chosen.emplace_back(adapted(seeds.leaves[i], model.leaves[i])));
     const Type wanted = type_of(model.leaves[i]);
-    if (given.is_tensor() && wanted.is_tensor() && (given.dtype != wanted.dtype || !shapes_agree(given.shape, wanted.shape))) {
+    if (given.is_tensor() && wanted.is_tensor() &&
+        (given.dtype != wanted.dtype || !shapes_agree(given.shape, wanted.shape))) {
       fail("leaf {} of the {} is {}, so its seed cannot be {}", i, role, to_string(wanted), to_string(given));
     }
   }
@@ -110,7 +111,8 @@ FlatPullback splice_forward(Tracer& tracer, Net net, const Flat& arguments, cons
 
 // The result, and the pair of all gradients.
 std::pair<Flat, std::vector<Flat>> value_and_gradients(const FlatFunction& f, const Flat& arguments,
-                                                       size_t argument_count, const std::vector<Parameter>& parameters) {
+                                                       size_t argument_count,
+                                                       const std::vector<Parameter>& parameters) {
   if (is_inference_only(arguments)) fail_inference_only();
   Tracer& tracer = *Tracer::current();
   Flat result;
@@ -203,7 +205,8 @@ FlatPullback make_pullback(Flat arguments, Flat result, Selection selection, int
       gradients[i] = is_found ? Inside::as_number(found[next++], Inside::is_number(x)) : zeros_like(x);
     }
     NamedArrays named;
-    for (const Capture& capture : std::span(selection.parameters).first(with_parameters ? selection.parameters.size() : 0)) {
+    for (const Capture& capture :
+         std::span(selection.parameters).first(with_parameters ? selection.parameters.size() : 0)) {
       const std::string name = capture.parameter.name();
       if (!named.emplace(name, found.empty() ? zeros(capture.shape, capture.dtype) : found[next++]).second) {
         fail("two parameters are called {}. Layers get names of their own from add().", quote(name));

@@ -39,7 +39,8 @@ double checked_ratio(double ratio) {
 
 }  // namespace
 
-Linear::Linear(int64_t inputs, int64_t outputs, bool has_bias) : weight(add("weight", initial({outputs, inputs}, inputs))) {
+Linear::Linear(int64_t inputs, int64_t outputs, bool has_bias)
+    : weight(add("weight", initial({outputs, inputs}, inputs))) {
   if (has_bias) bias = add("bias", initial({outputs}, inputs));
 }
 
@@ -59,14 +60,15 @@ Array Conv2d::forward(const Array& x) const {
   Arrays inputs{x, weight};
   if (bias) inputs.push_back(*bias);
   return applied(kConv, inputs,
-               {{"strides", Axes(2, options.stride)},
-                {"pads", Axes(4, options.padding)},
-                {"dilations", Axes(2, options.dilation)},
-                {"groups", options.groups}});
+                 {{"strides", Axes(2, options.stride)},
+                  {"pads", Axes(4, options.padding)},
+                  {"dilations", Axes(2, options.dilation)},
+                  {"groups", options.groups}});
 }
 
 Array MaxPool2d::forward(const Array& x) const {
-  return applied(kMaxPool, {x}, {{"kernel", Axes(2, kernel)}, {"strides", Axes(2, stride)}, {"pads", Axes(4, padding)}});
+  return applied(kMaxPool, {x},
+                 {{"kernel", Axes(2, kernel)}, {"strides", Axes(2, stride)}, {"pads", Axes(4, padding)}});
 }
 
 Array Flatten::forward(const Array& x) const { return applied(kFlatten, {x}, {{"axis", 1}}); }
@@ -94,9 +96,11 @@ Array BatchNorm::forward(const Array& x) const {
   for (const Parameter& moment : moments) {
     // The trainer tells running moments from weights by their places in this operator, so no copy may come between.
     const detail::Capture* capture = tracer == nullptr ? nullptr : &tracer->capture(moment);
-    inputs.push_back(capture == nullptr ? Array(moment) : tracer->array(capture->blob, Type::tensor(capture->dtype, capture->shape)));
+    inputs.push_back(capture == nullptr ? Array(moment)
+                                        : tracer->array(capture->blob, Type::tensor(capture->dtype, capture->shape)));
   }
-  const Arguments arguments{{"is_test", updates ? 0 : 1}, exact_real("epsilon", epsilon), exact_real("momentum", 1 - momentum)};
+  const Arguments arguments{
+      {"is_test", updates ? 0 : 1}, exact_real("epsilon", epsilon), exact_real("momentum", 1 - momentum)};
   const Arrays outputs = call({.type = "SpatialBN", .arguments = arguments}, inputs, updates ? 5 : 1);
   for (size_t i = 0; updates && i < moments.size(); ++i) {
     if (tracer == nullptr) {
@@ -111,7 +115,9 @@ Array BatchNorm::forward(const Array& x) const {
 }
 
 LayerNorm::LayerNorm(int64_t size, double added)
-    : epsilon(added), weight(add("weight", ones({positive(size, "the size of a layer")}))), bias(add("bias", zeros({size}))) {}
+    : epsilon(added),
+      weight(add("weight", ones({positive(size, "the size of a layer")}))),
+      bias(add("bias", zeros({size}))) {}
 
 Array LayerNorm::forward(const Array& x) const {
   const Arguments arguments{{"axis", x.rank() - 1}, exact_real("epsilon", epsilon), {"elementwise_affine", 1}};
@@ -119,7 +125,8 @@ Array LayerNorm::forward(const Array& x) const {
 }
 
 Embedding::Embedding(int64_t count, int64_t size)
-    : weight(add("weight", random_normal({positive(count, "the size of a layer"), positive(size, "the size of a layer")}))) {}
+    : weight(add("weight",
+                 random_normal({positive(count, "the size of a layer"), positive(size, "the size of a layer")}))) {}
 
 Array Embedding::forward(const Array& indices) const { return applied(kGather, {weight, indices}, {{"axis", 0}}); }
 
@@ -129,7 +136,8 @@ Packed pack_padded(const Array& padded, const Array& lengths, bool batch_first) 
 }
 
 Array pad_packed(const Packed& packed, bool batch_first) {
-  return call({.type = "PadPacked", .arguments = {{"batch_first", batch_first}}}, {packed.data, packed.batch_sizes, packed.order})[0];
+  return call({.type = "PadPacked", .arguments = {{"batch_first", batch_first}}},
+              {packed.data, packed.batch_sizes, packed.order})[0];
 }
 
 Recurrent::Recurrent(const char* type, int64_t gates, int64_t inputs, int64_t hidden, const RecurrentOptions& options)

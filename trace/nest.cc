@@ -11,13 +11,15 @@ constexpr std::string_view kEscaped = "\\:}";
 
 bool is_leaf(char c) { return c == 'r' || c == 'n' || c == 'v'; }
 
-// Checks a descriptor, and notes where its parts are. It keeps a stack of its own, since descriptors may come from anywhere.
+// Checks a descriptor, and notes where its parts are. It keeps a stack of its own, since descriptors may come from
+// anywhere.
 class Parsed {
  public:
   explicit Parsed(std::string_view descriptor, bool may_go_on = false) : text_(descriptor) {
     std::string closers;
     do {
-      if (place_ == text_.size()) refuse(closers.empty() ? "it is empty" : fmt::format("'{}' is missing", closers.back()));
+      if (place_ == text_.size())
+        refuse(closers.empty() ? "it is empty" : fmt::format("'{}' is missing", closers.back()));
       if (!closers.empty() && text_[place_] == closers.back()) {
         closers.pop_back();
       } else {
@@ -57,8 +59,8 @@ class Parsed {
 
 void check_count(const Flat& flat, size_t wanted) {
   if (flat.leaves.size() == wanted) return;
-  fail("too {} tensors: the descriptor {} has {} leaves, but there are {}", flat.leaves.size() < wanted ? "few" : "many",
-       quote(flat.descriptor), wanted, flat.leaves.size());
+  fail("too {} tensors: the descriptor {} has {} leaves, but there are {}",
+       flat.leaves.size() < wanted ? "few" : "many", quote(flat.descriptor), wanted, flat.leaves.size());
 }
 
 void write_marks(Flat& flat, const std::vector<size_t>& places) {

@@ -23,7 +23,9 @@ Array elementwise(const Primitive& primitive, Arrays operands, bool to_float = f
   return Inside::as_number(applied(primitive, operands), are_numbers);
 }
 
-Array compare(const Primitive& primitive, const Array& x, const Array& y) { return applied(primitive, promoted({x, y})); }
+Array compare(const Primitive& primitive, const Array& x, const Array& y) {
+  return applied(primitive, promoted({x, y}));
+}
 
 Array floats(const Array& x) { return promoted({x}, true)[0]; }
 
@@ -88,7 +90,7 @@ Array draw(const Primitive& distribution, const Sizes& shape, DType dtype) {
 
 Array reduce(const Primitive& reduction, const Array& x, const Axes& axes, bool keep_dims) {
   return applied(reduction, axes.empty() ? Arrays{x} : Arrays{x, list(axes)},
-               keep_dims ? Arguments{{"keep_dims", 1}} : Arguments());
+                 keep_dims ? Arguments{{"keep_dims", 1}} : Arguments());
 }
 
 // A sum of bools or of bytes would wrap round.
@@ -167,7 +169,8 @@ Array minimum(const Array& x, const Array& y) { return elementwise(kMin, {x, y})
 
 Array where(const Array& condition, const Array& yes, const Array& no) {
   Arrays sides = promoted({yes, no});
-  const bool is_number = std::ranges::all_of(sides, Inside::is_number) && (!is_typed(condition) || condition.rank() == 0);
+  const bool is_number =
+      std::ranges::all_of(sides, Inside::is_number) && (!is_typed(condition) || condition.rank() == 0);
   if (!is_number) sides = {as_tensor(sides[0]), as_tensor(sides[1])};
   return Inside::as_number(applied(kSelect, {sides[0], sides[1], condition}), is_number);
 }
@@ -182,7 +185,9 @@ Array stop_gradient(const Array& x) { return Inside::as_number(applied(kStopGrad
 
 Array sum(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kReduceSum, widened(x), axes, keep_dims); }
 Array mean(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kReduceMean, floats(x), axes, keep_dims); }
-Array prod(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kReduceProd, widened(x), axes, keep_dims); }
+Array prod(const Array& x, const Axes& axes, bool keep_dims) {
+  return reduce(kReduceProd, widened(x), axes, keep_dims);
+}
 Array amax(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kReduceMax, x, axes, keep_dims); }
 Array amin(const Array& x, const Axes& axes, bool keep_dims) { return reduce(kReduceMin, x, axes, keep_dims); }
 
@@ -202,7 +207,9 @@ Array matmul(const Array& a, const Array& b) {
   return is_column ? squeeze(product, -1) : product;
 }
 
-Array reshape(const Array& x, const Sizes& shape) { return with_sizes(applied(kReshape, {x, dimensions(shape)}), shape); }
+Array reshape(const Array& x, const Sizes& shape) {
+  return with_sizes(applied(kReshape, {x, dimensions(shape)}), shape);
+}
 
 Array transpose(const Array& x, const Axes& order) {
   return applied(kTranspose, {x}, order.empty() ? Arguments() : Arguments{{"axes", order}});

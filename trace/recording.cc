@@ -49,7 +49,8 @@ bool Recording::is_current() const {
            capture.parameter.is_trained() == capture.is_trained;
   };
   return std::ranges::all_of(dependencies.parameters, is_alike) &&
-         std::ranges::all_of(dependencies.modes, [](const auto& mode) { return mode.first->is_training == mode.second; });
+         std::ranges::all_of(dependencies.modes,
+                             [](const auto& mode) { return mode.first->is_training == mode.second; });
 }
 
 std::vector<std::string> Recording::fetches() const {
@@ -72,7 +73,8 @@ void Recording::feed(const Flat& arguments, Workspace& workspace) const {
 
 Flat Recording::collect(const Workspace& workspace) const {
   Flat values = result;
-  for (size_t i = 0; i < values.leaves.size(); ++i) values.leaves[i] = like(result.leaves[i], workspace.tensor(net.outputs[i]));
+  for (size_t i = 0; i < values.leaves.size(); ++i)
+    values.leaves[i] = like(result.leaves[i], workspace.tensor(net.outputs[i]));
   for (const Capture& capture : dependencies.parameters) {
     if (capture.is_written) Inside::state(capture.parameter)->store(workspace.tensor(capture.blob));
   }

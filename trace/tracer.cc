@@ -18,7 +18,8 @@ uint64_t new_id() {
 Tensor first_key(uint64_t seed) { return Tensor::from<int64_t>({2}, {static_cast<int64_t>(seed), 0}); }
 
 void erase_copies_to(Net& net, const std::map<std::string, std::string>& blobs) {
-  std::erase_if(net.operators, [&](const Operator& op) { return op.outputs.size() == 1 && blobs.contains(op.outputs[0]); });
+  std::erase_if(net.operators,
+                [&](const Operator& op) { return op.outputs.size() == 1 && blobs.contains(op.outputs[0]); });
   for (Operator& op : net.operators) {
     for (Argument& argument : op.arguments) {
       if (Net* subnet = argument.net()) erase_copies_to(*subnet, blobs);
@@ -48,7 +49,8 @@ Tensor& random_key() {
 }
 
 void refuse_in_trace(std::string_view action) {
-  if (current_tracer != nullptr) fail("cannot {} inside a traced function, since its trace would not repeat that", action);
+  if (current_tracer != nullptr)
+    fail("cannot {} inside a traced function, since its trace would not repeat that", action);
 }
 
 void fail_escaped() {
@@ -181,7 +183,8 @@ std::set<std::string> blobs_in(std::span<Operator> operators) {
 }
 
 Operator primitive_operator(const Primitive& primitive, Arguments arguments) {
-  return {.type = std::string(primitive.name), .arguments = std::move(arguments), .domain = std::string(kPrimitiveDomain)};
+  return {
+      .type = std::string(primitive.name), .arguments = std::move(arguments), .domain = std::string(kPrimitiveDomain)};
 }
 
 }  // namespace detail

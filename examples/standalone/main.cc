@@ -21,7 +21,8 @@ struct Turner : nn::Module<Turner> {
 
 Array turned(const Array& points, int turns) {
   const double angle = 0.4 * turns;
-  return matmul(points, reshape(bf::as_tensor({std::cos(angle), std::sin(angle), -std::sin(angle), std::cos(angle)}), {2, 2}));
+  return matmul(points,
+                reshape(bf::as_tensor({std::cos(angle), std::sin(angle), -std::sin(angle), std::cos(angle)}), {2, 2}));
 }
 
 int main() try {

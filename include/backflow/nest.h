@@ -187,9 +187,9 @@ struct Nesting<Struct> {
   using Nested = Struct;
   using Fields = decltype(std::declval<Struct&>().fields());
   // Any other member would be lost on the way through a trace.
-  static_assert([]<class... Items>(std::tuple<Items&...>*) {
-    return (sizeof(Items) + ... + 0) == sizeof(Struct);
-  }(static_cast<Fields*>(nullptr)), "fields() must tie every member of the struct");
+  static_assert([]<class... Items>(std::tuple<Items&...>*) { return (sizeof(Items) + ... + 0) == sizeof(Struct); }(
+                    static_cast<Fields*>(nullptr)),
+                "fields() must tie every member of the struct");
   static void write(NestWriter& out, const Struct& x) { Nesting<Fields>::write(out, const_cast<Struct&>(x).fields()); }
   static Struct read(NestReader& in) {
     Struct x;

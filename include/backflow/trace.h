@@ -75,7 +75,8 @@ detail::Nested<State> while_loop(const Test& test, const Body& body, const State
       detail::while_loop(detail::on_flat<State>(test), detail::on_flat<State>(body), flatten(state)));
 }
 
-/// For each row along the first axis of `rows`: `[state, y] = step(state, row)`. Gives the last state and all y, stacked.
+/// For each row along the first axis of `rows`: `[state, y] = step(state, row)`. Gives the last state and all y,
+/// stacked.
 template <class Step, class State, class Rows>
 detail::ResultOf<Step, State, Rows> scan(const Step& step, const State& state, const Rows& rows) {
   return detail::rebuild<detail::ResultOf<Step, State, Rows>>(

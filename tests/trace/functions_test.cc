@@ -12,7 +12,8 @@ namespace {
 using Pair = std::pair<Array, Array>;
 using enum DType;
 
-Pair loop(const std::function<Array(const Pair&)>& test, const std::function<Pair(const Pair&)>& body, const Pair& first) {
+Pair loop(const std::function<Array(const Pair&)>& test, const std::function<Pair(const Pair&)>& body,
+          const Pair& first) {
   return while_loop(test, body, first);
 }
 Pair sweep(const std::function<Pair(const Array&, const Array&)>& step, const Array& first, const Array& rows) {
@@ -24,7 +25,9 @@ Array choose(const Array& condition, const std::function<Array()>& yes, const st
 Unary derivative(Unary f) { return grad(std::move(f)); }
 
 Array power(const Array& x, const Array& n) {
-  return loop([&](const Pair& s) { return s.first < n; }, [&](const Pair& s) { return Pair(s.first + 1, s.second * x); }, {0, 1.0}).second;
+  return loop([&](const Pair& s) { return s.first < n; },
+              [&](const Pair& s) { return Pair(s.first + 1, s.second * x); }, {0, 1.0})
+      .second;
 }
 
 Net traced_on_rows(const Unary& f, DType dtype = kFloat32) { return trace(f, Input{"x", dtype, {-1, 3}}); }
@@ -41,19 +44,20 @@ TEST(Arrays, GiveTheSameEagerCompiledAndFromASavedTraceWithAFreeBatch) {
       {[](auto& x) { return as_tensor(x.size(0)); }, {2}},
       {[](auto& x) { return mean(x > 2 && x != 5, {1}); }, {1. / 3, 2. / 3}},
       {[](auto& x) { return sum(x <= 1 || !(x < 6)); }, {2}},
-      {[](auto& x) { return where(x[0] >= 2, x[1], 0.5) * where(x[0] == 3, 2.0, 1.0); }, {0.5, 5, 12}},
+      {[](auto& x) { return where(x[0] >= 2, x[1], 0.5) * where(x[0] == 3, 2, 1); }, {0.5, 5, 12}},
       {[](auto& x) { return stack({amax(x), amin(x), prod(x), sum(abs(-x) * sign(x))}); }, {6, 1, 720, 21}},
       {[](auto& x) { return floor(x[0] / 2) + 10 * ceil(x[0] / 2) + 100 * (x[1] % 4); }, {10, 111, 221}},
       {[](auto& x) { return log(exp(x[0])) + pow(sqrt(x[0]), 4) + pow(sin(x[1]), 2) + pow(cos(x[1]), 2); }, {3, 7, 13}},
       {[](auto& x) { return stack({tanh(x), erf(x), sigmoid(x), softplus(x)}, -1)[0][0]; },
        {std::tanh(1), std::erf(1), 1 / (1 + std::exp(-1)), std::log1p(std::exp(1))}},
       {[](auto& x) { return relu(x[0] - 2) + maximum(x[0], 2) + minimum(x[0], 2); }, {3, 4, 6}},
-      {[](auto& x) { return softmax(log(x), 0)[0] + exp(log_softmax(log(x)))[0]; }, {.2 + 1. / 6, 2. / 7 + 2. / 6, 5. / 6}},
+      {[](auto& x) { return softmax(log(x), 0)[0] + exp(log_softmax(log(x)))[0]; },
+       {.2 + 1. / 6, 2. / 7 + 2. / 6, 5. / 6}},
       {[](auto& x) { return cross_entropy(log(x), argmax(x)); }, {std::log(5) / 2}},
       {[](auto& x) { return matmul(x, transpose(x)); }, {14, 32, 32, 77}},
       {[](auto& x) { return matmul(x, x[0]) + matmul(x[0], x[0]); }, {28, 46}},
       {[](auto& x) { return reshape(x, {3, x.size(0)})[1]; }, {3, 4}},
-      {[](auto& x) { return concatenate({slice(x, 1, -1, 1), zeros({x.size(0), 1})}, 1); }, {2, 0, 5, 0}},
+      {[](auto& x) { return concatenate({slice(x, 1, -1, 1), zeros({x.size(0), 1}, x.dtype())}, 1); }, {2, 0, 5, 0}},
       {[](auto& x) { return squeeze(take(x, as_tensor({2}), 1), 1) + arange(x.size(0)); }, {3, 7}},
       {[](auto& x) { return sum(broadcast_to(x[0], {x.size(0), 3}) + ones_like(x) + zeros_like(x), {0}); }, {4, 6, 8}},
       {[](auto& x) { return cast(x[1], kUint8) / 2 + (cast(x[0], kUint8) < 257); }, {3, 3, 4}},
@@ -83,11 +87,12 @@ TEST(Arrays, GiveTheSameEagerCompiledAndFromASavedTraceWithAFreeBatch) {
       SCOPED_TRACE(testing::PrintToString(expected));
       const Array eager = f(x);
       EXPECT_TRUE(holds(eager, expected));
-      EXPECT_TRUE(is_close(jit(f)(x).tensor(), eager.tensor()));
+      const Array fast = jit(f)(x);
+      EXPECT_TRUE(holds(fast, expected) && fast.shape() == eager.shape());
       const Net saved = parse_net(to_text(traced_on_rows(f, dtype)));
       EXPECT_TRUE(holds(compiled(saved, {{"x", x}}, {"output"})["output"], expected));
       const Tensor more = concatenate({x, x, x * 2}).tensor();
-      EXPECT_TRUE(is_close(interpreted(saved, {{"x", more}}, {"output"})["output"], as_tensor(f(more)).tensor()));
+      EXPECT_TRUE(holds(interpreted(saved, {{"x", more}}, {"output"})["output"], f(more).tensor().to_vector<double>()));
     }
   }
 }
@@ -103,7 +108,8 @@ TEST(Arrays, PlainNumbersTakeTheTypeThatTheyMeet) {
 }
 
 TEST(Arrays, AScanOfNoRowsKnowsItsTypes) {
-  const auto [state, outputs] = sweep([](auto& c, auto& row) { return Pair(c + 1, row * 2); }, scalar(5), zeros({0, 3}));
+  const auto [state, outputs] =
+      sweep([](auto& c, auto& row) { return Pair(c + 1, row * 2); }, scalar(5), zeros({0, 3}));
   EXPECT_TRUE(holds(state, {5}));
   EXPECT_EQ(outputs.tensor(), Tensor::zeros(kFloat32, {0, 3}));
 }
@@ -119,12 +125,16 @@ TEST(Traces, FaultsComeAtTheCallThatCausesThem) {
       {tracing([](auto& x) { return x + zeros({4}); }), "Add: the shapes [-1, 3] and [4] do not broadcast"},
       {tracing([](auto& x) { return x * doubles({1}); }), "float32 and float64 arrays do not mix"},
       {tracing([&](auto& x) { return choose(sum(x), same(x), same(x)); }), "a condition must be one bool"},
-      {tracing([&](auto& x) { return choose(true, same(x), [&] { return x[0]; }); }), "leaf 0 is float32[?, 3] and float32[3]"},
-      {tracing([](auto& x) { return cond(true, [&] { return Arrays{x}; }, [] { return Arrays(); })[0]; }), "[r] and []"},
-      {tracing([&](auto& x) { return choose(true, [&] { return leaked = -x; }, same(x)) + leaked; }), "escaped from the branch"},
+      {tracing([&](auto& x) { return choose(true, same(x), [&] { return x[0]; }); }),
+       "leaf 0 is float32[?, 3] and float32[3]"},
+      {tracing([](auto& x) { return cond(true, [&] { return Arrays{x}; }, [] { return Arrays(); })[0]; }),
+       "[r] and []"},
+      {tracing([&](auto& x) { return choose(true, [&] { return leaked = -x; }, same(x)) + leaked; }),
+       "escaped from the branch"},
       {[&] { leaked + 1; }, "escaped from its trace"},
       {tracing([&](auto& x) { return x + leaked; }), "escaped from its trace"},
-      {tracing([&](auto& x) { return derivative([&](auto& y) { return leaked = sum(y); })(x) + leaked; }), "escaped from"},
+      {tracing([&](auto& x) { return derivative([&](auto& y) { return leaked = sum(y); })(x) + leaked; }),
+       "escaped from"},
       {[] { loop([](auto&) { return true; }, [](auto& s) { return Pair(s.first * 0.5, 0); }, {as_tensor(1), 0}); },
        "leaf 0 is int64[] and float32[]"},
       {[] { sweep([](auto& c, auto&) { return Pair(c, c); }, 0, 1); }, "along a scalar"},
@@ -152,15 +162,21 @@ TEST(Gradients, ComposeToAnyOrderThroughControlFlow) {
   const std::vector<Unary> fifth_powers{
       [](auto& x) { return power(x, 5); },
       [](auto& x) { return choose(x > 0, [&] { return power(x, 5); }, [&] { return sqrt(-x); }); },
-      [](auto& x) { return sweep([&](auto& c, auto& n) { return Pair(c * power(x, n), c); }, 1.0, as_tensor({2, 0, 3})).first; },
-      [](auto& x) { return sweep([](auto& c, auto& row) { return Pair(c * row, c * row); }, x, x * ones({4}, kFloat64)).second[3]; },
+      [](auto& x) {
+        return sweep([&](auto& c, auto& n) { return Pair(c * power(x, n), c); }, 1.0, as_tensor({2, 0, 3})).first;
+      },
+      [](auto& x) {
+        return sweep([](auto& c, auto& row) { return Pair(c * row, c * row); }, x, x * ones({4}, kFloat64)).second[3];
+      },
       // Gradients inside a loop and a branch.
       [](auto& x) {
         const Unary twice_itself = derivative([](auto& y) { return y * y; });
         const auto body = [&](auto& s) { return Pair(s.first + 1, s.second * twice_itself(x) / 2); };
         return loop([](auto& s) { return s.first < 4; }, body, {0, x}).second;
       },
-      [](auto& x) { return choose(x > 0, [&] { return derivative([](auto& y) { return power(y, 6); })(x) / 6; }, [&] { return x; }); },
+      [](auto& x) {
+        return choose(x > 0, [&] { return derivative([](auto& y) { return power(y, 6); })(x) / 6; }, [&] { return x; });
+      },
   };
   for (Unary f : fifth_powers) {
     for (const double expected : {32, 80, 160, 240}) {
@@ -219,9 +235,10 @@ TEST(Pullbacks, RunForwardOnceAndTakeSeedsLater) {
   EXPECT_EQ(calls.tensor().item<int>(), 2);
 
   const auto pullback = vjp(f, doubles({1, 2})).second;
-  expect_faults({{[&] { pullback(doubles({1})); }, "is float64[2], so its seed cannot be float64[1]"},
-                 {[&] { pullback(doubles({1, 1}), {doubles({1, 1})}); }, "nderivs = 2"},
-                 {[&] { jit(Unary([&](auto& v) { return std::get<0>(pullback(v)); }))(doubles({1, 1})); }, "outside a trace"}});
+  expect_faults(
+      {{[&] { pullback(doubles({1})); }, "is float64[2], so its seed cannot be float64[1]"},
+       {[&] { pullback(doubles({1, 1}), {doubles({1, 1})}); }, "nderivs = 2"},
+       {[&] { jit(Unary([&](auto& v) { return std::get<0>(pullback(v)); }))(doubles({1, 1})); }, "outside a trace"}});
 }
 
 TEST(Nests, HaveDescriptorsAndComeBack) {
@@ -239,7 +256,8 @@ TEST(Nests, HaveDescriptorsAndComeBack) {
   // A list of unlike items needs a Nest, whose structure is a value.
   const Nest mixed = Nest::tuple({r, n, Nest::list({n, Nest::tuple({r}), r})});
   EXPECT_EQ(flatten(mixed).descriptor, "(rn[n(r)r])");
-  EXPECT_EQ(flatten(Nest::tuple({r, n, Nest::list({n, Nest::tuple({r}), r.inference_only()})})).descriptor, "(vv[v(v)v])");
+  EXPECT_EQ(flatten(Nest::tuple({r, n, Nest::list({n, Nest::tuple({r}), r.inference_only()})})).descriptor,
+            "(vv[v(v)v])");
   EXPECT_EQ(flatten(unflatten(flatten(mixed))).descriptor, "(rn[n(r)r])");
   EXPECT_TRUE(holds(unflatten(flatten(mixed))[2][0].leaf(), {2}));
 
@@ -267,7 +285,8 @@ TEST(Cache, KeepsOneTraceForEachKey) {
     return Line{sum(concatenate(list)), {{"first", list[0]}}};
   });
   const Array x = ones({2});
-  const std::vector<Arrays> calls{{x}, {x, x}, {ones({3})}, {ones({2, 1})}, {doubles({1, 2})}, {x.without_gradient()}, {x.inference_only()}};
+  const std::vector<Arrays> calls{
+      {x}, {x, x}, {ones({3})}, {ones({2, 1})}, {doubles({1, 2})}, {x.without_gradient()}, {x.inference_only()}};
   for (const Arrays& list : calls) {
     EXPECT_FALSE(f.has_trace_for(list));
     f(list);
@@ -275,7 +294,9 @@ TEST(Cache, KeepsOneTraceForEachKey) {
   }
   const Line result = f(Arrays{x * 2});
   EXPECT_TRUE(holds(result.slope, {4}) && holds(result.shifts.at("first"), {2, 2}));
-  const auto counts = [&] { return std::vector<int64_t>{traces, f.hits(), f.misses(), static_cast<int64_t>(f.size())}; };
+  const auto counts = [&] {
+    return std::vector<int64_t>{traces, f.hits(), f.misses(), static_cast<int64_t>(f.size())};
+  };
   EXPECT_EQ(counts(), (std::vector<int64_t>{7, 1, 7, 7}));
   f.retrace(calls[0]);
   EXPECT_EQ(counts(), (std::vector<int64_t>{8, 1, 7, 7}));

@@ -20,8 +20,9 @@ Unary derivative(Unary f) { return grad(std::move(f)); }
 
 namespace model {
 struct Net : nn::Module<Net> {
-  nn::Sequential features = add("features", nn::Sequential{nn::Conv2d(1, 4, 3, {.padding = 1}), nn::BatchNorm(4), nn::ReLU(),
-                                                           nn::MaxPool2d(2), nn::Flatten(), nn::Dropout(0.25)});
+  nn::Sequential features =
+      add("features", nn::Sequential{nn::Conv2d(1, 4, 3, {.padding = 1}), nn::BatchNorm(4), nn::ReLU(),
+                                     nn::MaxPool2d(2), nn::Flatten(), nn::Dropout(0.25)});
   nn::Linear out = add("out", nn::Linear(16, 2));
 
   Array forward(const Array& x) const { return -out(features(x)); }
@@ -37,10 +38,11 @@ TEST(Modules, NameTheirScopesAndParameters) {
   for (const Operator& op : net.operators) scopes.push_back(op.scope);
   const std::string features = "Net/Sequential[features]/";
   EXPECT_EQ(scopes, (std::vector<std::string>{features + "Conv2d[0]", features + "BatchNorm[1]", features + "ReLU[2]",
-                                              features + "MaxPool2d[3]", features + "Flatten[4]", features + "Dropout[5]",
-                                              "Net/Linear[out]", "Net"}));
+                                              features + "MaxPool2d[3]", features + "Flatten[4]",
+                                              features + "Dropout[5]", "Net/Linear[out]", "Net"}));
   std::string names;
-  for (const Parameter& parameter : module.parameters()) names += parameter.name() + (parameter.is_trained() ? " " : "! ");
+  for (const Parameter& parameter : module.parameters())
+    names += parameter.name() + (parameter.is_trained() ? " " : "! ");
   EXPECT_EQ(names,
             "features.0.weight features.0.bias features.1.weight features.1.bias features.1.running_mean! "
             "features.1.running_var! out.weight out.bias ");
@@ -50,13 +52,14 @@ TEST(Modules, NameTheirScopesAndParameters) {
   wrong["out.bias"] = floats({1}, {0});
   const nn::Linear a(3, 3);
   const nn::Linear b(3, 3);
-  expect_faults({{[&] { trace(module, Input{"x", kFloat32, {-1, 1, 6, 6}}); }, "Linear in \"Net/Linear[out]\": each row"},
-                 {[&] { module.load(wrong); }, "\"out.bias\" is float32[2]"},
-                 {[&] { module.load(TensorMap()); }, "no value for the parameter"},
-                 {[&] { called([&](auto& x) { return module.set_training(false), x; }, 1); }, "cannot change the mode"},
-                 {[&] { trace(Unary([&](auto& x) { return a(b(x)); }), Input{"x", kFloat32, {3}}); }, "as is another"},
-                 {[] { nn::Linear(0, 2); }, "must be positive"},
-                 {[] { nn::Dropout(1); }, "below 1"}});
+  expect_faults(
+      {{[&] { trace(module, Input{"x", kFloat32, {-1, 1, 6, 6}}); }, "Linear in \"Net/Linear[out]\": each row"},
+       {[&] { module.load(wrong); }, "\"out.bias\" is float32[2]"},
+       {[&] { module.load(TensorMap()); }, "no value for the parameter"},
+       {[&] { called([&](auto& x) { return module.set_training(false), x; }, 1); }, "cannot change the mode"},
+       {[&] { trace(Unary([&](auto& x) { return a(b(x)); }), Input{"x", kFloat32, {3}}); }, "as is another"},
+       {[] { nn::Linear(0, 2); }, "must be positive"},
+       {[] { nn::Dropout(1); }, "below 1"}});
   EXPECT_EQ(net.initializers, module.tensors());
   EXPECT_EQ(trace(Unary(relu), kImages).operators[0].scope, "");  // No scope outlives an error.
   EXPECT_TRUE(is_close(called([&](auto& x) { return a(b(x)); }, ones({3})).tensor(), a(b(ones({3}))).tensor()));
@@ -141,10 +144,13 @@ TEST(Layers, RecurrentOnesGiveEachPackedSequenceWhatItGivesAlone) {
   const Array x = random_tensor({3, 4, 2}, 1);
   const std::vector<int64_t> lengths{2, 4, 1};
   for (const nn::Recurrent& layer : layers) {
-    const Unary padded = [&](auto& v) { return nn::pad_packed(layer(nn::pack_padded(v, as_tensor(lengths), true)).first, true); };
+    const Unary padded = [&](auto& v) {
+      return nn::pad_packed(layer(nn::pack_padded(v, as_tensor(lengths), true)).first, true);
+    };
     jit(padded).verify(x);
     layer.set_training(false);
-    const Array y = compiled(trace(padded, Input{"x", kFloat32, {-1, -1, 2}}), {{"x", x.tensor()}}, {"output"})["output"];
+    const Array y =
+        compiled(trace(padded, Input{"x", kFloat32, {-1, -1, 2}}), {{"x", x.tensor()}}, {"output"})["output"];
     const Arrays last = layer(nn::pack_padded(x, as_tensor(lengths), true)).second;
     for (int i = 0; i < 3; ++i) {
       const auto [alone, state] = layer(slice(slice(x, i, i + 1), 0, lengths[i], 1));
@@ -156,7 +162,8 @@ TEST(Layers, RecurrentOnesGiveEachPackedSequenceWhatItGivesAlone) {
 
   const TensorMap w = layers[2].tensors();
   const Array h = random_tensor({1, 3, 3}, 2);
-  const Array step = relu(matmul(take(x, 0, 1), transpose(w.at("weight_ih_l0"))) + matmul(h[0], transpose(w.at("weight_hh_l0"))));
+  const Array step =
+      relu(matmul(take(x, 0, 1), transpose(w.at("weight_ih_l0"))) + matmul(h[0], transpose(w.at("weight_hh_l0"))));
   EXPECT_TRUE(is_close(take(layers[2](x, {h}).first, 0, 1).tensor(), step.tensor()));
 }
 
@@ -199,9 +206,10 @@ TEST(CustomOperators, WorkInFilesTracesAndTheCheckerToAnyOrder) {
   define_operator({.type = "Sinh",
                    .forward = [](auto& in) { return each(in[0], std::sinh); },
                    .gradient = [](auto& in, auto&, auto& g) { return Arrays{g[0] * custom("Cosh", in[0])}; }});
-  define_operator({.type = "Cosh",
-                   .forward = [](auto& in) { return each(in[0], std::cosh); },
-                   .gradient = [](auto& in, auto&, auto& g) { return Arrays{2 * g[0] * custom("Sinh", in[0]) * 0.5}; }});
+  define_operator(
+      {.type = "Cosh",
+       .forward = [](auto& in) { return each(in[0], std::cosh); },
+       .gradient = [](auto& in, auto&, auto& g) { return Arrays{2 * g[0] * custom("Sinh", in[0]) * 0.5}; }});
   const Net net = parse_net(R"(op { type: "Sinh" domain: "custom" input: "x" output: "y" }
                                op { type: "Mul" input: ["x", "y"] output: "z" })");
   EXPECT_TRUE(gradients_hold(net, {{"x", random_tensor({2, 3}, 1)}}, {.losses = {"z"}, .wrt = {"x"}}));
@@ -217,12 +225,13 @@ TEST(CustomOperators, WorkInFilesTracesAndTheCheckerToAnyOrder) {
        .inputs = 2,
        .outputs = 2,
        .types = [](auto& in) { return std::vector<TensorType>{{in[0].dtype, Shape()}, in[0]}; },
-       .forward = [](auto& in) { return std::vector{mean(in[0]).tensor(), where(in[0] > 0, in[0], in[0] / in[1]).tensor()}; },
-       .gradient = [](auto& in, auto&, auto& g) {
-         return Arrays{g[0] / in[0].size(0) + g[1] * where(in[0] > 0, 1.0, 0.25), Array()};
-       }});
+       .forward =
+           [](auto& in) { return std::vector{mean(in[0]).tensor(), where(in[0] > 0, in[0], in[0] / in[1]).tensor()}; },
+       .gradient = [](auto& in, auto&,
+                      auto& g) { return Arrays{g[0] / in[0].size(0) + g[1] * where(in[0] > 0, 1.0, 0.25), Array()}; }});
   for (const int output : {0, 1}) {
-    const Net traced = trace(Unary([&](auto& x) { return pow(call(two, {x, 4}, 2)[output], 2); }), Input{"x", kFloat32, {-1}});
+    const Net traced =
+        trace(Unary([&](auto& x) { return pow(call(two, {x, 4}, 2)[output], 2); }), Input{"x", kFloat32, {-1}});
     EXPECT_TRUE(gradients_hold(traced, {{"x", floats({3}, {1, -2, 3})}}, {.losses = {"output"}, .wrt = {"x"}}, 2));
   }
 }
@@ -230,14 +239,16 @@ TEST(CustomOperators, WorkInFilesTracesAndTheCheckerToAnyOrder) {
 TEST(CustomOperators, FaultsAreNamed) {
   const auto same = [](auto& in) { return in; };
   define_operator({.type = "Wrong", .forward = same, .gradient = [](auto&, auto&, auto& g) { return Arrays{-g[0]}; }});
-  define_operator({.type = "Summed", .forward = same, .gradient = [](auto&, auto&, auto& g) { return Arrays{sum(g[0])}; }});
+  define_operator(
+      {.type = "Summed", .forward = same, .gradient = [](auto&, auto&, auto& g) { return Arrays{sum(g[0])}; }});
   define_operator({.type = "Ruleless", .forward = same});
   define_operator({.type = "Long", .forward = [](auto&) { return std::vector{floats({2}, {1, 2})}; }});
   define_operator({.type = "Throws", .forward = [](auto& in) { return std::vector{in.at(1)}; }});
   Workspace workspace;
   workspace.set("x", floats({}, {1}));
   const Net wrong = trace(Unary([](auto& x) { return custom("Wrong", x); }), Input{"x"});
-  EXPECT_NE(check_gradients(wrong, workspace, {.losses = {"output"}, .wrt = {"x"}}).fault.find("that of Wrong"), std::string::npos);
+  EXPECT_NE(check_gradients(wrong, workspace, {.losses = {"output"}, .wrt = {"x"}}).fault.find("that of Wrong"),
+            std::string::npos);
   const auto slope_of = [](const char* type) {
     return [type] { derivative([&](auto& x) { return sum(custom(type, x)); })(ones({2})); };
   };
@@ -264,8 +275,8 @@ TEST(CustomOperators, AreDefinedOnManyThreadsAtOnce) {
 }
 
 TEST(Hosts, CapTheThreadsOfAProgram) {
-  const Operator probe =
-      define_operator({.type = "Threads", .forward = [](auto&) { return std::vector{Tensor::scalar<int64_t>(thread_count())}; }});
+  const Operator probe = define_operator(
+      {.type = "Threads", .forward = [](auto&) { return std::vector{Tensor::scalar<int64_t>(thread_count())}; }});
   const Unary count = [&](auto& x) { return call(probe, {x})[0]; };
   EXPECT_EQ(jit(count, {.threads = 1})(0).item<int>(), 1);
   EXPECT_EQ(jit(count)(0).item<int>(), thread_count());
@@ -291,7 +302,8 @@ TEST(Hosts, LendTheirMemoryAndGetViews) {
     EXPECT_EQ(as_mutable_matrix<float>(own).data(), std::as_const(own).bytes());
     EXPECT_TRUE(holds(parent.tensor("w"), {1, 2, 3, 4, 5, 6}));
     const Tensor cube = lent.reshaped({1, 2, 3});
-    expect_faults({{[&] { as_matrix<double>(lent); }, "float64"}, {[&] { as_matrix<float>(cube); }, "one or two dimensions"}});
+    expect_faults(
+        {{[&] { as_matrix<double>(lent); }, "float64"}, {[&] { as_matrix<float>(cube); }, "one or two dimensions"}});
     EXPECT_FALSE(watch.expired());
   }
   EXPECT_TRUE(watch.expired());
