@@ -49,4 +49,17 @@ target_compile_definitions(cli_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backf
                                             BACKFLOW_EXAMPLES="${PROJECT_SOURCE_DIR}/examples"
                                             BACKFLOW_EXAMPLES_BUILT="$<TARGET_FILE_DIR:nested_net>")
 
+# The code in these pages is compiled and run.
+set(pages ${PROJECT_SOURCE_DIR}/docs/tutorial.md ${PROJECT_SOURCE_DIR}/docs/api.md)
+add_custom_command(OUTPUT pages.cc DEPENDS ${pages} pages.cmake VERBATIM
+                   COMMAND ${CMAKE_COMMAND} -DOUT=pages.cc "-DPAGES=${pages}" -P ${CMAKE_CURRENT_SOURCE_DIR}/pages.cmake)
+add_executable(pages_test pages.cc)
+target_link_libraries(pages_test PRIVATE backflow::backflow Eigen3::Eigen)
+add_test(NAME pages COMMAND pages_test)
+
+# This fault is the compiler's to report.
+file(CONFIGURE OUTPUT bad_leaf.cc CONTENT "#include <backflow/nest.h>\nauto flat = backflow::flatten(std::pair(1, \"a\"));\n")
+add_test(NAME bad_leaf COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}/include bad_leaf.cc)
+set_tests_properties(bad_leaf PROPERTIES PASS_REGULAR_EXPRESSION "unsupported leaf type")
+
 add_test(NAME layering COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake)

@@ -146,8 +146,10 @@ Parameter::operator Array() const {
   Tracer* tracer = Tracer::current();
   if (tracer == nullptr) return state_->load();
   const detail::Capture& capture = tracer->capture(*this);
-  const Array value = tracer->array(tracer->snapshot(capture.blob), Type::tensor(capture.dtype, capture.shape));
-  return capture.is_trained || !is_float(capture.dtype) ? value : stop_gradient(value);
+  const Type type = Type::tensor(capture.dtype, capture.shape);
+  // The trainer leaves alone a blob that only StopGradient reads.
+  if (!capture.is_trained && is_float(capture.dtype)) return stop_gradient(tracer->array(capture.blob, type));
+  return tracer->array(tracer->snapshot(capture.blob), type);
 }
 
 Tensor Parameter::tensor() const {

@@ -1,4 +1,4 @@
-// Layers that have a mode use the operators whose `is_test` the trainer and the exporter know to set.
+// Layers that have a mode use the operators whose `is_test` evaluate() knows to set.
 #include <backflow/nn.h>
 
 #include <cmath>

@@ -89,23 +89,28 @@ TensorMap AnyModule::tensors() const {
   return tensors;
 }
 
-void AnyModule::load(const TensorMap& tensors) const {
-  Workspace workspace;
-  workspace.set(tensors);
-  load(workspace);
-}
-
-void AnyModule::load(const Workspace& workspace) const {
+void AnyModule::load(const TensorMap& values) const {
   detail::refuse_in_trace("load parameters");
   for (const auto& [name, old] : tensors()) {
-    if (!workspace.has(name))
-      fail("there is no value for the parameter {}.{}", quote(name), did_you_mean(name, workspace.names()));
-    const Tensor& value = workspace.tensor(name);
+    const auto found = values.find(name);
+    if (found == values.end()) fail("there is no value for the parameter {}", quote(name));
+    const Tensor& value = found->second;
     if (value.dtype() != old.dtype() || value.shape() != old.shape()) {
       fail("the parameter {} is {}, so it cannot be set to {}", quote(name), describe(old), describe(value));
     }
   }
-  for (const Parameter& parameter : parameters()) parameter.set(workspace.tensor(parameter.name()));
+  for (const Parameter& parameter : parameters()) parameter.set(values.at(parameter.name()));
+}
+
+void AnyModule::load(const Workspace& workspace) const {
+  TensorMap values = tensors();
+  if (std::ranges::none_of(values, [&](const auto& entry) { return workspace.has(entry.first); })) {
+    fail("the workspace holds none of the parameters of {}", state_->type);
+  }
+  for (auto& [name, value] : values) {
+    if (workspace.has(name)) value = workspace.tensor(name);
+  }
+  load(values);
 }
 
 void AnyModule::set_dtype(DType dtype) const {

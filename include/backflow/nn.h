@@ -35,7 +35,8 @@ class AnyModule {
   /// The parameters' values by name, as save_tensors() takes them.
   TensorMap tensors() const;
   /// Sets every parameter. If one is missing, or has another type or shape, it throws and changes nothing.
-  void load(const TensorMap& tensors) const;
+  void load(const TensorMap& values) const;
+  /// Sets those that the workspace holds, as after train().
   void load(const Workspace& workspace) const;
   /// Converts the float parameters.
   void set_dtype(DType dtype) const;

@@ -1,5 +1,6 @@
 // Arrays, nests, control flow, gradients and the trace cache.
 #include <backflow/io.h>
+#include <backflow/onnx.h>
 
 #include <thread>
 
@@ -93,6 +94,9 @@ TEST(Arrays, GiveTheSameEagerCompiledAndFromASavedTraceWithAFreeBatch) {
       EXPECT_TRUE(holds(compiled(saved, {{"x", x}}, {"output"})["output"], expected));
       const Tensor more = concatenate({x, x, x * 2}).tensor();
       EXPECT_TRUE(holds(interpreted(saved, {{"x", more}}, {"output"})["output"], f(more).tensor().to_vector<double>()));
+      if (dtype != kFloat32) continue;
+      export_onnx(saved, scratch.path("f.onnx"));
+      EXPECT_TRUE(holds(interpreted(load_net(scratch.path("f.onnx")), {{"x", more}}, {"output"})["output"], f(more).tensor().to_vector<double>()));
     }
   }
 }

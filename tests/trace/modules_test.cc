@@ -180,7 +180,7 @@ TEST(Modules, LearnInTheTrainerAndInALoopOfOnesOwn) {
       Workspace weights;
       const Net net = trace(loss, kImages, Input{"label", kInt64, {-1}});
       train(net, weights, {{"x", x.tensor()}, {"label", label.tensor()}},
-            {.losses = {"output"}, .optimizer = Adam{.rate = 0.02}, .batch = 24, .epochs = 20});
+            {.losses = {"output"}, .optimizer = AdamW{.rate = 0.02}, .batch = 24, .epochs = 20});
       module.load(weights);
     } else {
       const auto gradients = jit(grad(loss, module.parameters()));

@@ -1,0 +1,33 @@
+# Makes one program of the C++ blocks in some pages. Each page becomes a function, whose errors point into the page.
+# Run as: cmake -DOUT=pages.cc -DPAGES="a.md;b.md" -P tests/pages.cmake
+cmake_minimum_required(VERSION 3.25)
+
+foreach(page IN LISTS PAGES)
+  cmake_path(GET page STEM name)
+  file(READ ${page} rest)
+  set(code "")
+  # Prose becomes empty lines, so that the code keeps its line numbers.
+  string(FIND "${rest}" "```cpp\n" start)
+  if(start EQUAL -1)
+    message(FATAL_ERROR "${page} has no C++")
+  endif()
+  while(NOT start EQUAL -1)
+    math(EXPR start "${start} + 7")
+    string(SUBSTRING "${rest}" 0 ${start} prose)
+    string(SUBSTRING "${rest}" ${start} -1 rest)
+    string(FIND "${rest}" "```" end)
+    string(SUBSTRING "${rest}" 0 ${end} block)
+    string(SUBSTRING "${rest}" ${end} -1 rest)
+    string(REGEX REPLACE "[^\n]+" "" prose "${prose}")
+    string(APPEND code "${prose}${block}")
+    string(FIND "${rest}" "```cpp\n" start)
+  endwhile()
+  string(REGEX MATCHALL "#include <[^>]+>" found "${code}")
+  list(APPEND includes ${found})
+  string(REGEX REPLACE "#include <[^>]+>" "" code "${code}")
+  string(APPEND functions "static void ${name}() {\n#line 1 \"${page}\"\n${code}}\n")
+  string(APPEND calls "  ${name}();\n")
+endforeach()
+
+list(JOIN includes "\n" includes)
+file(WRITE ${OUT} "#undef NDEBUG\n${includes}\n${functions}int main() {\n${calls}}\n")
