@@ -1,5 +1,6 @@
 // A user's operator is a lowering onto one primitive, Custom, whose argument says which operator it is.
 #include <backflow/custom.h>
+#include <backflow/limits.h>
 
 #include <shared_mutex>
 
@@ -43,6 +44,8 @@ auto ask_user(const Function& function, std::string_view name, size_t count, con
     auto answers = function(inputs...);
     if (answers.size() != count) fail("`{}` must give {} results, not {}", name, count, answers.size());
     return answers;
+  } catch (const Cancelled&) {
+    throw;
   } catch (const std::exception& error) {
     throw Error(error.what());
   }

@@ -21,7 +21,7 @@ void for_each_operator(AnyNet& net, const Visit& visit) {
   }
 }
 
-struct Parameter {
+struct ParameterUse {
   std::string name;
   std::vector<std::string> scopes;  ///< Of the operators that read it, in order, each once.
   bool is_trained = false;          ///< By default.
@@ -29,7 +29,7 @@ struct Parameter {
 
 /// In the order of their names. All floats are trained by default, other than normalisation statistics, the weights of
 /// a loss, and an ONNX model's scalar initializers and factors for resizing.
-std::vector<Parameter> describe_parameters(const Net& net, const TensorMap& parameters);
+std::vector<ParameterUse> describe_parameters(const Net& net, const TensorMap& parameters);
 std::vector<std::string> trained_by_default(const Net& net, const TensorMap& parameters);
 
 /// Lists among the net's inputs those of `names` that the workspace holds, so that differentiate() gives zeros for

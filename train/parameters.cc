@@ -64,13 +64,13 @@ std::string module_path(std::string_view scope) {
   return path;
 }
 
-bool matches_from_root(const std::string& pattern, const Parameter& parameter) {
+bool matches_from_root(const std::string& pattern, const ParameterUse& parameter) {
   return covers(pattern, parameter.name) || std::ranges::any_of(parameter.scopes, [&](const std::string& scope) {
            return covers(pattern, scope) || covers(pattern, module_path(scope));
          });
 }
 
-bool matches_inside(const std::string& pattern, const Parameter& parameter) {
+bool matches_inside(const std::string& pattern, const ParameterUse& parameter) {
   return std::ranges::any_of(parameter.scopes, [&](const std::string& scope) {
     return covers("*/" + pattern, scope) || covers("*." + pattern, module_path(scope));
   });
@@ -79,7 +79,7 @@ bool matches_inside(const std::string& pattern, const Parameter& parameter) {
 class Chooser {
  public:
   Chooser(const Net& net, const TensorMap& parameters) : parameters_(describe_parameters(net, parameters)) {
-    for (const Parameter& parameter : parameters_) blobs_[parameter.name] = Role::kParameter;
+    for (const ParameterUse& parameter : parameters_) blobs_[parameter.name] = Role::kParameter;
     for (const std::string& name : net.inputs) blobs_.emplace(name, Role::kInput);
     for_each_operator(net, [&](const Operator& op) {
       for (const std::string& name : op.inputs) blobs_.emplace(name, Role::kInput);
@@ -94,8 +94,8 @@ class Chooser {
     if (blob != blobs_.end() && blob->second != Role::kResult) return {word};
     for (const auto matches : {matches_from_root, matches_inside}) {
       std::vector<std::string> names;
-      const Parameter* untrained = nullptr;
-      for (const Parameter& parameter : parameters_) {
+      const ParameterUse* untrained = nullptr;
+      for (const ParameterUse& parameter : parameters_) {
         if (!matches(word, parameter)) continue;
         if (parameter.is_trained || !is_for_training) {
           names.push_back(parameter.name);
@@ -121,7 +121,7 @@ class Chooser {
     for (const auto& [name, role] : blobs_) {
       if (role != Role::kResult) known.emplace(name);
     }
-    for (const Parameter& parameter : parameters_) {
+    for (const ParameterUse& parameter : parameters_) {
       known.insert(parameter.name.substr(0, parameter.name.rfind('.')));
       for (const std::string& scope : parameter.scopes) known.insert({scope, module_path(scope)});
     }
@@ -129,13 +129,13 @@ class Chooser {
     return hint.empty() ? " `backflow show` lists the parameters and their scopes." : hint;
   }
 
-  std::vector<Parameter> parameters_;
+  std::vector<ParameterUse> parameters_;
   std::unordered_map<std::string_view, Role> blobs_;
 };
 
 }  // namespace
 
-std::vector<Parameter> describe_parameters(const Net& net, const TensorMap& parameters) {
+std::vector<ParameterUse> describe_parameters(const Net& net, const TensorMap& parameters) {
   if (parameters.empty()) return {};
   check_nesting(net);
   const auto is_do = [](const Operator& op) { return construct_of(op) == Construct::kDo; };
@@ -146,7 +146,7 @@ std::vector<Parameter> describe_parameters(const Net& net, const TensorMap& para
   }
 
   const bool is_onnx = any_operator(net, [](const Operator& op) { return op.domain == kOnnxDomain; });
-  std::vector<Parameter> list;
+  std::vector<ParameterUse> list;
   std::unordered_map<std::string_view, size_t> places;
   list.reserve(parameters.size());
   for (const auto& [name, tensor] : parameters) {
@@ -154,6 +154,8 @@ std::vector<Parameter> describe_parameters(const Net& net, const TensorMap& para
     places[name] = list.size();
     list.push_back({.name = name, .is_trained = is_float(tensor.dtype()) && !is_setting});
   }
+  // A trace freezes a parameter by letting only StopGradient read it.
+  std::map<size_t, bool> is_stopped;
   const Originals original(net);
   for_each_operator(net, [&](const Operator& op) {
     if (construct_of(op) != Construct::kNone) return;
@@ -161,19 +163,22 @@ std::vector<Parameter> describe_parameters(const Net& net, const TensorMap& para
       auto found = places.find(op.inputs[i]);
       if (found == places.end()) found = places.find(original(op.inputs[i]));
       if (found == places.end()) continue;
-      Parameter& parameter = list[found->second];
+      ParameterUse& parameter = list[found->second];
       parameter.is_trained &= is_learned(op, i);
+      is_stopped.try_emplace(found->second, true).first->second &=
+          op.domain == kPrimitiveDomain && op.type == "StopGradient";
       if (!op.scope.empty() && std::ranges::find(parameter.scopes, op.scope) == parameter.scopes.end()) {
         parameter.scopes.push_back(op.scope);
       }
     }
   });
+  for (const auto& [place, stopped] : is_stopped) list[place].is_trained &= !stopped;
   return list;
 }
 
 std::vector<std::string> trained_by_default(const Net& net, const TensorMap& parameters) {
   std::vector<std::string> names;
-  for (Parameter& parameter : describe_parameters(net, parameters)) {
+  for (ParameterUse& parameter : describe_parameters(net, parameters)) {
     if (parameter.is_trained) names.push_back(std::move(parameter.name));
   }
   return names;

@@ -7,7 +7,7 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
 endif()
 
 if(BACKFLOW_GIT_URL)
-  set(BACKFLOW_GIT_TAG origin/HEAD CACHE STRING "The commit, tag or branch to fetch")
+  set(BACKFLOW_GIT_TAG HEAD CACHE STRING "The commit, tag or branch to fetch")
   include(FetchContent)
   FetchContent_Declare(backflow GIT_REPOSITORY ${BACKFLOW_GIT_URL} GIT_TAG ${BACKFLOW_GIT_TAG})
   FetchContent_MakeAvailable(backflow)

@@ -167,6 +167,11 @@ inline Array operator>=(const Array& x, const Array& y) { return y <= x; }
 Array operator!(const Array& x);
 Array operator&&(const Array& x, const Array& y);
 Array operator||(const Array& x, const Array& y);
+// Without these, a C++ bool on one side would make the built-in operators fit just as well.
+inline Array operator&&(const Array& x, bool y) { return x && Array(y); }
+inline Array operator&&(bool x, const Array& y) { return Array(x) && y; }
+inline Array operator||(const Array& x, bool y) { return x || Array(y); }
+inline Array operator||(bool x, const Array& y) { return Array(x) || y; }
 
 Array abs(const Array& x);
 Array sign(const Array& x);

@@ -1,5 +1,6 @@
 // Arrays, nests, control flow, gradients and the trace cache.
 #include <backflow/io.h>
+#include <backflow/limits.h>
 #include <backflow/onnx.h>
 
 #include <thread>
@@ -96,7 +97,8 @@ TEST(Arrays, GiveTheSameEagerCompiledAndFromASavedTraceWithAFreeBatch) {
       EXPECT_TRUE(holds(interpreted(saved, {{"x", more}}, {"output"})["output"], f(more).tensor().to_vector<double>()));
       if (dtype != kFloat32) continue;
       export_onnx(saved, scratch.path("f.onnx"));
-      EXPECT_TRUE(holds(interpreted(load_net(scratch.path("f.onnx")), {{"x", more}}, {"output"})["output"], f(more).tensor().to_vector<double>()));
+      EXPECT_TRUE(holds(interpreted(load_net(scratch.path("f.onnx")), {{"x", more}}, {"output"})["output"],
+                        f(more).tensor().to_vector<double>()));
     }
   }
 }
@@ -150,6 +152,12 @@ TEST(Traces, FaultsComeAtTheCallThatCausesThem) {
       {[] { static_cast<void>(static_cast<bool>(ones({2}))); }, "only one element"},
   });
   EXPECT_FALSE((scalar(1) + 1).is_traced());
+}
+
+TEST(Arrays, AnEagerLoopCanBeCancelled) {
+  const std::atomic<bool> stop = true;
+  const CancelWhen guard(stop);
+  EXPECT_THROW(loop([](auto&) { return true; }, [](auto& s) { return s; }, {0, 0}), Cancelled);
 }
 
 TEST(Traces, BelongToOneThread) {
