@@ -120,7 +120,7 @@ bool cancel_pack(Rewriter& edit, const Node& unpack) {
   const Value lengths = cast(packed->inputs[1], DType::kInt64);
   Value x = packed->inputs[0];
   if (!has_zero_padding(x, batch)) x = recurrent::fill_padding(x, lengths, 0);
-  const Value start = integers(edit.graph, {0}), longest = as_count(emit(kReduceMax, {lengths}));
+  const Value start = integers(edit.graph, {0}), longest = emit(kReduceMax, {lengths, start}, {{"keep_dims", 1}});
   x = emit(kSlice, {x, start, longest, start});
   if (unpack.inputs.size() == 3) {
     x = emit(kUnslice, {x, join({as_count(unpack.inputs[2]), dimensions(x, 1)}), start, longest, start});

@@ -94,7 +94,7 @@ class Stack {
 
   void lower() {
     const bool batch_first = op_.args.flag("batch_first");
-    Value x = expect_rank(op_.input(0), form_.packed ? 2 : 3, form_.packed ? "packed data" : "padded data");
+    Value x = form_.packed ? op_.input(0) : expect_rank(op_.input(0), 3, "padded data");
     if (batch_first) x = emit(kTranspose, {x}, {{"axes", {1, 0, 2}}});
     const Value batch =
         form_.packed ? as_count(gather(lengths_, constant(op_.graph, Tensor::scalar<int64_t>(0)), 0)) : dimension(x, 1);

@@ -91,7 +91,7 @@ void unpack(Evaluation& node) {
   node.set(lengths, 1);
 }
 
-Value largest(Value counts) { return as_count(emit(kReduceMax, {counts})); }
+Value largest(Value counts) { return reduce(kReduceMax, counts, {0}, true); }
 
 // Lengths and batch sizes count the same cells of a staircase, by columns and by rows, so each gives the other.
 Value staircase(Value counts) { return recurrent::within(counts, largest(counts)); }
