@@ -23,13 +23,15 @@ void for_shares(const Schedule& schedule, const Cell& cell, const Body& body) {
   parallel_for(tasks, [&](int64_t task) { body(Share{task, tasks}); });
 }
 
-/// A product with some rows of r, which are packed once for all steps.
+/// A product with some rows of r, which are packed once for all steps if there are several.
 class StepProduct {
  public:
-  StepProduct(const Gemm& product, const float* r, Scratch<float>& memory) : product_(product) {
+  StepProduct(const Schedule& schedule, const Gemm& product, const float* r, Scratch<float>& memory)
+      : product_(product), r_(r), is_packed_(schedule.steps() > 1 && product.n > 0 && product.k > 0) {
+    if (!is_packed_) return;
     float* packed = memory.reserve(packed_b_size(product));
-    if (product.n > 0 && product.k > 0) pack_b(product, r, packed);
-    packed_ = packed;
+    pack_b(product, r, packed);
+    r_ = packed;
   }
 
   void operator()(int64_t rows, const float* a, int64_t lda, float* c, int64_t ldc, bool adds,
@@ -38,12 +40,13 @@ class StepProduct {
     product.m = rows;
     product.lda = lda;
     product.ldc = product.ld_addend = ldc;
-    gemm_packed(product, {.a = a, .b = packed_, .c = c, .bias = bias, .addend = adds ? c : nullptr});
+    (is_packed_ ? gemm_packed : gemm)(product, {.a = a, .b = r_, .c = c, .bias = bias, .addend = adds ? c : nullptr});
   }
 
  private:
   Gemm product_;
-  const float* packed_;
+  const float* r_;
+  bool is_packed_;
 };
 
 /// The gates that take the state as it is. A GRU's candidate, which comes last, has a product of its own.
@@ -132,9 +135,9 @@ void recurrent(const Schedule& schedule, const RecurrentInputs& in, const Recurr
   const Cell& cell = in.cell;
   const int64_t hidden = cell.hidden, size = cell.record_size(), gates = cell.gates_size(), plain = plain_gates(cell);
   project_input(schedule, in, out.records);
-  const StepProduct to_plain({.n = plain, .k = hidden, .transpose_b = true}, in.r, memory().plain);
-  const StepProduct to_candidate({.n = gates - plain, .k = hidden, .transpose_b = true}, in.r + plain * hidden,
-                                 memory().candidate);
+  const StepProduct to_plain(schedule, {.n = plain, .k = hidden, .transpose_b = true}, in.r, memory().plain);
+  const StepProduct to_candidate(schedule, {.n = gates - plain, .k = hidden, .transpose_b = true},
+                                 in.r + plain * hidden, memory().candidate);
 
   // The states before a step lie in its record, and those after the last in the outputs.
   const auto state_before = [&](int64_t step, int64_t rank, int i) -> float* {
@@ -173,8 +176,9 @@ void recurrent(const Schedule& schedule, const RecurrentInputs& in, const Recurr
 void recurrent_gradient(const Schedule& schedule, const RecurrentInputs& in, const RecurrentGradients& gradients) {
   const Cell& cell = in.cell;
   const int64_t hidden = cell.hidden, size = cell.record_size(), gates = cell.gates_size(), plain = plain_gates(cell);
-  const StepProduct from_plain({.n = hidden, .k = plain}, in.r, memory().plain);
-  const StepProduct from_candidate({.n = hidden, .k = gates - plain}, in.r + plain * hidden, memory().candidate);
+  const StepProduct from_plain(schedule, {.n = hidden, .k = plain}, in.r, memory().plain);
+  const StepProduct from_candidate(schedule, {.n = hidden, .k = gates - plain}, in.r + plain * hidden,
+                                   memory().candidate);
   // An odd number of cache lines to a row keeps the rows from evicting one another.
   const int64_t used = gates + (cell.is_gru() ? hidden : 0), stride = (divide_up(used, kLineFloats) | 1) * kLineFloats;
   float* const all_dgates = memory().dgates.reserve((schedule.rows() + 1) * stride);

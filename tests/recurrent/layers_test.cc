@@ -137,7 +137,8 @@ double dot(const Tensor& a, const Tensor& b) {
 // The textbook's outputs times their seeds, after a step in the direction of `blob`.
 double loss_after(const Stack& stack, TensorMap inputs, const std::string& blob, const Tensor& direction, double step) {
   inputs[blob] = inputs[blob].cast(DType::kFloat64);
-  for (int64_t i = 0; i < direction.size(); ++i) inputs[blob].mutable_data<double>()[i] += step * direction.data<float>()[i];
+  for (int64_t i = 0; i < direction.size(); ++i)
+    inputs[blob].mutable_data<double>()[i] += step * direction.data<float>()[i];
   const TensorMap outputs = Textbook(stack, inputs, 3).outputs();
   double loss = 0;
   for (const std::string& name : stack.outputs()) loss += dot(outputs.at(name), inputs["d" + name]);
@@ -165,7 +166,8 @@ TEST(Stacks, GiveTheTextbooksValuesAndItsFiniteDifferences) {
     TensorMap actual = compiled(differentiate(stack.net(), options).net, inputs, fetch);
     for (const std::string& name : options.wrt) {
       const Tensor direction = random_tensor(inputs[name].shape(), 0);
-      const double rise = loss_after(stack, inputs, name, direction, 1e-6) - loss_after(stack, inputs, name, direction, -1e-6);
+      const double rise =
+          loss_after(stack, inputs, name, direction, 1e-6) - loss_after(stack, inputs, name, direction, -1e-6);
       EXPECT_NEAR(dot(actual.extract(name + "_grad").mapped(), direction), rise / 2e-6, 2e-5) << name;
     }
     expect_close(actual, expected);
@@ -278,7 +280,8 @@ std::vector<OnnxLayer> onnx_layers(const std::vector<int64_t>& lengths, int64_t 
 
 TEST(Kernels, AgreeWithTheReferenceAtAwkwardSizes) {
   std::vector<OnnxLayer> layers = onnx_layers({5, 0, 9, 9, 1, 7, 3, 9, 8, 2, 9, 9, 6, 9, 4, 9, 9}, 17, 67);
-  for (const auto& more : {onnx_layers({1}, 1, 1), onnx_layers({0, 0}, 2, 3), onnx_layers({3, 3, 3}, 33, 16)}) {
+  for (const auto& more : {onnx_layers({1}, 1, 1), onnx_layers({1, 0, 1}, 4, 21), onnx_layers({0, 0}, 2, 3),
+                           onnx_layers({3, 3, 3}, 33, 16)}) {
     layers.insert(layers.end(), more.begin(), more.end());
   }
   for (OnnxLayer& layer : layers) {
