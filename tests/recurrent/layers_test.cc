@@ -146,7 +146,7 @@ double loss_after(const Stack& stack, TensorMap inputs, const std::string& blob,
 }
 
 TEST(Stacks, GiveTheTextbooksValuesAndItsFiniteDifferences) {
-  std::minstd_rand random;
+  std::minstd_rand random(1);  // NOLINT(bugprone-random-generator-seed): the choices must repeat.
   for (const Stack& stack : all_stacks()) {
     SCOPED_TRACE(stack.description());
     TensorMap inputs = stack.inputs(3);
