@@ -160,8 +160,7 @@ TEST_F(Exported, EveryStackRunsAtAnotherBatchSize) {
     SCOPED_TRACE(stack.description());
     const Net net = stack.net();
     round_trip(stack, net, stack.outputs());
-    EXPECT_EQ(count_of(imported, stack.cell.size() == 4 && stack.cell != "LSTM" ? "RNN" : stack.cell),
-              stack.layers * stack.directions);
+    EXPECT_EQ(count_of(imported, stack.is_elman() ? "RNN" : stack.cell), stack.layers * stack.directions);
     if (!stack.drops_out) {
       EXPECT_EQ(count_of(imported, "NonZero"), 0);  // It is what packing would need.
       expect_same(net, stack.outputs());

@@ -21,12 +21,11 @@ Names Stack::states() const { return !has_state ? Names{} : cell == "LSTM" ? Nam
 Names Stack::outputs() const { return cell == "LSTM" ? Names{"y", "h", "c"} : Names{"y", "h"}; }
 
 Net Stack::net(bool is_test) const {
-  const bool is_elman = cell == "tanh" || cell == "relu";
   Arguments arguments{
       {"num_layers", layers},  {"bidirectional", directions - 1},           {"initial_state", has_state},
       {"bias", has_bias},      {"dropout", drops_out ? kDropout : 0},       {"is_test", is_test},
       {"packed", is_packed()}, {"batch_first", batch_first && !is_packed()}};
-  if (is_elman) arguments.emplace_back("nonlinearity", cell);
+  if (is_elman()) arguments.emplace_back("nonlinearity", cell);
   Names packed{"data", "batch_sizes"};
   if (feeding == Feeding::kPacked) packed.emplace_back("order");
 
@@ -39,7 +38,7 @@ Net Stack::net(bool is_test) const {
     reads.insert(reads.end(), packed.begin() + 1, packed.end());
     writes[0] = "data";
   }
-  net.add(is_elman ? "Elman" : cell, reads, writes, arguments);
+  net.add(is_elman() ? "Elman" : cell, reads, writes, arguments);
   if (is_packed()) net.add("PadPacked", packed, {"y"}, {{"batch_first", batch_first}});
   return net;
 }

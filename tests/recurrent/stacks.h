@@ -17,6 +17,7 @@ struct Stack {
   std::vector<std::string> parameters() const;
   std::vector<std::string> states() const;
   std::vector<std::string> outputs() const;
+  bool is_elman() const { return cell == "tanh" || cell == "relu"; }
   bool is_packed() const { return feeding == Feeding::kPackedSorted || feeding == Feeding::kPacked; }
   std::string description() const;
 
