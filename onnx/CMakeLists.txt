@@ -4,6 +4,7 @@ find_package(Protobuf REQUIRED)
 add_library(backflow_onnx OBJECT
   net_files.cc
   import/control.cc
+  import/linear_attention.cc
   import/node_order.cc
   import/reader.cc
   import/scopes.cc

@@ -5,6 +5,7 @@
 
 #include "onnx/import/control.h"
 #include "onnx/import/import.h"
+#include "onnx/import/linear_attention.h"
 #include "onnx/import/scopes.h"
 #include "ops/registry.h"
 #include "proto/formats.h"
@@ -104,6 +105,7 @@ void Reader::survey() {
   }
   std::unordered_set<std::string_view> known(kControlTypes.begin(), kControlTypes.end());
   for (const OperatorType* type : operator_types(kOnnxDomain)) known.insert(type->name);
+  known.insert(kLinearAttention);
   std::set<std::string> unknown;
   std::unordered_set<const pb::FunctionProto*> called;
   std::vector<std::tuple<const Nodes*, bool, int>> pending;
@@ -299,6 +301,7 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
   if (const pb::FunctionProto* function = function_of(node)) return expand(*function, call, net);
   if (call.opset == 0) fail("the model imports no opset of the standard operators");
   if (std::ranges::find(kControlTypes, node.op_type()) != kControlTypes.end()) return read_control(*this, call, net);
+  if (node.op_type() == kLinearAttention) return expand(built_in_.emplace_back(linear_attention(call)), call, net);
   add_operator(std::move(call), net);
 }
 

@@ -3,6 +3,7 @@
 
 #include <backflow/net.h>
 
+#include <deque>
 #include <map>
 #include <span>
 #include <string>
@@ -92,6 +93,7 @@ class Reader {
   NodeOrders orders_;
   Origins origins_;
   std::map<std::array<std::string_view, 3>, const pb::FunctionProto*> functions_;  // by domain, name and overload
+  std::deque<pb::FunctionProto> built_in_;  // Standard operators that are read as functions.
   std::vector<const pb::FunctionProto*> call_stack_;
   int depth_ = 0;
   int64_t expansion_ = 0;
