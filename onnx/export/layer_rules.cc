@@ -1,7 +1,9 @@
-// Rules for matrix products, softmax and normalisation.
+// Rules for matrix products, softmax, normalisation and images.
 #include "onnx/export/rules.h"
 #include "ops/normalization.h"
+#include "ops/resize.h"
 #include "ops/softmax_loss.h"
+#include "ops/suppression.h"
 #include "ops/type_rules.h"
 
 namespace backflow::onnx_export {
@@ -75,6 +77,27 @@ void standardize_gradient(Translation& node) {
   node.set(projected * unsqueeze(node.input(2), axes_between(1, rank - 1)));
 }
 
+void resize(Translation& node) {
+  if (node.args.text("coordinate_transformation_mode", "") == "tf_half_pixel_for_nn") {
+    fail("opset {} has no tf_half_pixel_for_nn", kOpset);
+  }
+  Wires inputs{node.input(0), node.input_count() == 3 ? cast(node.input(2), DType::kFloat32) : Wire()};
+  if (is_float(node.dtype(1))) {
+    inputs.push_back(cast(node.input(1), DType::kFloat32));
+  } else {
+    inputs.insert(inputs.end(), {Wire(), node.list(1)});
+  }
+  Arguments attributes = node.args.all();
+  if (node.args.integers("axes").empty()) std::erase_if(attributes, [](const Argument& a) { return a.name == "axes"; });
+  node.outputs = node.build.add("Resize", std::move(inputs), std::move(attributes), {node.dtype(0)});
+}
+
+void suppress(Translation& node) {
+  Wires inputs = node.inputs();
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = cast(inputs[i], i == 2 ? DType::kInt64 : DType::kFloat32);
+  node.outputs = node.build.add("NonMaxSuppression", std::move(inputs), node.args.all(), {DType::kInt64});
+}
+
 constexpr Rule kRules[]{
     {kMatMul, multiply},
     {kLinear, linear},
@@ -85,6 +108,8 @@ constexpr Rule kRules[]{
     {kSoftmaxLossGradient, cross_entropy_gradient},
     {kStandardize, standardize},
     {kStandardizeGradient, standardize_gradient},
+    {kResize, resize},
+    {kNonMaxSuppression, suppress},
 };
 
 }  // namespace

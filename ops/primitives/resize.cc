@@ -118,8 +118,9 @@ double source_place(const Method& method, const Axis& axis, double i) {
     return axis.start * last + (axis.length > 1 ? i * span / (axis.length - 1) : span / 2);
   }
   if (method.mapping == "pytorch_half_pixel" && axis.output == 1) return 0;
-  const double spare = (last + 1) * (1 - static_cast<double>(axis.output) / axis.length);
-  return unscaled(i + 0.5) - 0.5 + (method.mapping == "half_pixel_symmetric" ? spare / 2 : 0);
+  if (method.mapping == "half_pixel_symmetric")
+    return last / 2 + unscaled(i - static_cast<double>(axis.output - 1) / 2);
+  return unscaled(i + 0.5) - 0.5;
 }
 
 struct Tap {
