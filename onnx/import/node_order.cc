@@ -1,21 +1,24 @@
 #include "onnx/import/node_order.h"
 
-#include <unordered_set>
-
 #include "runtime/fail.h"
 
 namespace backflow::onnx {
+
+std::unordered_set<std::string_view> values_of(const pb::GraphProto& graph) {
+  std::unordered_set<std::string_view> values;
+  for (const auto& input : graph.input()) values.insert(input.name());
+  for (const auto& tensor : graph.initializer()) values.insert(tensor.name());
+  for (const auto& tensor : graph.sparse_initializer()) values.insert(tensor.values().name());
+  for (const pb::NodeProto& node : graph.node()) values.insert(node.output().begin(), node.output().end());
+  return values;
+}
 
 std::vector<std::string_view> NodeOrders::reads_of(const pb::NodeProto& node) {
   std::vector<std::string_view> reads(node.input().begin(), node.input().end());
   for (const pb::AttributeProto& attribute : node.attribute()) {
     if (!attribute.has_g()) continue;
     const pb::GraphProto& graph = attribute.g();
-    std::unordered_set<std::string_view> own;
-    for (const auto& input : graph.input()) own.insert(input.name());
-    for (const auto& tensor : graph.initializer()) own.insert(tensor.name());
-    for (const auto& tensor : graph.sparse_initializer()) own.insert(tensor.values().name());
-    for (const pb::NodeProto& inner : graph.node()) own.insert(inner.output().begin(), inner.output().end());
+    const std::unordered_set<std::string_view> own = values_of(graph);
     for (const std::string_view name : of(graph.node()).outer) {
       if (!own.contains(name)) reads.push_back(name);
     }

@@ -3,6 +3,7 @@
 
 #include <string_view>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "proto/onnx.pb.h"
@@ -10,6 +11,9 @@
 namespace backflow::onnx {
 
 using Nodes = google::protobuf::RepeatedPtrField<pb::NodeProto>;
+
+/// What the graph itself defines.
+std::unordered_set<std::string_view> values_of(const pb::GraphProto& graph);
 
 class NodeOrders {
  public:

@@ -55,7 +55,8 @@ const std::string& blob_of(const std::string& value, const Frame& frame) {
   fail("the value {} is not defined: it is no input or initializer, and no node makes it", quote(value));
 }
 
-// A node counts once more for each kilobyte that a copy of it takes. Tensors are shared, and subgraphs count themselves.
+// A node counts once more for each kilobyte that a copy of it takes. Tensors are shared, and subgraphs count
+// themselves.
 int64_t weight(const Call& call) {
   size_t bytes = call.scope.size() + call.node.name().size();
   for (const Names* names : {&call.inputs, &call.outputs}) {
@@ -112,11 +113,7 @@ void Reader::survey() {
   const auto note_graph = [&](const pb::GraphProto& graph, bool in_function, int depth) {
     if (depth > kMaxNesting) fail("subgraphs are nested more than {} deep", kMaxNesting);
     pending.emplace_back(&graph.node(), in_function, depth);
-    if (in_function) return;
-    for (const auto& input : graph.input()) graph_values_.insert(input.name());
-    for (const auto& tensor : graph.initializer()) graph_values_.insert(tensor.name());
-    for (const auto& tensor : graph.sparse_initializer()) graph_values_.insert(tensor.values().name());
-    for (const pb::NodeProto& node : graph.node()) graph_values_.insert(node.output().begin(), node.output().end());
+    if (!in_function) graph_values_.merge(values_of(graph));
   };
   for (note_graph(model_.graph(), false, 0); !pending.empty();) {
     const auto [nodes, in_function, depth] = pending.back();
@@ -295,7 +292,8 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
       fail("the attribute {} is given twice", quote(proto.name()));
     }
   }
-  if (!call_stack_.empty() && (expansion_ += weight(call)) > limit(Limit::kFunctionNodes)) {
+  if (!call_stack_.empty()) expansion_ += weight(call);
+  if (expansion_ > limit(Limit::kFunctionNodes)) {
     fail_at_limit(Limit::kFunctionNodes, "the model's functions expand to too many nodes");
   }
   if (const pb::FunctionProto* function = function_of(node)) return expand(*function, call, net);
@@ -355,6 +353,11 @@ Net Reader::read() {
   // Opsets came with version 3 of the format.
   Frame frame{.opset = standard_opset(model_.opset_import(), model_.ir_version() < 3 ? 1 : 0)};
   survey();
+  // The seed of an output "y" is commonly fed as "dy", which a value hidden in a subgraph or function must not replace.
+  const std::unordered_set<std::string_view> visible = values_of(graph);
+  for (const pb::ValueInfoProto& output : graph.output()) {
+    if (const std::string seed = "d" + output.name(); !visible.contains(seed)) taken_.insert(seed);
+  }
   net_.name = graph.name();
   net_.source = path_;
   read_initializers(graph, frame);

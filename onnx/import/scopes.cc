@@ -1,5 +1,7 @@
 #include "onnx/import/scopes.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <string_view>
 #include <vector>
@@ -68,7 +70,7 @@ std::string torch_scope(const pb::NodeProto& node) {
     std::string step(own_name(modules, i));
     if (!classes.empty()) {
       const std::string type(classes[i].substr(classes[i].rfind('.') + 1));
-      step = step.empty() ? type : type + "[" + step + "]";
+      step = step.empty() ? type : fmt::format("{}[{}]", type, step);
     }
     std::replace(step.begin(), step.end(), '/', '.');
     if (!step.empty()) scope.append(scope.empty() ? "" : "/").append(step);

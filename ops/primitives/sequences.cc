@@ -11,9 +11,9 @@ namespace {
 
 using Kind = Type::Kind;
 
-const Blob& checked_tape(const Blob& blob) {
+const Blob* checked_tape(const Blob& blob) {
   if (!is_tape(blob) && !is_absent(blob)) fail("a sequence is needed, but the blob is {}", describe(blob));
-  return blob;
+  return &blob;
 }
 
 // Steps to the next older record, and gives the element of the one that it leaves.
@@ -22,7 +22,7 @@ const Blob& step_back(const Blob*& tape) {
   const std::span<const Blob> record = newest_record(*tape);
   if (record.empty()) fail("the sequence has too few elements");
   if (record.size() != 2) fail("a sequence is a tape with one field, not {}", record.size() - 1);
-  tape = &checked_tape(record[0]);
+  tape = checked_tape(record[0]);
   return record[1];
 }
 
@@ -126,7 +126,7 @@ void infer_join(Inference& node) {
 
 void join_elements(Args args, std::span<Blob> in, std::span<Blob> out) {
   out[0] = absent_blob();
-  if (is_absent(checked_tape(in[0])) || is_absent(in[1])) return;
+  if (is_absent(*checked_tape(in[0])) || is_absent(in[1])) return;
   const Parts parts(in[1].tensor());
   if (parts.count == 0) {
     if (in.size() < 3) fail("the sequence is empty");
@@ -183,7 +183,7 @@ void split_elements(Args args, std::span<Blob> in, std::span<Blob> out) {
 }
 
 void measure_extents(Args args, std::span<Blob> in, std::span<Blob> out) {
-  const Blob* tape = &checked_tape(in[0]);
+  const Blob* tape = checked_tape(in[0]);
   Result<int64_t> extents({tape_length(*tape)});
   for (int64_t i = extents.size(); i-- > 0;) {
     const Shape& shape = step_back(tape).tensor().shape();
@@ -200,7 +200,7 @@ void infer_cut(Inference& node) {
 }
 
 void cut(Args /*args*/, std::span<Blob> in, std::span<Blob> out) {
-  if (is_absent(checked_tape(in[0])) || is_absent(in[1])) return std::fill(out.begin(), out.end(), absent_blob());
+  if (is_absent(*checked_tape(in[0])) || is_absent(in[1])) return std::fill(out.begin(), out.end(), absent_blob());
   const Blob* older = &in.front();
   const std::vector<const Blob*> newer = last_elements(older, count_in(in[1].tensor()));
   out[0] = *older;
@@ -224,7 +224,7 @@ void infer_splice(Inference& node) {
 
 void splice(Args /*args*/, std::span<Blob> in, std::span<Blob> out) {
   out[0] = absent_blob();
-  if ((is_absent(checked_tape(in[0])) && is_absent(in[1])) || is_absent(in[2])) return;
+  if ((is_absent(*checked_tape(in[0])) && is_absent(in[1])) || is_absent(in[2])) return;
   const Blob* newer = &in[1];
   out[0] = push_all(std::move(in[0]), last_elements(newer, count_in(in[2].tensor())));
 }
@@ -241,7 +241,7 @@ constinit const Primitive kTapeLength{
     .doc = "How many records a tape has, as an int64 scalar.",
     .infer = [](Inference& node) { node.set(DType::kInt64, {}); },
     .apply = [](Args, std::span<Blob> in,
-                std::span<Blob> out) { out[0] = Tensor::scalar(tape_length(checked_tape(in[0]))); },
+                std::span<Blob> out) { out[0] = Tensor::scalar(tape_length(*checked_tape(in[0]))); },
 };
 
 constinit const Primitive kTapeExtents{

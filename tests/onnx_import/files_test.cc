@@ -101,6 +101,14 @@ TEST(OnnxReading, Functions) {
   }
 }
 
+TEST(OnnxReading, AnInnerValueDoesNotReplaceASeed) {
+  const Text step = function("Step", "x", node("Mul", "x x", "dy") + node("Add", "x dy", "y"), "y");
+  const Differentiated backward =
+      differentiate(load_model(graph("x", call("Step", "x", "y"), "y"), step), {.losses = {{"y", "dy"}}, .wrt = {"x"}});
+  EXPECT_EQ(compiled(backward.net, {{"x", floats({}, {3})}, {"dy", floats({}, {2})}}, {"x_grad"}).at("x_grad"),
+            floats({}, {14}));
+}
+
 TEST(OnnxReading, FunctionsExpandOnlySoFar) {
   Text functions = function("F0", "x", node("Neg", "x", "y"), "y");
   for (int i = 1; i < 60; ++i) {
@@ -277,9 +285,9 @@ TEST(OwnNetDefFields, StoredTrainingNetsStillRun) {
   for (const char* name : {"/product_v1.pbtxt", "/product_v1.pb"}) {
     const TensorMap results = compiled(load_net(BACKFLOW_STORED + Text(name)), {{"x", floats({2}, {3, 5})}},
                                        {"products", "w_grad", "x_grad"});
-    EXPECT_EQ(results, (TensorMap{{"products", floats({2}, {6, 30})},
-                                  {"w_grad", floats({}, {18})},
-                                  {"x_grad", floats({2}, {12, 6})}}));
+    EXPECT_EQ(results,
+              (TensorMap{
+                  {"products", floats({2}, {6, 30})}, {"w_grad", floats({}, {18})}, {"x_grad", floats({2}, {12, 6})}}));
   }
 }
 
