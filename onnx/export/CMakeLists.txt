@@ -4,6 +4,7 @@ target_sources(backflow PRIVATE
   emitter.cc
   export.cc
   function_rules.cc
+  known_sizes.cc
   layer_rules.cc
   layout_rules.cc
   prepare.cc

@@ -1,4 +1,5 @@
 // Rules for elementwise primitives.
+#include "onnx/export/known_sizes.h"
 #include "onnx/export/rules.h"
 #include "ops/fitting.h"
 
@@ -57,6 +58,7 @@ void choose(Translation& node) { node.set(where(node.input(2), node.input(0), no
 constexpr Rule kRules[]{
     {kStopGradient, pass_on},
     {kSeed, pass_on},
+    {kKnownSizes, pass_on},
     {kExpectShape, pass_on},
     {kRequire, pass_on},
     {kCast, convert},

@@ -2,17 +2,19 @@
 #include <backflow/program.h>
 
 #include <algorithm>
+#include <unordered_set>
 
-#include "controlflow/constructs.h"
 #include "controlflow/dataflow.h"
 #include "controlflow/faults.h"
 #include "controlflow/inline_do.h"
 #include "controlflow/lift.h"
+#include "controlflow/regions.h"
 #include "gradient/expand_recurrent.h"
 #include "onnx/export/emitter.h"
 #include "onnx/export/prepare.h"
 #include "onnx/export/rules.h"
 #include "onnx/export/writer.h"
+#include "ops/primitives.h"
 #include "ops/registry.h"
 #include "ops/type_rules.h"
 #include "runtime/file.h"
@@ -29,88 +31,153 @@ const typename Map::mapped_type* find(const Map& map, std::string_view name) {
 
 // A blob that the net takes from outside.
 struct Input {
+  Input(std::string_view name, const Net& net, const ExportOptions& options)
+      : example(find(options.examples, name)), initializer(find(options.parameters, name)) {
+    if (initializer == nullptr) initializer = find(net.initializers, name);
+    if (initializer != nullptr) {
+      type = Type::of(*initializer);
+      if (example != nullptr) widen(type, Type::of(*example));
+      if (type.is_tensor()) return;
+      initializer = nullptr;  // What is fed is of another kind.
+      type = Type::missing();
+    }
+    if (std::ranges::find(net.inputs, name) != net.inputs.end()) declared = find(net.types, name);
+    if (declared != nullptr && declared->shape) {
+      type = Type::tensor(declared->dtype, *declared->shape);
+    } else if (name == kRandomState) {
+      type = Type::tensor(DType::kInt64, {2});
+    } else if (example != nullptr) {
+      type = Type::tensor(declared != nullptr ? declared->dtype : example->dtype(), unknown_shape(example->rank()));
+    }
+  }
+
+  const Tensor* example;
+  const Tensor* initializer;
+  const TensorType* declared = nullptr;
   Type type = Type::missing();
-  const Tensor* initializer = nullptr;
-  std::vector<std::string> dim_names;
-  bool is_declared = false;
 };
 
-Input describe_input(std::string_view name, const Net& net, const ExportOptions& options) {
-  const Tensor* example = find(options.examples, name);
-  const Tensor* parameter = find(options.parameters, name);
-  if (parameter == nullptr) parameter = find(net.initializers, name);
-  if (parameter != nullptr &&
-      (example == nullptr || (example->dtype() == parameter->dtype() && example->rank() == parameter->rank()))) {
-    Type type = Type::of(*parameter);
-    if (example != nullptr) widen(type, Type::of(*example));
-    return {type, parameter};
-  }
-  if (const TensorType* declared = find(net.types, name);
-      declared != nullptr && std::ranges::count(net.inputs, name) > 0) {
-    if (declared->shape) return {Type::tensor(declared->dtype, *declared->shape), nullptr, declared->dim_names, true};
-    if (example != nullptr) return {Type::tensor(declared->dtype, unknown_shape(example->rank())), nullptr, {}, true};
-  }
-  if (name == kRandomState) return {Type::tensor(DType::kInt64, {2})};
-  if (example == nullptr) return {};
-  return {Type::tensor(example->dtype(), unknown_shape(example->rank()))};
+// Each of the next three settles something about the inputs that was left open, and returns whether it did.
+
+bool type_seeds_like_losses(const Graph& graph, const Types& types, std::vector<Input>& inputs) {
+  bool changed = false;
+  for_each_node(graph.top(), [&](const Node& node) {
+    const Node* check = node.is(kSeed) ? node.inputs[0].made_by(kRequireSet) : nullptr;
+    if (check == nullptr || check->inputs[0]->node != nullptr || check->inputs[0]->block != &graph.top()) return;
+    const Type& loss = types[node.inputs[1]];
+    if (!loss.is_tensor()) return;
+    inputs[check->inputs[0]->index].type = Type::tensor(loss.dtype, loss.shape);
+    changed = true;
+  });
+  return changed;
 }
 
-bool may_hold_axes(const Tensor* parameter) {
-  return parameter != nullptr && !is_float(parameter->dtype()) && parameter->size() <= 2 * Shape::kMaxRank;
-}
-
-// With `fixes_axes`, small integer parameters are constants.
-std::string encode(const Net& net, const ExportOptions& options, const std::vector<std::string>& fetch,
-                   bool fixes_axes) {
-  Lifted lifted(net, net.inputs, fetch);
-  Builder build;
-  std::vector<Input> inputs;
-  std::vector<Type> types;
-  Wires arguments;
-  for (const Value argument : lifted.graph.top().arguments) {
-    Input& input = inputs.emplace_back(describe_input(argument->name, net, options));
-    const bool has_example = options.examples.contains(argument->name);
-    if (fixes_axes && may_hold_axes(input.initializer) && !has_example) {
-      input.type.value = *input.initializer;
-      arguments.push_back(build.constant(*input.initializer));
-    } else if (argument->name == kRandomState && !has_example && input.initializer == nullptr) {
-      arguments.push_back(fresh_random_key(build));
-    } else {
-      arguments.push_back(input.type.is_tensor() ? build.input(input.type.dtype) : Wire());
+// The integer vectors that nodes of unknown rank read, and those that they are computed from.
+std::vector<Value> lists_behind_unknown_ranks(const Graph& graph, const Types& types) {
+  std::vector<Value> lists;
+  std::unordered_set<int> seen;
+  const auto note = [&](Value value) {
+    const Type& type = types[value];
+    if (type.is_tensor() && !is_float(type.dtype) && !type.is_static() && seen.insert(value->id).second) {
+      lists.push_back(value);
     }
-    types.push_back(input.type);
+  };
+  const auto is_unknown = [&](Value value) { return types[value].kind == Type::Kind::kAny; };
+  for_each_node(graph.top(), [&](const Node& node) {
+    if (!node.regions.empty() || std::ranges::any_of(node.inputs, is_unknown)) return;
+    if (std::ranges::any_of(node.outputs, is_unknown)) std::ranges::for_each(node.inputs, note);
+  });
+  for (size_t next = 0; next < lists.size();) {
+    const Value list = lists[next++];
+    if (list->node != nullptr && list->node->regions.empty()) {
+      std::ranges::for_each(list->node->inputs, note);
+    } else {
+      for_each_source(list, note);
+    }
   }
+  return lists;
+}
 
-  const Types known = prepare(lifted.graph, types);
-  build.top().results = emit_graph(build, lifted.graph, known, arguments);
+// The length of a fed shape is the rank of a result.
+bool fix_lengths_of_shapes(const Graph& graph, const Types& types, std::vector<Input>& inputs) {
+  bool changed = false;
+  for (const Value list : lists_behind_unknown_ranks(graph, types)) {
+    if (list->node != nullptr || list->block != &graph.top()) continue;
+    Input& input = inputs[list->index];
+    if (input.example == nullptr || input.example->rank() != 1 || input.initializer != nullptr) continue;
+    input.type.shape = input.example->shape();
+    changed = true;
+  }
+  return changed;
+}
+
+// Some exporters keep axes and shapes in initializers, and a rank may hang on their values.
+bool fix_integer_parameters(const Graph& graph, const Types& types, std::vector<Input>& inputs) {
+  bool is_needed = false;
+  for_each_node(graph.top(), [&](const Node& node) {
+    for (const Value output : node.outputs) is_needed |= types[output].kind == Type::Kind::kAny;
+  });
+  bool changed = false;
+  for (Input& input : inputs) {
+    if (!is_needed || input.initializer == nullptr || input.example != nullptr || input.type.value) continue;
+    if (is_float(input.type.dtype) || input.initializer->size() > int64_t{2} * Shape::kMaxRank) continue;
+    input.type.value = *input.initializer;
+    changed = true;
+  }
+  return changed;
+}
+
+Wire wire_for(Builder& build, std::string_view name, const Input& input) {
+  if (input.type.value) return build.constant(*input.type.value);
+  if (name == kRandomState && input.example == nullptr && input.initializer == nullptr) return fresh_random_key(build);
+  return input.type.is_tensor() ? build.input(input.type.dtype) : Wire();
+}
+
+std::string encode(const Graph& graph, const Types& types, const std::vector<Input>& inputs,
+                   const std::vector<std::string>& fetch, const std::string& name) {
+  const Block& top = graph.top();
+  Builder build;
+  Wires arguments;
+  arguments.reserve(inputs.size());
+  for (const Value argument : top.arguments)
+    arguments.push_back(wire_for(build, argument->name, inputs[argument->index]));
+  build.top().results = emit_graph(build, graph, types, arguments);
   const std::vector<bool> is_read = prune(build);
 
   std::vector<Port> input_ports;
-  for (const Value argument : lifted.graph.top().arguments) {
+  for (const Value argument : top.arguments) {
     const Input& input = inputs[argument->index];
     const Wire wire = arguments[argument->index];
-    if (!wire || !wire->is_argument || !(is_read[wire->id] || input.is_declared)) continue;
-    input_ports.push_back({std::string(argument->name), wire, input.type.shape, input.dim_names, input.initializer});
+    if (!wire || !wire->is_argument || (!is_read[wire->id] && input.declared == nullptr)) continue;
+    input_ports.push_back({std::string(argument->name), wire, input.type.shape, {}, input.initializer});
+    if (input.declared != nullptr) input_ports.back().dim_names = input.declared->dim_names;
   }
   std::vector<Port> output_ports;
   output_ports.reserve(fetch.size());
   for (size_t i = 0; i < fetch.size(); ++i) {
-    output_ports.push_back({fetch[i], build.top().results[i], known[lifted.graph.top().results[i]].shape});
+    output_ports.push_back({fetch[i], build.top().results[i], types[top.results[i]].shape});
   }
-  return write_model(build, net.name, input_ports, output_ports);
+  return write_model(build, name, input_ports, output_ports);
 }
 
 std::string encode(Net& net, const ExportOptions& options) {
-  check_nesting(net);
   inline_do(net);
   const std::vector<std::string> fetch = options.fetch.empty() ? final_outputs(net) : options.fetch;
   if (fetch.empty()) fail("the net has no outputs; name what to fetch");
   expand_recurrent_gradients(net);
-  try {
-    return encode(net, options, fetch, false);
-  } catch (const Error&) {
-    // Some exporters keep axes and shapes in initializers, and a rank may hang on their values.
-    return encode(net, options, fetch, true);
+  const Lifted lifted(net, net.inputs, fetch);
+  std::vector<Input> inputs;
+  for (const Value argument : lifted.graph.top().arguments) inputs.emplace_back(argument->name, net, options);
+  for (;;) {
+    Graph graph(lifted.graph);
+    std::vector<Type> given;
+    given.reserve(inputs.size());
+    for (const Input& input : inputs) given.push_back(input.type);
+    const Types types = prepare(graph, given);
+    if (!type_seeds_like_losses(graph, types, inputs) && !fix_lengths_of_shapes(graph, types, inputs) &&
+        !fix_integer_parameters(graph, types, inputs)) {
+      return encode(graph, types, inputs, fetch, net.name);
+    }
   }
 }
 
@@ -119,7 +186,7 @@ std::string encode(Net& net, const ExportOptions& options) {
 
 void export_onnx(Net net, const std::string& path, const ExportOptions& options) {
   validate(net);
-  const Net file{.source = std::exchange(net.source, {})};
+  const Net file{.source = std::exchange(net.source, {})};  // Lifting would name it a second time.
   write_file(path, in_file(file, [&] { return onnx_export::encode(net, options); }));
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "controlflow/regions.h"
+#include "onnx/export/known_sizes.h"
 #include "onnx/export/recurrent_passes.h"
 #include "onnx/export/rules.h"
 #include "ops/fitting.h"
@@ -249,7 +250,7 @@ Types prepare(Graph& graph, const std::vector<Type>& arguments) {
   Types types(graph, arguments);
   do {
     tidy(graph, types);
-  } while (push_packing_past_layers(graph, types) || remove_needless_packing(graph, types) ||
+  } while (follow_known_sizes(graph, types) || push_packing_past_layers(graph, types) || remove_needless_packing(graph, types) ||
            write_other_layers_as_loops(graph, types) || expand_nodes(graph, types));
   return types;
 }
