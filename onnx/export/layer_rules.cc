@@ -20,7 +20,10 @@ void multiply(Translation& node) {
     std::swap(order[order.size() - 2], order.back());
     if (transposed[i]) operands[i] = transpose(operands[i], order);
   }
-  node.set(op("MatMul", operands));
+  const Wire product = op("MatMul", operands);
+  // The gradient of a weight sums over rows. If there are none, ONNX Runtime clears only the first matrix of a batch.
+  const bool may_be_unset = transposed[0] && node.shape(0)[node.rank(0) - 2] <= 0;
+  node.set(may_be_unset ? where(is_positive(size_of(node.input(0))), product, 0) : product);
 }
 
 void linear(Translation& node) {
