@@ -94,7 +94,7 @@ void cut_apart(Translation& node) {
   const Wire sizes = node.input_count() == 2 ? node.list(1)
                      : each != kUnknownDim   ? node.build.integers(List(count, each))
                                              : dimensions(x, axis, axis + 1) / node.build.integers(List(count, count));
-  node.outputs = node.build.add("Split", {x, sizes}, {{"axis", axis}}, std::vector(count, x->dtype));
+  node.outputs = split(x, sizes, count, axis);
 }
 
 void extents(Translation& node) {

@@ -105,18 +105,35 @@ Held Slot::choose(Wire condition, const std::function<Held()>& yes, const std::f
 }
 
 TapeLayout::TapeLayout(std::vector<Slot> record) : fields_(std::move(record)) {
-  int64_t index_width = 0;
-  for (const Slot& field : fields_) {
-    for (const Type& part : field.parts()) {
-      parts_.push_back(part);
-      const bool holds_still = part.is_static() && part.shape.rank() < Shape::kMaxRank;
-      columns_.push_back({part.dtype, holds_still ? std::optional(part.shape) : std::nullopt});
-      if (holds_still) continue;
-      ++flat_count_;
-      index_width += 2 + part.shape.rank();
+  for (const Slot& field : fields_) std::ranges::copy(field.parts(), std::back_inserter(parts_));
+  const auto holds_still = [](const Type& part) { return part.is_static() && part.shape.rank() < Shape::kMaxRank; };
+  const bool needs_index = !std::ranges::all_of(parts_, holds_still);
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    const Type& part = parts_[i];
+    if (needs_index && part.is_static(DType::kInt64) && part.shape.rank() == 1) {
+      indexed_.push_back(i);
+      continue;
     }
+    const auto shared = std::ranges::find_if(columns_, [&](const Column& column) {
+      return !holds_still(part) && !column.row && column.dtype == part.dtype;
+    });
+    const size_t place = shared - columns_.begin();
+    if (shared == columns_.end()) {
+      columns_.push_back({part.dtype, holds_still(part) ? std::optional(part.shape) : std::nullopt});
+      members_.emplace_back();
+      flat_count_ += holds_still(part) ? 0 : 1;
+    }
+    members_[place].push_back(i);
   }
-  if (has_index()) columns_.push_back({DType::kInt64, Shape{index_width}});
+  if (!needs_index) return;
+  index_entries_.assign(2 * flat_count_, 1);
+  for (size_t i = 0; i < members_.size(); ++i) {
+    if (columns_[i].row) continue;
+    if (members_[i].size() > 1) index_entries_.push_back(std::ssize(members_[i]));
+    for (const size_t part : members_[i]) index_entries_.push_back(parts_[part].shape.rank());
+  }
+  for (const size_t part : indexed_) index_entries_.push_back(parts_[part].shape[0]);
+  columns_.push_back({DType::kInt64, Shape{std::reduce(index_entries_.begin(), index_entries_.end())}});
 }
 
 Wires TapeLayout::empty(Builder& build) const {
@@ -148,19 +165,29 @@ Wire TapeLayout::ends_of(const Wires& tape) const {
 }
 
 Wires TapeLayout::rows(Builder& build, const std::vector<Held>& record, Wire& ends) const {
+  Wires parts;
+  for (size_t i = 0; i < fields_.size(); ++i) fields_[i].pack(build, record[i], parts);
   Wires rows;
-  for (size_t i = 0; i < fields_.size(); ++i) fields_[i].pack(build, record[i], rows);
-  Wires sizes;
+  Wires growth;
   Wires index(2);
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (columns_[i].row) continue;
-    index.push_back(shape_of(rows[i]));
-    if (parts_[i].shape.rank() != 1) rows[i] = as_vector(rows[i]);
-    sizes.push_back(shape_of(rows[i]));
+  for (size_t i = 0; i < members_.size(); ++i) {
+    if (columns_[i].row) {
+      rows.push_back(parts[members_[i][0]]);
+      continue;
+    }
+    Wires lines, sizes;
+    for (const size_t part : members_[i]) {
+      lines.push_back(parts_[part].shape.rank() == 1 ? parts[part] : as_vector(parts[part]));
+      sizes.push_back(shape_of(lines.back()));
+    }
+    if (sizes.size() > 1) index.insert(index.end(), sizes.begin(), sizes.end());
+    for (const size_t part : members_[i]) index.push_back(shape_of(parts[part]));
+    growth.push_back(shape_of(rows.emplace_back(concat(lines))));
   }
   if (has_index()) {
+    for (const size_t part : indexed_) index.push_back(parts[part]);
     index[0] = ends;
-    index[1] = ends = ends + concat(sizes);
+    index[1] = ends = ends + concat(growth);
     rows.push_back(concat(index));
   }
   for (size_t i = 0; i < rows.size(); ++i) {
@@ -181,26 +208,25 @@ Wires TapeLayout::push(const Wires& tape, const std::vector<Held>& record) const
 }
 
 std::vector<Held> TapeLayout::read(const Wires& tape, Wire place) const {
-  Builder& build = place.builder();
-  Wires index;
-  if (has_index()) {
-    List sizes(2 * flat_count_, 1);
-    for (size_t i = 0; i < parts_.size(); ++i) {
-      if (!columns_[i].row) sizes.push_back(parts_[i].shape.rank());
-    }
-    const Wire row = gather(tape.back(), place);
-    index = build.add("Split", {row, build.integers(sizes)}, {}, std::vector(sizes.size(), DType::kInt64));
-  }
-  Wires wires;
-  for (size_t i = 0, flat = 0; i < parts_.size(); ++i) {
+  const Wires index =
+      has_index() ? split(gather(tape.back(), place), place.builder().integers(index_entries_), index_entries_.size())
+                  : Wires();
+  auto entry = index.begin() + 2 * flat_count_;
+  Wires wires(parts_.size());
+  for (size_t i = 0, flat = 0; i < members_.size(); ++i) {
+    const std::vector<size_t>& members = members_[i];
     if (columns_[i].row) {
-      wires.push_back(gather(tape[i + 1], place));
+      wires[members[0]] = gather(tape[i + 1], place);
       continue;
     }
-    const Wire line = slice(tape[i + 1], index[flat], index[flat_count_ + flat]);
-    wires.push_back(parts_[i].shape.rank() == 1 ? line : reshape(line, index[2 * flat_count_ + flat]));
+    Wires lines{slice(tape[i + 1], index[flat], index[flat_count_ + flat])};
     ++flat;
+    if (members.size() > 1) lines = split(lines[0], *entry++, members.size());
+    for (size_t k = 0; k < members.size(); ++k, ++entry) {
+      wires[members[k]] = parts_[members[k]].shape.rank() == 1 ? lines[k] : reshape(lines[k], *entry);
+    }
   }
+  for (const size_t part : indexed_) wires[part] = *entry++;
   std::vector<Held> record;
   record.reserve(fields_.size());
   auto next = wires.cbegin();

@@ -43,8 +43,10 @@ struct Column {
   std::optional<Shape> row;  ///< Nothing if it holds rows of any shape, flattened and end to end.
 };
 
-/// A tape is its length, and a column for each wire of its records. A nested tape is just more wires of a record. If
-/// any column is flat, a last one indexes them all: it holds where each row starts and ends, and its shape.
+/// A tape is its length and some columns. Each wire of a record that has a static shape has a column of its own. The
+/// others, those of nested tapes among them, share one flat column for each element type. Then a last column is their
+/// index: where the record starts in each flat column, where it ends, the sizes and shapes of its wires, and any short
+/// vectors of int64 that it holds.
 class TapeLayout {
  public:
   explicit TapeLayout(std::vector<Slot> record);
@@ -70,6 +72,9 @@ class TapeLayout {
   std::vector<Slot> fields_;
   std::vector<Type> parts_;  // of a record
   std::vector<Column> columns_;
+  std::vector<std::vector<size_t>> members_;  // by column: its parts
+  std::vector<size_t> indexed_;               // the parts that lie in the index
+  List index_entries_;                        // the lengths of the vectors in one of its rows
   int64_t flat_count_ = 0;
 };
 

@@ -56,6 +56,9 @@ inline Wire transpose(Wire x, const List& order) { return op("Transpose", {x}, {
 Wire flatten(Wire x, int rank, int64_t axis);
 Wire unsqueeze(Wire x, const List& axes);
 Wire concat(Wires parts, int64_t axis = 0);
+inline Wires split(Wire x, Wire sizes, size_t count, int64_t axis = 0) {
+  return x.builder().add("Split", {x, sizes}, {{"axis", axis}}, std::vector(count, x->dtype));
+}
 /// Along one axis. The bounds are vectors of one element.
 Wire slice(Wire x, Wire start, Wire end, int64_t axis = 0);
 inline Wire slice(Wire x, int64_t start, int64_t end, int64_t axis = 0) {
