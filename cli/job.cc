@@ -26,6 +26,14 @@ TensorMap initial_blobs(const std::string& path, Workspace& workspace) {
   return tensors;
 }
 
+// A seed is read after the net has run, so a value of the model's own would silently take its place.
+void refuse_overwritten_seed(const Net& net, const std::string& seed) {
+  for_each_operator(net, [&](const Operator& op) {
+    if (std::ranges::find(op.outputs, seed) == op.outputs.end()) return;
+    fail("the seed cannot be called {}: the model writes that blob. Feed it under another name.", quote(seed));
+  });
+}
+
 }  // namespace
 
 Job::Job(const Flags& command_flags) : flags(command_flags) {
@@ -49,6 +57,9 @@ Job::Job(const Flags& command_flags) : flags(command_flags) {
   }
   for (const Source& source : open_feeds(flags.inputs)) fed[source.blob] = read(source);
   workspace.set(fed);
+  for (const Loss& loss : training.losses) {
+    if (fed.contains(loss.seed)) refuse_overwritten_seed(net, loss.seed);
+  }
 
   if (flags.criterion && !training.losses.empty()) {
     plain_net = net;

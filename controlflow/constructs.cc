@@ -5,8 +5,8 @@
 #include "controlflow/faults.h"
 #include "graph/args.h"
 #include "ops/registry.h"
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
-#include "runtime/limits.h"
 
 namespace backflow {
 namespace {
@@ -35,7 +35,7 @@ void check_subnet(const Operator& op, std::string_view name, bool required) {
 }
 
 void check_nesting(const Net& net, int depth) {
-  if (depth > kMaxNesting) fail("subnets are nested more than {} deep", kMaxNesting);
+  check_depth(depth);
   for (const Operator& op : net.operators) {
     for (const Argument& argument : op.arguments) {
       if (const Net* subnet = argument.net()) check_nesting(*subnet, depth + 1);

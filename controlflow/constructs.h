@@ -34,7 +34,7 @@ struct DoBinding {
 };
 std::vector<DoBinding> bindings_of(const Operator& op);
 
-/// Throws if subnets nest deeper than kMaxNesting, so that other walks may recurse.
+/// Throws if subnets nest deeper than the limit, so that other walks may recurse.
 void check_nesting(const Net& net);
 
 /// Whether `test` holds for an operator of the net or of a subnet.

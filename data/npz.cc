@@ -19,8 +19,11 @@ constexpr std::string_view kEmptyArchive = "PK\x05\x06\0\0\0\0\0\0\0\0\0\0\0\0\0
 
 class EntryStream final : public Stream {
  public:
-  EntryStream(zip_t* archive, int64_t index) : entry_(zip_fopen_index(archive, index, 0)) {
+  EntryStream(zip_t* archive, int64_t index, int64_t& unpacked)
+      : entry_(zip_fopen_index(archive, index, 0)), unpacked_(unpacked) {
     if (entry_ == nullptr) fail("cannot be unpacked: {}", zip_strerror(archive));
+    zip_stat_t facts;
+    is_compressed_ = zip_stat_index(archive, index, 0, &facts) != 0 || facts.comp_method != ZIP_CM_STORE;
   }
   ~EntryStream() override { zip_fclose(entry_); }
 
@@ -29,15 +32,18 @@ class EntryStream final : public Stream {
     constexpr size_t kMostAtOnce = size_t{1} << 20;  // So that the checksum finds the bytes in the cache.
     const int64_t got = zip_fread(entry_, to, std::min(count, kMostAtOnce));
     if (got < 0) fail("the archive is damaged: {}", zip_file_strerror(entry_));
+    if (is_compressed_) count_unpacked(unpacked_, got);
     return got;
   }
 
   zip_file_t* entry_;
+  int64_t& unpacked_;  // by all entries so far
+  bool is_compressed_;
 };
 
-Tensor read_entry(zip_t* archive, int64_t index, std::string_view name) {
+Tensor read_entry(zip_t* archive, int64_t index, std::string_view name, int64_t& unpacked) {
   try {
-    EntryStream stream(archive, index);
+    EntryStream stream(archive, index, unpacked);
     if (!is_npy(stream.peek(kSignatureSize))) fail("this is not a NumPy array, so the archive is not an .npz file");
     return read_npy(stream);
   } catch (const Error& error) {
@@ -85,6 +91,7 @@ TensorMap read_npz(const std::string& path) {
   const Archive archive(zip_open(path.c_str(), ZIP_RDONLY, nullptr), zip_discard);
   if (archive == nullptr) fail("the archive is cut short or damaged, or is not a plain file");
   TensorMap tensors;
+  int64_t unpacked = 0;
   for (int64_t index = 0; index < zip_get_num_entries(archive.get(), 0); ++index) {
     const char* stored_name = zip_get_name(archive.get(), index, ZIP_FL_ENC_RAW);
     if (stored_name == nullptr) fail("the archive is damaged: {}", zip_strerror(archive.get()));
@@ -92,7 +99,7 @@ TensorMap read_npz(const std::string& path) {
     // Tools that repack an archive add these.
     if (name.ends_with('/') || name.starts_with("__MACOSX/")) continue;
     if (name.ends_with(kEntryEnding)) name.remove_suffix(kEntryEnding.size());
-    if (!tensors.emplace(name, read_entry(archive.get(), index, name)).second) {
+    if (!tensors.emplace(name, read_entry(archive.get(), index, name, unpacked)).second) {
       fail("two arrays are called {}", quote(name));
     }
   }

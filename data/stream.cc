@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
 
@@ -80,13 +81,20 @@ FileStream::FileStream(const std::string& path) : file_(gzopen(path.c_str(), "rb
 FileStream::~FileStream() { gzclose(file_); }
 
 size_t FileStream::read_some(char* to, size_t count) {
-  constexpr size_t kMostAtOnce = size_t{1} << 30;  // zlib counts in an int.
+  constexpr size_t kMostAtOnce = size_t{1} << 24;  // So that the limit is noticed in time.
   const int got = gzread(file_, to, std::min(count, kMostAtOnce));
   int status = Z_OK;
   gzerror(file_, &status);
   if (status == Z_ERRNO) fail("cannot read the file: {}", std::generic_category().message(errno));
   if (status != Z_OK) fail("the gzip data is {}", status == Z_BUF_ERROR ? "cut short" : "damaged");
+  if (gzdirect(file_) == 0) count_unpacked(unpacked_, got);
   return got;
+}
+
+void count_unpacked(int64_t& total, int64_t bytes) {
+  total += bytes;
+  if (total > limit(Limit::kDecompressedBytes))
+    fail_at_limit(Limit::kDecompressedBytes, "the file unpacks to too many bytes");
 }
 
 }  // namespace backflow::data

@@ -48,7 +48,11 @@ class FileStream final : public Stream {
   size_t read_some(char* to, size_t count) override;
 
   gzFile_s* file_;
+  int64_t unpacked_ = 0;
 };
+
+/// Adds to what one file has unpacked to, and throws if that is more than the limit.
+void count_unpacked(int64_t& total, int64_t bytes);
 
 inline std::string_view bytes_of(const Tensor& tensor) {
   return {static_cast<const char*>(tensor.bytes()), tensor.byte_size()};

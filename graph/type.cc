@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/limits.h"
+#include "runtime/bounds.h"
 
 namespace backflow {
 namespace {
@@ -37,7 +37,7 @@ bool widen_tape(Type& type, const Type& other, int depth) {
     return true;
   }
   // A tape that is pushed onto itself would deepen for ever.
-  if (type.fields->size() != other.fields->size() || depth > 2 * kMaxNesting) return become_any(type);
+  if (type.fields->size() != other.fields->size() || depth > 2 * limit(Limit::kNesting)) return become_any(type);
   std::vector<Type> fields = *type.fields;
   bool changed = false;
   for (size_t i = 0; i < fields.size(); ++i) changed |= widen_at(fields[i], (*other.fields)[i], depth + 1);

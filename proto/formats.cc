@@ -10,8 +10,8 @@
 #include <cmath>
 #include <limits>
 
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
-#include "runtime/limits.h"
 #include "runtime/text.h"
 
 namespace backflow::proto {
@@ -21,7 +21,7 @@ namespace pb = google::protobuf;
 using Field = pb::FieldDescriptor;
 
 // A subnet is three messages down from its parent: operator, argument, net.
-constexpr int kMaxMessageDepth = 3 * (kMaxNesting + 2);
+int deepest_message() { return 3 * (static_cast<int>(limit(Limit::kNesting)) + 2); }
 
 int checked_size(size_t bytes) {
   if (bytes > std::numeric_limits<int>::max()) fail("protobuf cannot hold a model of {} bytes, only 2 GiB", bytes);
@@ -167,7 +167,7 @@ class TextPrinter {
 
 bool parse_binary(std::string_view bytes, Message& message) {
   pb::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()), checked_size(bytes.size()));
-  stream.SetRecursionLimit(kMaxMessageDepth);
+  stream.SetRecursionLimit(deepest_message());
   return message.MergePartialFromCodedStream(&stream) && stream.ConsumedEntireMessage();
 }
 
@@ -176,7 +176,7 @@ std::optional<SyntaxError> parse_text(std::string_view text, Message& message) {
   FirstError first;
   pb::TextFormat::Parser parser;
   parser.RecordErrorsTo(&first);
-  parser.SetRecursionLimit(kMaxMessageDepth);
+  parser.SetRecursionLimit(deepest_message());
   if (parser.Parse(&stream, &message) && !first.error) return std::nullopt;
   SyntaxError error = first.error.value_or(SyntaxError{.message = "The text cannot be parsed."});
   error.message = with_suggestion(error.message, *message.GetDescriptor()->file()->pool());

@@ -18,7 +18,7 @@ struct SyntaxError {
   std::string message;
 };
 
-/// Both parsers follow messages a little further than kMaxNesting subnets need. After a failure `message` holds what
+/// Both parsers follow messages a little further than the limit on nesting needs. After a failure `message` holds what
 /// came before the fault, which shows whether depth was the cause.
 [[nodiscard]] bool parse_binary(std::string_view bytes, Message& message);
 [[nodiscard]] std::optional<SyntaxError> parse_text(std::string_view text, Message& message);

@@ -8,8 +8,8 @@
 
 #include "proto/formats.h"
 #include "proto/netdef.pb.h"
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
-#include "runtime/limits.h"
 
 namespace backflow::proto {
 namespace {
@@ -49,9 +49,7 @@ auto with_list(TensorProto& def, DType stored_as, const Function& function) {
   return function(*def.mutable_int64_data());
 }
 
-void check_depth(int depth) {
-  if (depth > kMaxNesting) fail("subnets nest more than {} deep, which is the limit", kMaxNesting);
-}
+void check_depth(int depth) { check_depth(depth); }
 
 void check_nesting(const NetDef& def, int depth) {
   check_depth(depth);

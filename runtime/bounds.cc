@@ -41,6 +41,8 @@ int64_t limit(Limit which) { return setting(which).load(std::memory_order_relaxe
 
 void set_limit(Limit which, int64_t value) {
   if (value < 1) fail("a limit must be at least 1, not {}", value);
+  constexpr int64_t kDeepest = 1024;  // What a stack of 8 MB holds, with room to spare.
+  if (which == Limit::kNesting && value > kDeepest) fail("the limit on nesting can be at most {}", kDeepest);
   setting(which).store(value, std::memory_order_relaxed);
 }
 

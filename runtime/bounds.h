@@ -4,6 +4,7 @@
 #include <backflow/limits.h>
 
 #include <array>
+#include <string>
 #include <string_view>
 
 namespace backflow {
@@ -14,6 +15,11 @@ inline constexpr std::array<std::string_view, 5> kLimitNames{"nesting", "functio
 
 /// Throws "WHAT. The limit is N; raise it with ...".
 [[noreturn]] void fail_at_limit(Limit which, std::string_view what);
+
+/// Every walk over a net recurses on the depth of its subnets, and on nothing else.
+inline void check_depth(int64_t depth, std::string_view what = "subnets") {
+  if (depth > limit(Limit::kNesting)) fail_at_limit(Limit::kNesting, std::string(what) + " are nested too deep");
+}
 
 /// This thread's flag. Without a guard it is one that stays false.
 const std::atomic<bool>& cancellation_flag();

@@ -12,7 +12,6 @@
 #include "proto/onnx_tensors.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
-#include "runtime/limits.h"
 
 namespace backflow::onnx {
 namespace {
@@ -111,7 +110,7 @@ void Reader::survey() {
   std::unordered_set<const pb::FunctionProto*> called;
   std::vector<std::tuple<const Nodes*, bool, int>> pending;
   const auto note_graph = [&](const pb::GraphProto& graph, bool in_function, int depth) {
-    if (depth > kMaxNesting) fail("subgraphs are nested more than {} deep", kMaxNesting);
+    check_depth(depth, "subgraphs");
     pending.emplace_back(&graph.node(), in_function, depth);
     if (!in_function) graph_values_.merge(values_of(graph));
   };
@@ -304,7 +303,7 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
 }
 
 void Reader::read_nodes(const Nodes& nodes, Frame& frame, Net& net) {
-  if (depth_++ > kMaxNesting) fail("subgraphs and functions are nested more than {} deep", kMaxNesting);
+  check_depth(depth_++, "subgraphs and functions");
   const NodeOrders::Order& order = orders_.of(nodes);
   for (const std::string_view value : order.early) {
     if (frame.find(value) != nullptr) fail("the value {} is defined twice", quote(value));
@@ -375,7 +374,8 @@ bool is_model(std::string_view bytes) {
 
 void parse_model(std::string bytes, pb::ModelProto& model) {
   if (!proto::parse_binary(bytes, model)) {
-    fail("the ONNX model is cut short or damaged, or its subgraphs are nested more than {} deep", kMaxNesting);
+    fail("the ONNX model is cut short or damaged, or its subgraphs are nested more than {} deep",
+         limit(Limit::kNesting));
   }
   std::string().swap(bytes);
 }

@@ -48,6 +48,12 @@ testing::AssertionResult has(const std::string& text, std::string_view part) {
   return testing::AssertionFailure() << "'" << part << "' is not in: " << text;
 }
 
+TEST_F(Cli, RefusesAFedSeedThatTheModelOverwrites) {
+  const Outcome outcome = backflow("run model.pbtxt --inputs in.npz --input squares=x.npy --loss h=squares --wrt w");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(has(outcome.err, "the seed cannot be called \"squares\""));
+}
+
 TEST_F(Cli, CheckValidatesAndComparesGradients) {
   EXPECT_TRUE(has(output_of("check model.pbtxt"), "valid"));
   // Two elements of x and one of w, at two orders.

@@ -3,6 +3,7 @@
 
 #include "runtime/file.h"
 #include "tests/support/errors.h"
+#include "tests/support/limits.h"
 #include "tests/support/scratch.h"
 
 namespace backflow {
@@ -147,6 +148,15 @@ TEST(Arrays, AFailedSaveKeepsTheOlderFile) {
   EXPECT_TRUE(fails_with([&] { save_tensors({}, scratch.path("w.bin")); }, {"w.bin", ".npz"}));
   EXPECT_EQ(read_file(path), "older");
   EXPECT_EQ(scratch.files(), std::vector<std::string>{"w.safetensors"});
+}
+
+TEST(Arrays, ACompressedFileMayUnpackToTheLimitAndNoMore) {
+  const test::Scratch scratch;
+  const std::string path = scratch.write("three.gz", kGzippedIdx);
+  const test::WithLimit enough(Limit::kDecompressedBytes, 15);
+  EXPECT_EQ(load_tensor(path).size(), 3);
+  const test::WithLimit too_few(Limit::kDecompressedBytes, 14);
+  EXPECT_TRUE(test::fails_with([&] { load_tensor(path); }, {"three.gz", "decompressed-bytes"}));
 }
 
 }  // namespace

@@ -7,8 +7,9 @@
 #include <limits>
 
 #include "runtime/file.h"
-#include "runtime/limits.h"
+
 #include "tests/support/errors.h"
+#include "tests/support/limits.h"
 #include "tests/support/scratch.h"
 
 namespace backflow {
@@ -155,19 +156,26 @@ TEST(NetDef, FloatsKeepTheirBitsInText) {
             Tensor::from(shape, values));
 }
 
-TEST(NetDef, NestsUpToTheLimitAndNoFurther) {
+void expect_nesting_limit(int levels) {
   const Scratch scratch;
   for (const auto nested : {nested_text, nested_binary}) {
-    const Net deepest = load_net(scratch.write("deep", nested(kMaxNesting)));
+    const Net deepest = load_net(scratch.write("deep", nested(levels)));
     EXPECT_EQ(to_text(through_file(deepest, "net.pb")), to_text(through_file(deepest, "net.pbtxt")));
-    EXPECT_LT(to_text(deepest).size(), 150 * kMaxNesting);
-    for (const int depth : {kMaxNesting + 1, 5000}) {
+    EXPECT_LT(to_text(deepest).size(), 150 * levels);
+    for (const int depth : {levels + 1, 5000}) {
       EXPECT_TRUE(fails_with([&] { load_net(scratch.write("deep", nested(depth))); }, {"deep:", "nest"}));
     }
     Net deeper;
     deeper.add("If", {"c"}, {}, {{"then_net", deepest}});
     EXPECT_TRUE(fails_with([&] { to_text(deeper); }, {"nest"}));
   }
+}
+
+TEST(NetDef, NestsUpToTheLimitAndNoFurther) {
+  expect_nesting_limit(256);
+  const test::WithLimit raised(Limit::kNesting, 1024);
+  expect_nesting_limit(1024);
+  EXPECT_TRUE(fails_with([] { set_limit(Limit::kNesting, 1025); }, {"at most 1024"}));
 }
 
 TEST(NetDef, ReadsTextAsEditorsSaveIt) {
