@@ -19,6 +19,7 @@ add_executable(backflow_cli
   job.cc
   json.cc
   main.cc
+  mpi.cc
   ops.cc
   outline.cc
   profiling.cc
@@ -27,8 +28,27 @@ add_executable(backflow_cli
   readers.cc
   run.cc
   show.cc
+  signals.cc
   train.cc
 )
 set_target_properties(backflow_cli PROPERTIES OUTPUT_NAME backflow RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-target_link_libraries(backflow_cli PRIVATE backflow_internal backflow_parser)
+target_link_libraries(backflow_cli PRIVATE backflow_internal backflow_parser ${CMAKE_DL_LIBS})
 target_precompile_headers(backflow_cli PRIVATE ${BACKFLOW_COMMON_HEADERS})
+
+# Only this module links MPI, and the binary loads it only under mpirun.
+option(BACKFLOW_MPI "Train under mpirun, if Open MPI is found" ${PROJECT_IS_TOP_LEVEL})
+include(GNUInstallDirs)
+cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR} OUTPUT_VARIABLE to_libraries)
+set_source_files_properties(mpi.cc PROPERTIES COMPILE_DEFINITIONS BACKFLOW_MODULE_DIR="${to_libraries}/backflow")
+if(BACKFLOW_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI COMPONENTS CXX)
+endif()
+if(MPI_CXX_FOUND)
+  add_library(backflow_mpi MODULE mpi_module.cc)
+  set_target_properties(backflow_mpi PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  target_include_directories(backflow_mpi PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(backflow_mpi PRIVATE MPI::MPI_CXX)
+  add_dependencies(backflow_cli backflow_mpi)
+  install(TARGETS backflow_mpi DESTINATION ${CMAKE_INSTALL_LIBDIR}/backflow)
+endif()

@@ -6,6 +6,7 @@
 #include "cli/job.h"
 #include "cli/json.h"
 #include "controlflow/dataflow.h"
+#include "train/model.h"
 #include "train/step.h"
 
 namespace backflow::cli {
@@ -54,13 +55,15 @@ Timing time_training(Job& job) {
   options.wrt = job.wrt();
   options.metrics = job.flags.fetch;
   const TensorMap inputs = overwritten_inputs(job, options.wrt);
-  TrainingStep step(std::move(job.net), job.workspace, options, job.flags.steps);
+  TrainingStep step(in_training_mode(std::move(job.net), options.wrt), job.workspace, options, job.flags.steps, false);
   // A weight that something else still holds would be copied before its first update.
   job.fed.clear();
   job.parameters.clear();
   Timing timing;
+  int64_t done = 0;
   timing.step_seconds = time_steps(job.flags.steps, job.workspace, inputs, [&] {
-    timing.last_loss = step.run();
+    step.run(done++);
+    timing.last_loss = step.gauges().loss();
     if (timing.first_losses.size() < kFirstLosses) timing.first_losses.push_back(timing.last_loss);
   });
   return timing;

@@ -15,21 +15,22 @@ Reader losses(std::vector<Loss>& target) {
 
 // Settings that belong to whichever optimiser is chosen, and may come before it.
 struct OptimizerFlags {
-  void apply_to(Optimizer& optimizer) const {
-    if (rate) std::visit([&](auto& chosen) { chosen.rate = *rate; }, optimizer);
+  void apply_to(TrainOptions& options) const {
+    const auto set_common = [&](auto& chosen) {
+      chosen.rate = rate.value_or(chosen.rate);
+      chosen.weight_decay = weight_decay.value_or(chosen.weight_decay);
+    };
+    std::visit(set_common, options.optimizer);
     if (momentum) {
-      if (!std::holds_alternative<Momentum>(optimizer)) throw UsageError("--momentum needs --optimizer momentum");
-      std::get<Momentum>(optimizer).momentum = *momentum;
+      auto* chosen = std::get_if<Momentum>(&options.optimizer);
+      if (chosen == nullptr) throw UsageError("--momentum needs --optimizer momentum");
+      chosen->momentum = *momentum;
     }
-    if (weight_decay) {
-      if (!std::holds_alternative<AdamW>(optimizer)) throw UsageError("--weight-decay needs --optimizer adamw");
-      std::get<AdamW>(optimizer).weight_decay = *weight_decay;
-    }
+    options.update.clip_norm = clip_norm.value_or(0);
+    options.update.clip_value = clip_value.value_or(0);
   }
 
-  std::optional<double> rate;
-  std::optional<double> momentum;
-  std::optional<double> weight_decay;
+  std::optional<double> rate, momentum, weight_decay, clip_norm, clip_value;
 };
 
 void settle_criterion(Flags& flags) {
@@ -101,16 +102,25 @@ void declare_per_example(Syntax& syntax, Flags& flags) {
 
 void declare_optimizer(Syntax& syntax, Flags& flags) {
   const auto settings = std::make_shared<OptimizerFlags>();
-  syntax.afterwards.emplace_back([settings, &flags] { settings->apply_to(flags.training.optimizer); });
+  syntax.afterwards.emplace_back([settings, &flags] { settings->apply_to(flags.training); });
   syntax.once(
       "--optimizer", "NAME", "sgd, momentum, adagrad, adam (default) or adamw",
       choice(flags.training.optimizer,
              {{"sgd", Sgd{}}, {"momentum", Momentum{}}, {"adagrad", Adagrad{}}, {"adam", Adam{}}, {"adamw", AdamW{}}}));
   syntax.once("--lr", "X", "The learning rate (default: 0.001 for adam and adamw, else 0.01)", number(settings->rate));
   syntax.once("--momentum", "X", "For momentum (default: 0.9)", number(settings->momentum));
-  syntax.once("--weight-decay", "X", "For adamw (default: 0.01)", number(settings->weight_decay));
-  syntax.once("--schedule", "NAME", "constant (default), or cosine: the rate falls to zero over the run",
-              choice(flags.training.schedule, {{"constant", Schedule::kConstant}, {"cosine", Schedule::kCosine}}));
+  syntax.once("--weight-decay", "X", "Pull the weights towards zero (default: 0.01 for adamw, else 0)",
+              number(settings->weight_decay));
+  syntax.once("--clip-norm", "X", "Scale the gradients down so that their joint norm is at most X",
+              number(settings->clip_norm));
+  syntax.once("--clip-value", "X", "Bring each element of a gradient within X of zero", number(settings->clip_value));
+  syntax.repeated("--lazy", "BLOB", "Update only those rows of this table that have a gradient",
+                  names(flags.training.update.lazy));
+  syntax.once("--schedule", "NAME", "How the rate falls over the run: constant (default), cosine, linear or step",
+              choice(flags.training.schedule, {{"constant", Schedule::kConstant}, {"cosine", Schedule::kCosine},
+                                               {"linear", Schedule::kLinear}, {"step", Schedule::kStep}}));
+  syntax.once("--warmup", "STEPS", "Raise the rate evenly over this many steps first",
+              whole_number<int64_t>(flags.training.warmup, 0));
 }
 
 }  // namespace backflow::cli

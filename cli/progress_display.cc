@@ -69,6 +69,11 @@ void ProgressDisplay::update(const Progress& progress) {
   if (on_terminal_) draw_bar(progress);
 }
 
+void ProgressDisplay::say(std::string_view line) const {
+  wipe_bar();
+  fmt::print(stderr, "{}\n", line);
+}
+
 std::string ProgressDisplay::epoch_label(const Progress& progress) const {
   return fmt::format("epoch {:{}}/{}", progress.epoch, std::to_string(epochs_).size(), epochs_);
 }

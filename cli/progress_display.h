@@ -15,6 +15,7 @@ class ProgressDisplay {
   ~ProgressDisplay();
 
   void update(const Progress& progress);
+  void say(std::string_view line) const;
 
  private:
   std::string epoch_label(const Progress& progress) const;

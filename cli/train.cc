@@ -4,11 +4,14 @@
 #include "cli/datasets.h"
 #include "cli/job.h"
 #include "cli/json.h"
+#include "cli/mpi.h"
 #include "cli/progress_display.h"
+#include "cli/signals.h"
 #include "runtime/fail.h"
-#include "runtime/file.h"
+#include "runtime/parallel.h"
 #include "train/batches.h"
 #include "train/model.h"
+#include "train/peers.h"
 
 namespace backflow::cli {
 namespace {
@@ -62,30 +65,88 @@ void report(const Flags& flags, const Progress& result, const Metrics& test) {
   if (!test.empty()) print_metrics("test", test, flags.training.metrics);
 }
 
-void train_command(const Flags& flags) {
-  if (flags.training.losses.empty()) throw UsageError("train needs --loss or --criterion");
-  Job job(flags);
-  const Datasets datasets = load_datasets(job);
-  const TensorMap& test = datasets.test;
-  TrainOptions options = flags.training;
-  options.wrt = job.wrt();
-
-  Progress result;
-  {
-    ProgressDisplay display(options.epochs);
+// Shows the progress, and lets a signal stop a run that has checkpoints.
+Progress train_in_view(Job& job, const Datasets& datasets, TrainOptions options) {
+  std::optional<ProgressDisplay> display;
+  bool is_first = true;
+  if (options.peers.rank == 0) {
+    display.emplace(options.epochs);
+    options.on_notice = [&](const std::string& text) { display->say(text); };
     options.on_step = [&](const Progress& progress) {
       // By now the model and the training data have shown themselves sound, and get no blame for the test data.
-      if (progress.step == 1) {
-        if (!test.empty()) try_first_batch(job, test, options);
+      if (std::exchange(is_first, false)) {
+        if (!datasets.test.empty()) try_first_batch(job, datasets.test, options);
         list_weights(job.workspace, options.wrt);
       }
-      display.update(progress);
+      display->update(progress);
     };
-    result = train(job.net, job.workspace, datasets.train, options);
   }
-  const Metrics test_metrics = test.empty() ? Metrics() : evaluate(job.net, job.workspace, test, options);
-  if (!flags.out.empty()) save_parameters(job, datasets, options.wrt);
+  std::optional<StopSignals> signals;
+  if (!options.checkpoints.folder.empty()) signals.emplace();
+  return train(job.net, job.workspace, datasets.train, options);
+}
+
+void train_with(const Peers& peers, Flags flags) {
+  if (peers.rank != 0) flags.out.clear();
+  std::optional<Job> job;
+  Datasets datasets;
+  TrainOptions options;
+  together(peers, [&] {
+    if (flags.training.losses.empty()) throw UsageError("train needs --loss or --criterion");
+    datasets = load_datasets(job.emplace(flags));
+    options = flags.training;
+    // A checkpoint that serves as --init gives its weights, and not the state of its optimiser.
+    for (const std::string& name : job->workspace.names()) {
+      if (name.starts_with("backflow/optimizer/")) job->workspace.erase(name);
+    }
+    // With them a checkpoint serves `eval` and `predict`, as the weights from --out do.
+    TensorMap encodings;
+    store_encodings(job->encodings, encodings);
+    job->workspace.set(encodings);
+    options.wrt = job->wrt();
+  });
+  options.peers = peers;
+  const Progress result = train_in_view(*job, datasets, options);
+  leave_peers();
+  StopSignals::pass_on();
+  if (peers.rank != 0) return;
+  const TensorMap& test = datasets.test;
+  const Metrics test_metrics = test.empty() ? Metrics() : evaluate(job->net, job->workspace, test, options);
+  if (!flags.out.empty()) save_parameters(*job, datasets, options.wrt);
   report(flags, result, test_metrics);
+}
+
+void train_command(const Flags& flags) {
+  const Peers peers = join_peers();
+  const ThreadLimit limit(flags.training.threads == 0 ? fair_share_of_cores() : 0);
+  try {
+    train_with(peers, flags);
+  } catch (const PeerError&) {
+    if (peers.rank != 0) end_after_first_peer();
+    throw;
+  } catch (const Cancelled&) {
+    if (peers.rank != 0) end_after_first_peer();
+    StopSignals::pass_on();
+    throw;
+  }
+}
+
+void declare_files(Syntax& syntax, TrainOptions& options) {
+  Checkpoints& checkpoints = options.checkpoints;
+  syntax.once("--checkpoint", "DIR", "Keep the last two checkpoints in this folder", text(checkpoints.folder));
+  syntax.once("--checkpoint-every", "STEPS", "How often to write one (default: once a minute)",
+              whole_number<int64_t>(checkpoints.every, 1));
+  syntax.toggle("--resume", "Carry on from the newest checkpoint, if there is one", checkpoints.resume);
+  syntax.repeated("--log", "FILE", "Write the metrics over time: a table as .csv, or curves as .svg",
+                  [&options](const std::string& word) { file_ending_in(options.logs.emplace_back(), {".csv", ".svg"})(word); });
+  syntax.once("--log-every", "STEPS", "Steps for each entry (default: so that there are at most 1000)",
+              whole_number<int64_t>(options.log_every, 1));
+  syntax.afterwards.emplace_back([&options, &checkpoints] {
+    if (options.logs.empty() && options.log_every > 0) throw UsageError("--log-every needs --log");
+    if (!checkpoints.folder.empty()) return;
+    if (checkpoints.resume) throw UsageError("--resume needs --checkpoint");
+    if (checkpoints.every > 0) throw UsageError("--checkpoint-every needs --checkpoint");
+  });
 }
 
 void declare(Syntax& syntax, Flags& flags) {
@@ -96,6 +157,7 @@ void declare(Syntax& syntax, Flags& flags) {
   declare_optimizer(syntax, flags);
   syntax.once("--batch", "N", "Rows in a step (default: 64)", whole_number<int64_t>(flags.training.batch, 1));
   syntax.once("--epochs", "N", "Passes over the data (default: 1)", whole_number<int64_t>(flags.training.epochs, 1));
+  declare_files(syntax, flags.training);
   declare_json(syntax, flags);
 }
 

@@ -1,4 +1,9 @@
 // NumPy's .npy: a signature, a version, and a Python dictionary that describes the elements after it.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <charconv>
 #include <cstring>
 
@@ -77,24 +82,72 @@ Tensor from_fortran_order(const Tensor& stored) {
   return tensor;
 }
 
-}  // namespace
+struct Header {
+  DType dtype;
+  std::endian order;
+  bool is_fortran;
+  Shape shape;
+  size_t size;  // in bytes, with all that precedes it
+};
 
-bool is_npy(std::string_view start) { return start.starts_with(kSignature); }
-
-Tensor read_npy(Stream& stream) {
+Header read_header(Stream& stream) {
   constexpr uint64_t kLongestHeader = 1 << 20;
   const int version = static_cast<uint8_t>(stream.read(kSignature.size() + 2)[kSignature.size()]);
   if (version < 1 || version > 3) fail("version {} of the .npy format is not supported", version);
-  const uint64_t length = stream.read_integer(version == 1 ? 2 : 4, std::endian::little);
+  const size_t length_size = version == 1 ? 2 : 4;
+  const uint64_t length = stream.read_integer(length_size, std::endian::little);
   if (length > kLongestHeader) damaged_header();
   const std::string header = stream.read(length);
 
   const auto [dtype, order] = parse_type(value_of(header, "descr"));
   const std::string_view fortran = value_of(header, "fortran_order");
   if (!fortran.starts_with("True") && !fortran.starts_with("False")) damaged_header();
-  const Tensor tensor = stream.read_tensor(dtype, parse_shape(value_of(header, "shape")), order);
+  return {dtype, order, fortran.starts_with("True"), parse_shape(value_of(header, "shape")),
+          kSignature.size() + 2 + length_size + length};
+}
+
+// Null if the system cannot map the file.
+std::shared_ptr<const void> map_file(const std::string& path, size_t size) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return nullptr;
+  void* const memory = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
+  ::close(descriptor);
+  if (memory == MAP_FAILED) return nullptr;
+  // Batches take rows at random, so reading ahead is wasted on a file that cannot stay in memory.
+  if (std::cmp_greater(size / ::sysconf(_SC_PAGESIZE), ::sysconf(_SC_PHYS_PAGES) / 2)) {
+    ::madvise(memory, size, MADV_RANDOM);
+  }
+  return {memory, [size](void* pages) { ::munmap(pages, size); }};
+}
+
+}  // namespace
+
+bool is_npy(std::string_view start) { return start.starts_with(kSignature); }
+
+Tensor read_npy(Stream& stream) {
+  const Header header = read_header(stream);
+  const Tensor tensor = stream.read_tensor(header.dtype, header.shape, header.order);
   stream.expect_end();
-  return fortran.starts_with("True") ? from_fortran_order(tensor) : tensor;
+  return header.is_fortran ? from_fortran_order(tensor) : tensor;
+}
+
+std::optional<Tensor> map_npy(const std::string& path) {
+  constexpr off_t kSmallestMapped = off_t{64} << 20;
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size < kSmallestMapped) return {};
+  FileStream stream(path);
+  const Header header = read_header(stream);
+  const size_t width = size_of(header.dtype);
+  const auto size = static_cast<size_t>(status.st_size);
+  // Bools must be checked, and a file of the wrong length gets its message from the reader.
+  if (header.is_fortran || (header.order != std::endian::native && width > 1) || header.dtype == DType::kBool ||
+      header.size % width != 0 || size != header.size + header.shape.size() * width) {
+    return {};
+  }
+  std::shared_ptr<const void> pages = map_file(path, size);
+  const auto* const start = static_cast<const char*>(pages.get());
+  if (start == nullptr || !is_npy({start, size})) return {};  // It may be gzipped.
+  return Tensor::wrap(header.dtype, header.shape, start + header.size, std::move(pages));
 }
 
 std::string npy_header(const Tensor& tensor) {

@@ -43,10 +43,15 @@ Entry parse_entry(const std::string& name, const Json& json) {
 }
 
 // In the order of their bytes.
-std::vector<Entry> parse_header(const std::string& text) {
+std::vector<Entry> parse_header(const std::string& text, Metadata* metadata) {
   std::vector<Entry> entries;
   try {
     const Json header = Json::parse(text);
+    if (metadata != nullptr && header.contains(kMetadataKey)) {
+      for (const auto& [key, value] : header.at(kMetadataKey).get_ref<const Json::object_t&>()) {
+        (*metadata)[key] = value.get_ref<const std::string&>();
+      }
+    }
     for (const auto& [name, json] : header.get_ref<const Json::object_t&>()) {
       if (name != kMetadataKey) entries.push_back(parse_entry(name, json));
     }
@@ -64,13 +69,13 @@ bool is_safetensors(std::string_view start) {
   return start.size() > kLengthSize && start.substr(4, 5) == std::string_view("\0\0\0\0{", 5);
 }
 
-TensorMap read_safetensors(Stream& stream) {
+TensorMap read_safetensors(Stream& stream, Metadata* metadata) {
   constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
   const uint64_t length = stream.read_integer(kLengthSize, std::endian::little);
   if (length > kLongestHeader) fail("the header is damaged: it claims {} bytes", length);
   TensorMap tensors;
   int64_t position = 0;
-  for (const Entry& entry : parse_header(stream.read(length))) {
+  for (const Entry& entry : parse_header(stream.read(length), metadata)) {
     const int64_t end = position + entry.shape.size() * static_cast<int64_t>(size_of(entry.dtype));
     if (entry.offsets != std::pair(position, end)) {
       fail("the header is damaged: {} is {} and belongs at bytes {} to {}, not {} to {}", quote(entry.name),
@@ -83,7 +88,7 @@ TensorMap read_safetensors(Stream& stream) {
   return tensors;
 }
 
-void write_safetensors(const TensorMap& tensors, OutputFile& file) {
+void write_safetensors_with(const Metadata& metadata, const TensorMap& tensors, OutputFile& file) {
   // Wide elements go first, so that every tensor is aligned for a reader that maps the file.
   std::vector<const TensorMap::value_type*> order;
   for (const size_t width : {8, 4, 2, 1}) {
@@ -93,6 +98,7 @@ void write_safetensors(const TensorMap& tensors, OutputFile& file) {
   }
 
   Json header = Json::object();
+  for (const auto& [key, value] : metadata) header[kMetadataKey][key] = value;
   size_t position = 0;
   for (const auto* named : order) {
     const auto& [name, tensor] = *named;
@@ -109,5 +115,7 @@ void write_safetensors(const TensorMap& tensors, OutputFile& file) {
   file.write(text);
   for (const auto* named : order) file.write(bytes_of(named->second));
 }
+
+void write_safetensors(const TensorMap& tensors, OutputFile& file) { write_safetensors_with({}, tensors, file); }
 
 }  // namespace backflow::data

@@ -33,8 +33,11 @@ bool data::holds_named_tensors(const std::string& path) {
 }
 
 Tensor load_tensor(const std::string& path) {
-  return read_with(path, [](data::Stream& stream, std::string_view start) {
-    if (data::is_npy(start)) return data::read_npy(stream);
+  return read_with(path, [&](data::Stream& stream, std::string_view start) {
+    if (data::is_npy(start)) {
+      const std::optional<Tensor> mapped = data::map_npy(path);
+      return mapped ? *mapped : data::read_npy(stream);
+    }
     if (data::is_idx(start)) return data::read_idx(stream);
     wrong_format("one array (.npy or IDX)", start);
   });

@@ -5,6 +5,7 @@ target_sources(backflow PRIVATE
   reference.cc
   registry.cc
   type_rules.cc
+  updates.cc
   window.cc
 
   primitives/adjoint.cc

@@ -11,5 +11,6 @@ target_sources(backflow PRIVATE
   rewriter.cc
   simplify.cc
   strided_products.cc
+  sparse_steps.cc
   types.cc
 )

@@ -18,8 +18,8 @@ void straighten_products(Graph& graph, Types& types);
 /// Turns a loop's running sums of small matrix products, of rows and of scattered rows into a single one after the
 /// loop.
 void defer_loop_sums(Graph& graph, Types& types);
-/// Makes each SGD step read the operands of its gradient, so that no dense gradient is made and none for a branch
-/// that did not run.
+/// Makes each SGD step, and any optimiser's step on a table, read the operands of its gradient, so that no dense
+/// gradient is made and none for a branch that did not run. Moves updates to the end.
 void fuse_updates(Graph& graph, Types& types);
 /// Folds biases, sums and activations into the matrix products and convolutions before them, and changes of layout into
 /// batched products.

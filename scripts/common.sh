@@ -7,7 +7,7 @@ build_packages=(
   libbenchmark-dev libcli11-dev libeigen3-dev libfmt-dev libgtest-dev libhwy-dev libprotobuf-dev libtbb-dev libzip-dev
   nlohmann-json3-dev zlib1g-dev
 )
-test_packages=(graphviz)
+test_packages=(libopenmpi-dev openmpi-bin graphviz)
 
 is_debian_12() {
   [[ -r /etc/os-release ]] && (. /etc/os-release && [[ ${ID:-} == debian && ${VERSION_ID:-} == 12 ]])

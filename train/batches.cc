@@ -1,12 +1,29 @@
 #include "train/batches.h"
 
-#include <cstring>
+#include <algorithm>
 #include <numeric>
 #include <random>
 
 #include "runtime/fail.h"
 
 namespace backflow {
+namespace {
+
+Shape shape_with_rows(const Tensor& tensor, size_t rows) {
+  Shape shape = tensor.shape();
+  shape[0] = static_cast<int64_t>(rows);
+  return shape;
+}
+
+void copy_rows(const Tensor& tensor, std::span<const int64_t> rows, void* memory) {
+  const size_t row_bytes = tensor.byte_size() / tensor.shape()[0];
+  char* to = static_cast<char*>(memory);
+  for (const int64_t row : rows) {
+    to = std::copy_n(static_cast<const char*>(tensor.bytes()) + row * row_bytes, row_bytes, to);
+  }
+}
+
+}  // namespace
 
 int64_t count_rows(const TensorMap& data) {
   if (data.empty()) fail("there is no data");
@@ -39,16 +56,29 @@ std::vector<int64_t> shuffled_rows(int64_t count, uint64_t seed, int64_t epoch) 
 }
 
 Tensor take_rows(const Tensor& tensor, std::span<const int64_t> rows) {
-  Shape shape = tensor.shape();
-  const size_t row_bytes = tensor.byte_size() / shape[0];
-  shape[0] = std::ssize(rows);
-  Tensor batch = Tensor::uninitialized(tensor.dtype(), shape);
-  char* to = static_cast<char*>(batch.mutable_bytes());
-  for (const int64_t row : rows) {
-    std::memcpy(to, static_cast<const char*>(tensor.bytes()) + row * row_bytes, row_bytes);
-    to += row_bytes;
-  }
+  Tensor batch = Tensor::uninitialized(tensor.dtype(), shape_with_rows(tensor, rows.size()));
+  copy_rows(tensor, rows, batch.mutable_bytes());
   return batch;
+}
+
+void* FedBlob::renew(DType dtype, const Shape& shape) {
+  // Lets go of the memory without unsetting the blob, which would make programs look up their names again.
+  WorkspaceBinding::store(workspace_, entry_, Tensor());
+  if (memory_.dtype() != dtype || memory_.shape() != shape) memory_ = Tensor::uninitialized(dtype, shape);
+  void* const bytes = memory_.mutable_bytes();
+  entry_ = memory_;
+  return bytes;
+}
+
+Feeder::Feeder(Workspace& workspace, const TensorMap& data) : data_(data) {
+  for (const auto& [name, tensor] : data) blobs_.emplace_back(workspace, name);
+}
+
+void Feeder::feed(std::span<const int64_t> rows) {
+  auto blob = blobs_.begin();
+  for (const auto& [name, tensor] : data_) {
+    copy_rows(tensor, rows, (blob++)->renew(tensor.dtype(), shape_with_rows(tensor, rows.size())));
+  }
 }
 
 }  // namespace backflow

@@ -3,8 +3,11 @@
 
 #include <backflow/workspace.h>
 
+#include <deque>
 #include <span>
 #include <vector>
+
+#include "runtime/binding.h"
 
 namespace backflow {
 
@@ -18,5 +21,40 @@ std::vector<int64_t> rows_in_order(int64_t count);
 std::vector<int64_t> shuffled_rows(int64_t count, uint64_t seed, int64_t epoch);
 
 Tensor take_rows(const Tensor& tensor, std::span<const int64_t> rows);
+
+/// A blob that is written anew for every step, on the same memory and without looking up its name. It is unset at the
+/// end, so that nothing mistakes it for an input.
+class FedBlob {
+ public:
+  FedBlob(Workspace& workspace, std::string_view name)
+      : workspace_(workspace), entry_(WorkspaceBinding::entry(workspace, name)) {}
+  FedBlob(const FedBlob&) = delete;
+  FedBlob& operator=(const FedBlob&) = delete;
+  ~FedBlob() { WorkspaceBinding::store(workspace_, entry_, Blob()); }
+
+  /// The memory for the next value, to be filled before anything reads the blob.
+  void* renew(DType dtype, const Shape& shape);
+  template <class T>
+  void set(T number) {
+    *static_cast<T*>(renew(dtype_of<T>(), {})) = number;
+  }
+
+ private:
+  Workspace& workspace_;
+  Blob& entry_;
+  Tensor memory_;
+};
+
+/// Puts rows of the data into a workspace.
+class Feeder {
+ public:
+  Feeder(Workspace& workspace, const TensorMap& data);
+
+  void feed(std::span<const int64_t> rows);
+
+ private:
+  const TensorMap& data_;
+  std::deque<FedBlob> blobs_;
+};
 
 }  // namespace backflow

@@ -1,5 +1,6 @@
 #include <backflow/train.h>
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 
@@ -16,6 +17,7 @@ struct Update {
   std::vector<const char*> states;
   bool counts_steps = false;
   Arguments arguments;
+  double l2 = 0;
 };
 
 Argument at_least_zero(const char* name, double value) {
@@ -30,19 +32,33 @@ Argument below_one(const char* name, double value) {
   return at_least_zero(name, value);
 }
 
-Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate, std::string rate_blob,
+void check_names(const std::vector<Gradient>& gradients, const std::vector<std::string>& lazy) {
+  std::set<std::string> updated;
+  for (const Gradient& gradient : gradients) {
+    if (!updated.insert(gradient.blob).second) fail("{} would be updated twice in each step", quote(gradient.blob));
+  }
+  for (const std::string& name : lazy) {
+    if (updated.contains(name)) continue;
+    fail("{} is to be updated lazily, but is not trained.{}", quote(name),
+         did_you_mean(name, std::vector(updated.begin(), updated.end())));
+  }
+}
+
+Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate, const UpdateOptions& options,
                    const Update& update) {
   const auto add = [&](const char* type, std::vector<std::string> reads, std::vector<std::string> writes,
                        Arguments arguments = {}) {
     net.add(type, std::move(reads), std::move(writes), std::move(arguments)).domain = "backflow";
   };
   const Tensor fixed_rate = Tensor::scalar(std::get<float>(at_least_zero("rate", rate).value));
+  check_names(gradients, options.lazy);
   if (gradients.empty()) return net;
 
   // Named after the first weight, so that two optimisers in one net keep apart.
   const auto name_for = [](std::string_view role, const Gradient& gradient) {
     return fmt::format("{}{}/{}", kPrefix, role, gradient.blob);
   };
+  std::string rate_blob = options.rate_blob;
   if (rate_blob.empty()) {
     rate_blob = name_for("rate", gradients.front());
     add("Constant", {}, {rate_blob}, {{"value", fixed_rate}});
@@ -50,49 +66,68 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
   const std::string step = name_for("step", gradients.front());
   if (update.counts_steps) add("Increment", {step}, {step});
 
-  std::set<std::string_view> updated;
-  for (const Gradient& gradient : gradients) {
-    if (!updated.insert(gradient.blob).second) fail("{} would be updated twice in each step", quote(gradient.blob));
+  std::vector<std::string> names;
+  names.reserve(gradients.size());
+  for (const Gradient& gradient : gradients) names.push_back(gradient.name);
+  Arguments limits;
+  if (options.clip_value != 0) limits.emplace_back("value", at_least_zero("clip_value", options.clip_value).value);
+  if (options.clip_norm != 0) limits.emplace_back("norm", at_least_zero("clip_norm", options.clip_norm).value);
+  if (!limits.empty()) {
+    const std::vector<std::string> unclipped = names;
+    for (size_t i = 0; i < names.size(); ++i) names[i] = name_for("clipped", gradients[i]);
+    add("ClipGradients", unclipped, names, std::move(limits));
+  }
+
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const Gradient& gradient = gradients[i];
     std::vector<std::string> writes{gradient.blob};
     for (const char* role : update.states) {
       const std::string& state = writes.emplace_back(name_for(role, gradient));
       add("ZerosIfUnset", {state, gradient.blob}, {state});
     }
     std::vector<std::string> reads = writes;
-    reads.insert(reads.end(), {gradient.name, rate_blob});
+    reads.insert(reads.end(), {names[i], rate_blob});
     if (update.counts_steps) reads.push_back(step);
-    add(update.type, std::move(reads), std::move(writes), update.arguments);
+    Arguments arguments = update.arguments;
+    if (update.l2 != 0) arguments.emplace_back("l2", at_least_zero("weight_decay", update.l2).value);
+    if (std::ranges::count(options.lazy, gradient.blob) > 0) arguments.emplace_back("lazy", 1);
+    add(update.type, std::move(reads), std::move(writes), std::move(arguments));
   }
   return net;
 }
 
+Update adam_update(const AdamW& adam, double l2) {
+  return {.type = "AdamUpdate",
+          .states = {"mean", "squares"},
+          .counts_steps = true,
+          .arguments = {below_one("beta1", adam.beta1), below_one("beta2", adam.beta2),
+                        at_least_zero("epsilon", adam.epsilon), at_least_zero("weight_decay", adam.weight_decay)},
+          .l2 = l2};
+}
+
 }  // namespace
 
-Net Sgd::apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob) const {
-  return append_updates(std::move(net), gradients, rate, rate_blob, {.type = "SgdUpdate"});
+Net Sgd::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
+  return append_updates(std::move(net), gradients, rate, options, {.type = "SgdUpdate", .l2 = weight_decay});
 }
 
-Net Momentum::apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob) const {
-  const Update update{.type = "MomentumUpdate", .states = {"velocity"}, .arguments = {below_one("momentum", momentum)}};
-  return append_updates(std::move(net), gradients, rate, rate_blob, update);
+Net Momentum::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
+  const Update update{.type = "MomentumUpdate", .states = {"velocity"}, .arguments = {below_one("momentum", momentum)}, .l2 = weight_decay};
+  return append_updates(std::move(net), gradients, rate, options, update);
 }
 
-Net Adagrad::apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob) const {
-  const Update update{.type = "AdagradUpdate", .states = {"sum"}, .arguments = {at_least_zero("epsilon", epsilon)}};
-  return append_updates(std::move(net), gradients, rate, rate_blob, update);
+Net Adagrad::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
+  const Update update{.type = "AdagradUpdate", .states = {"sum"}, .arguments = {at_least_zero("epsilon", epsilon)}, .l2 = weight_decay};
+  return append_updates(std::move(net), gradients, rate, options, update);
 }
 
-Net Adam::apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob) const {
-  return AdamW{rate, beta1, beta2, epsilon, 0}.apply(std::move(net), gradients, rate_blob);
+Net Adam::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
+  const Update update = adam_update({rate, beta1, beta2, epsilon, 0}, weight_decay);
+  return append_updates(std::move(net), gradients, rate, options, update);
 }
 
-Net AdamW::apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob) const {
-  const Update update{.type = "AdamUpdate",
-                      .states = {"mean", "squares"},
-                      .counts_steps = true,
-                      .arguments = {below_one("beta1", beta1), below_one("beta2", beta2),
-                                    at_least_zero("epsilon", epsilon), at_least_zero("weight_decay", weight_decay)}};
-  return append_updates(std::move(net), gradients, rate, rate_blob, update);
+Net AdamW::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
+  return append_updates(std::move(net), gradients, rate, options, adam_update(*this, 0));
 }
 
 }  // namespace backflow

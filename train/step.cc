@@ -1,26 +1,43 @@
 #include "train/step.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <numeric>
 
+#include "ops/updates.h"
 #include "runtime/fail.h"
 #include "train/model.h"
+#include "train/non_finite.h"
 
 namespace backflow {
 namespace {
 
-constexpr const char* kScheduledRate = "backflow/optimizer/rate";
+constexpr const char* kRateBlob = "backflow/step/rate";
 
-Program compile_step(Net net, const Workspace& workspace, const TrainOptions& options) {
-  if (options.wrt.empty()) fail("there is nothing to train: the model has no float parameter");
-  declare_inputs(net, workspace, options.wrt);
-  Differentiated training = differentiate(std::move(net), {.losses = options.losses, .wrt = options.wrt});
-  const std::string rate_blob = options.schedule == Schedule::kConstant ? "" : kScheduledRate;
-  const auto apply = [&](const auto& optimizer) {
-    return optimizer.apply(std::move(training.net), training.gradients, rate_blob);
-  };
-  return compile(std::visit(apply, options.optimizer), {.fetch = reported_blobs(options), .threads = options.threads});
+std::string checked_loss_blob(size_t index) { return fmt::format("backflow/step/loss/{}", index); }
+
+bool has_constant_rate(const TrainOptions& options) {
+  return options.schedule == Schedule::kConstant && options.warmup == 0 && !options.rate_factor;
+}
+
+double scheduled_factor(Schedule schedule, double share_done) {
+  switch (schedule) {
+    case Schedule::kCosine:
+      return (1 + std::cos(std::numbers::pi * share_done)) / 2;
+    case Schedule::kLinear:
+      return 1 - share_done;
+    case Schedule::kStep:
+      return share_done < 0.5 ? 1 : share_done < 0.75 ? 0.1 : 0.01;
+    default:
+      return 1;
+  }
+}
+
+Program compile_step(const Differentiated& training, const TrainOptions& options, bool single_losses) {
+  Net net = training.net;
+  const CompileOptions settings{.fetch = append_checks(net, options, single_losses), .threads = options.threads};
+  return compile(with_updates(std::move(net), training.gradients, options), settings);
 }
 
 }  // namespace
@@ -61,28 +78,105 @@ double total_loss(const Workspace& workspace, const std::vector<Loss>& losses) {
   return total;
 }
 
-TrainingStep::TrainingStep(Net net, Workspace& workspace, const TrainOptions& options, int64_t steps)
-    : workspace_(workspace),
-      program_(compile_step(std::move(net), workspace, options)),
-      losses_(options.losses),
-      schedule_(options.schedule),
-      rate_(std::visit([](const auto& optimizer) { return optimizer.rate; }, options.optimizer)),
-      steps_(steps) {}
-
-double TrainingStep::run() {
-  if (schedule_ == Schedule::kCosine) {
-    const double angle = std::numbers::pi * static_cast<double>(done_) / static_cast<double>(steps_);
-    workspace_.set(kScheduledRate, Tensor::scalar(static_cast<float>(rate_ * (1 + std::cos(angle)) / 2)));
+std::vector<std::string> reported_values(const TrainOptions& options) {
+  std::vector<std::string> names{"loss"};
+  for (const std::string& name : options.metrics) {
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
   }
-  program_.run(workspace_);
-  ++done_;
-  const double loss = only_loss_ != nullptr ? sum_of_elements(only_loss_->tensor()) : total_loss(workspace_, losses_);
-  if (done_ == 1 && losses_.size() == 1 && losses_[0].seed.empty()) only_loss_ = workspace_.find(losses_[0].blob);
-  if (!std::isfinite(loss)) {
-    fail("the loss is {} at step {}. Try a lower rate, and look for NaN or very large values in the data.",
-         std::isnan(loss) ? "NaN" : "infinite", done_);
-  }
-  return loss;
+  return names;
 }
+
+Differentiated with_gradients(Net net, const Workspace& workspace, const TrainOptions& options) {
+  if (options.wrt.empty()) fail("there is nothing to train: the model has no float parameter");
+  declare_inputs(net, workspace, options.wrt);
+  return differentiate(std::move(net), {.losses = options.losses, .wrt = options.wrt});
+}
+
+Net with_updates(Net net, const std::vector<Gradient>& gradients, const TrainOptions& options) {
+  UpdateOptions update = options.update;
+  if (!update.rate_blob.empty()) fail("training sets the rate itself; give it a rate_factor in place of a rate_blob");
+  if (!has_constant_rate(options)) update.rate_blob = kRateBlob;
+  return std::visit([&](const auto& chosen) { return chosen.apply(std::move(net), gradients, update); },
+                    options.optimizer);
+}
+
+std::vector<std::string> append_checks(Net& net, const TrainOptions& options, bool single) {
+  std::vector<std::string> blobs = reported_values(options);
+  blobs.erase(blobs.begin());
+  for (size_t i = 0; i < options.losses.size(); ++i) {
+    const Loss& loss = options.losses[i];
+    Operator& check = net.add("CheckedLoss", {loss.blob}, {blobs.emplace_back(checked_loss_blob(i))},
+                              {{"single", single && loss.seed.empty()}});
+    check.domain = "backflow";
+    check.name = loss.blob;
+    if (!loss.seed.empty()) check.inputs.push_back(loss.seed);
+  }
+  return blobs;
+}
+
+void run_checked(const Program& program, Workspace& workspace, int64_t step) {
+  try {
+    program.run(workspace);
+  } catch (const Error& error) {
+    // An error loses its type as it gains its place in the net.
+    const std::string_view message = error.what();
+    const size_t at = message.find(kLossIsNotFinite);
+    if (at == std::string_view::npos) throw;
+    const bool is_nan = message.substr(at, kLossIsNotFinite.size() + 6).find("nan") != std::string_view::npos;
+    throw NotFinite(fmt::format("the loss is {} at step {}", is_nan ? "NaN" : "infinite", step + 1));
+  }
+}
+
+Gauges::Gauges(Workspace& workspace, const TrainOptions& options) {
+  for (size_t i = 0; i < options.losses.size(); ++i) {
+    losses_.push_back(&WorkspaceBinding::entry(workspace, checked_loss_blob(i)));
+  }
+  const std::vector<std::string> names = reported_values(options);
+  for (size_t i = 1; i < names.size(); ++i) metrics_.push_back(&WorkspaceBinding::entry(workspace, names[i]));
+}
+
+double Gauges::loss() const {
+  double total = 0;
+  for (const Blob* loss : losses_) total += *loss->tensor().data<double>();
+  return total;
+}
+
+void Gauges::add_to(std::span<double> values, double weight) const {
+  values[0] += weight * loss();
+  for (size_t i = 0; i < metrics_.size(); ++i) {
+    const Tensor& metric = metrics_[i]->tensor();
+    values[i + 1] += weight * (sum_of_elements(metric) / static_cast<double>(metric.size()));
+  }
+}
+
+StepRate::StepRate(Workspace& workspace, const TrainOptions& options, int64_t steps)
+    : options_(options),
+      steps_(steps),
+      base_(std::visit([](const auto& optimizer) { return optimizer.rate; }, options.optimizer)),
+      value_(base_) {
+  if (options.warmup < 0) fail("the warm-up cannot take {} steps", options.warmup);
+  if (!has_constant_rate(options)) blob_.emplace(workspace, kRateBlob);
+}
+
+void StepRate::go_to(int64_t step) {
+  if (!blob_) return;
+  const auto share = [](int64_t part, int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); };
+  const int64_t warmup = options_.warmup;
+  value_ = base_ * (step < warmup ? share(step + 1, warmup)
+                                  : scheduled_factor(options_.schedule, share(step - warmup, steps_ - warmup)));
+  if (options_.rate_factor) value_ *= options_.rate_factor(step, steps_);
+  if (!std::isfinite(static_cast<float>(value_)) || value_ < 0) {
+    fail("the schedule gives step {} the rate {}, but it must be a finite number, 0 or more", step + 1, value_);
+  }
+  blob_->set(static_cast<float>(value_));
+}
+
+TrainingStep::TrainingStep(Net net, Workspace& workspace, const TrainOptions& options, int64_t steps,
+                           bool single_losses)
+    : workspace_(workspace),
+      training_(with_gradients(std::move(net), workspace, options)),
+      program_(compile_step(training_, options, single_losses)),
+      gauges_(workspace, options),
+      rate_(workspace, options, steps) {}
 
 }  // namespace backflow

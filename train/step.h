@@ -4,6 +4,11 @@
 #include <backflow/program.h>
 #include <backflow/train.h>
 
+#include <optional>
+#include <span>
+
+#include "train/batches.h"
+
 namespace backflow {
 
 /// The blobs that total_loss() and the metrics are read from.
@@ -14,24 +19,72 @@ double total_loss(const Workspace& workspace, const std::vector<Loss>& losses);
 
 double sum_of_elements(const Tensor& tensor);
 
+/// "loss", and then each other metric once: the order of the values that a step reports.
+std::vector<std::string> reported_values(const TrainOptions& options);
+
+/// The net with its backward pass for `options.wrt`.
+Differentiated with_gradients(Net net, const Workspace& workspace, const TrainOptions& options);
+
+/// Appends the steps of the optimiser. They read a StepRate.
+Net with_updates(Net net, const std::vector<Gradient>& gradients, const TrainOptions& options);
+
+/// Appends a check that the losses are finite, which comes before any update. With `single`, one without a seed must
+/// also be one number. Returns the blobs that a Gauges reads.
+std::vector<std::string> append_checks(Net& net, const TrainOptions& options, bool single);
+
+/// Runs step number `step`, counted from 0. Throws NotFinite if one of the checks above fails.
+void run_checked(const Program& program, Workspace& workspace, int64_t step);
+
+/// The loss and the metrics that a step has left in a workspace.
+class Gauges {
+ public:
+  Gauges(Workspace& workspace, const TrainOptions& options);
+
+  double loss() const;
+  /// Adds `weight` times each of the reported_values().
+  void add_to(std::span<double> values, double weight) const;
+
+ private:
+  std::vector<const Blob*> losses_, metrics_;
+};
+
+/// The rate of each step. Unless it is constant, it is kept in the workspace.
+class StepRate {
+ public:
+  StepRate(Workspace& workspace, const TrainOptions& options, int64_t steps);
+
+  void go_to(int64_t step);
+  double value() const { return value_; }
+
+ private:
+  const TrainOptions& options_;
+  int64_t steps_;
+  double base_, value_;
+  std::optional<FedBlob> blob_;
+};
+
 /// Forward pass, backward pass and update of `options.wrt`, compiled as one program.
 class TrainingStep {
  public:
-  /// `steps` is the length of the run, which the schedule spans. The workspace must outlive the step.
-  TrainingStep(Net net, Workspace& workspace, const TrainOptions& options, int64_t steps);
+  /// `steps` is the length of the run, which the schedule spans. The workspace and the options must outlive the step.
+  TrainingStep(Net net, Workspace& workspace, const TrainOptions& options, int64_t steps, bool single_losses);
 
-  /// Returns the loss before the update. Throws if it is not finite.
-  double run();
+  /// If it throws, the workspace is as it was.
+  void run(int64_t step) {
+    rate_.go_to(step);
+    run_checked(program_, workspace_, step);
+  }
+  /// Taken before the update.
+  const Gauges& gauges() const { return gauges_; }
+  double rate() const { return rate_.value(); }
+  const Differentiated& training() const { return training_; }
 
  private:
   Workspace& workspace_;
+  Differentiated training_;
   Program program_;
-  std::vector<Loss> losses_;
-  Schedule schedule_;
-  double rate_;
-  int64_t steps_;
-  int64_t done_ = 0;
-  const Blob* only_loss_ = nullptr;  // Spares the usual case a look-up in every step.
+  Gauges gauges_;
+  StepRate rate_;
 };
 
 }  // namespace backflow

@@ -1,4 +1,4 @@
-// Optimisers, and a trainer for data that fits in memory.
+// Optimisers, and the trainer.
 #pragma once
 
 #include <cstdint>
@@ -14,42 +14,56 @@
 
 namespace backflow {
 
+/// What every optimiser can do around its step.
+struct UpdateOptions {
+  double clip_value = 0;  ///< If not 0, each element of a gradient is first brought within this of zero.
+  double clip_norm = 0;   ///< If not 0, all gradients are then scaled down so that their joint norm is at most this.
+  /// Tables in which a row without a gradient keeps its weights and its state. A step then costs only the rows that it
+  /// uses, but with momentum, Adam or weight decay this is another algorithm.
+  std::vector<std::string> lazy;
+  std::string rate_blob;  ///< If given, each step takes its rate from this float32 scalar, which the caller sets.
+};
+
 // An optimiser's apply() appends operators that update, in place, each blob that has a gradient. Its state starts at
-// zero and lives in the workspace, under names that begin with "backflow/optimizer/". If `rate_blob` is given, each
-// step takes its rate from that float32 scalar, which the caller sets.
+// zero and lives in the workspace, under names that begin with "backflow/optimizer/". Except in AdamW, `weight_decay`
+// times the weight is added to the clipped gradient.
 
 struct Sgd {
-  Net apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob = {}) const;
+  Net apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options = {}) const;
 
   double rate = 0.01;
+  double weight_decay = 0;
 };
 
 struct Momentum {
-  Net apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob = {}) const;
+  Net apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options = {}) const;
 
   double rate = 0.01;
   double momentum = 0.9;
+  double weight_decay = 0;
 };
 
 struct Adagrad {
-  Net apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob = {}) const;
+  Net apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options = {}) const;
 
   double rate = 0.01;
   double epsilon = 1e-10;
+  double weight_decay = 0;
 };
 
 struct Adam {
-  Net apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob = {}) const;
+  Net apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options = {}) const;
 
   double rate = 1e-3;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double epsilon = 1e-8;
+  double weight_decay = 0;
 };
 
 /// Adam, with each weight also shrunk by `rate * weight_decay` of itself at every step.
 struct AdamW {
-  Net apply(Net net, const std::vector<Gradient>& gradients, const std::string& rate_blob = {}) const;
+  Net apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options = {}) const;
 
   double rate = 1e-3;
   double beta1 = 0.9;
@@ -64,6 +78,8 @@ using Optimizer = std::variant<Sgd, Momentum, Adagrad, Adam, AdamW>;
 enum class Schedule : uint8_t {
   kConstant,
   kCosine,  ///< falls from the optimiser's rate towards zero, along half a cosine
+  kLinear,  ///< the same, along a straight line
+  kStep,  ///< falls to a tenth half way, and to a hundredth for the last quarter
 };
 
 /// Means over rows: the total loss under "loss", and each metric under its blob's name.
@@ -79,6 +95,22 @@ struct Progress {
   Metrics metrics;  ///< Of this epoch so far. Each batch is measured before its update.
 };
 
+/// A folder that holds the last two checkpoints of one run.
+struct Checkpoints {
+  std::string folder;   ///< Empty for none.
+  int64_t every = 0;    ///< In steps; 0 for once a minute. One is also written when the run ends or is cancelled.
+  bool resume = false;  ///< Carries on from the newest, if there is one. Otherwise the folder must hold none.
+};
+
+/// Processes that train together, each on its share of every batch. All call train() with the same net, data and
+/// options, and only the first writes files.
+struct Peers {
+  int rank = 0;
+  int count = 1;
+  /// Replaces a float32, float64 or uint8 tensor by its sum over all processes, as MPI_Allreduce does.
+  std::function<void(Tensor&)> sum;
+};
+
 struct TrainOptions {
   std::vector<Loss> losses = {"loss"};  ///< Each is a mean over its batch: one number, unless it has a seed.
   /// The blobs to update. By default, the workspace's float tensors that the net reads, other than normalisation
@@ -86,7 +118,11 @@ struct TrainOptions {
   std::vector<std::string> wrt;
   std::vector<std::string> metrics;  ///< Blobs to report. One with several elements counts as their mean.
   Optimizer optimizer = Adam{};
+  UpdateOptions update;  ///< Its `rate_blob` is not for train(), which sets the rate itself.
   Schedule schedule = Schedule::kConstant;
+  int64_t warmup = 0;  ///< For this many steps the rate rises evenly. The schedule spans the rest.
+  /// A schedule of your own: a further factor for the rate, given how many steps are done, and of how many.
+  std::function<double(int64_t step, int64_t steps)> rate_factor;
   int64_t batch = 64;
   int64_t epochs = 1;
   /// Runs the net on one row at a time, in parallel, so that each row takes its own branches and trips.
@@ -94,10 +130,18 @@ struct TrainOptions {
   uint64_t seed = 0;                             ///< For the order of the rows, and for random operators.
   int threads = 0;                               ///< At most this many; 0 for one on each core.
   std::function<void(const Progress&)> on_step;  ///< Called after every step.
+  std::function<void(const std::string&)> on_notice;  ///< Told of a resumed run, a damaged checkpoint, and the like.
+  Checkpoints checkpoints;
+  /// Files for the metrics over time: a table if the name ends in `.csv`, and curves if in `.svg`.
+  std::vector<std::string> logs;
+  int64_t log_every = 0;  ///< Steps for each entry; 0 for as many as give at most 1000 entries.
+  Peers peers;
 };
 
-/// Trains the weights in `workspace` on shuffled batches of `data`, whose tensors have one row for each example along
-/// their first axis. An epoch's last batch may be smaller. Throws as soon as the loss is not finite.
+/// Trains the weights on shuffled batches of `data`, whose tensors have one row for each example along their first
+/// axis. An epoch's last batch may be smaller. The weights start as the workspace's blobs, or else the net's
+/// initializers, and end in the workspace. A step that fails, as when the loss is not finite, throws and changes none.
+/// A run that is cancelled (limits.h), or whose `on_step` throws Cancelled, first writes a checkpoint and its logs.
 Progress train(Net net, Workspace& workspace, const TensorMap& data, const TrainOptions& options);
 
 /// The losses and metrics of `options` over all rows of `data`, with dropout off and normalisation statistics fixed.

@@ -3,7 +3,7 @@
 #include <numbers>
 
 #include "onnx/export/rules.h"
-#include "ops/primitives.h"
+#include "ops/updates.h"
 
 namespace backflow::onnx_export {
 namespace {
@@ -69,23 +69,21 @@ void draw_mask(Translation& node) {
 
 Wire setting(const Translation& node, size_t input) { return cast(node.single(input), node.dtype(0)); }
 
-void sgd_step(Translation& node) { node.set(node.input(0) - setting(node, 2) * node.input(1)); }
+void sgd_step(Translation& node, Wire g) { node.set(node.input(0) - setting(node, 2) * g); }
 
-void momentum_step(Translation& node) {
-  const Wire velocity = node.input(1) * node.args.real("momentum", 0.9) + node.input(2);
+void momentum_step(Translation& node, Wire g) {
+  const Wire velocity = node.input(1) * node.args.real("momentum", 0.9) + g;
   node.outputs = {node.input(0) - setting(node, 3) * velocity, velocity};
 }
 
-void adagrad_step(Translation& node) {
-  const Wire g = node.input(2);
+void adagrad_step(Translation& node, Wire g) {
   const Wire squares = node.input(1) + g * g;
   const Wire direction = g / (op("Sqrt", {squares}) + node.args.real("epsilon", 1e-10));
   node.outputs = {node.input(0) - setting(node, 3) * direction, squares};
 }
 
-void adam_step(Translation& node) {
+void adam_step(Translation& node, Wire g) {
   const Wire w = node.input(0);
-  const Wire g = node.input(3);
   const Wire step = cast(node.single(5), DType::kFloat64);
   const double beta1 = node.args.real("beta1", 0.9);
   const double beta2 = node.args.real("beta2", 0.999);
@@ -103,15 +101,51 @@ void adam_step(Translation& node) {
   node.outputs = {w - setting(node, 4) * direction, mean, squares};
 }
 
+// What all updates do around their step.
+template <void (*Step)(Translation&, Wire)>
+void update(Translation& node) {
+  const Wire g = node.input(node.output_count());
+  const double l2 = node.args.real("l2", 0);
+  Step(node, l2 == 0 ? g : g + node.input(0) * l2);
+  if (!node.args.flag("lazy")) return;
+  const Wire rests = equal(reduce("ReduceSum", op("Abs", {g}), axes_between(1, node.rank(0)), true), 0);
+  for (size_t i = 0; i < node.output_count(); ++i) node.set(where(rests, node.input(i), node.outputs[i]), i);
+}
+
+Wire total(Wire x) { return reduce("ReduceSum", as_vector(x), {0}); }
+
+void clip_gradients(Translation& node) {
+  const double value = node.args.real("value", 0);
+  Wire squares = node.build.scalar(DType::kFloat64, 0);
+  for (size_t i = 0; i < node.input_count(); ++i) {
+    const Wire g = node.input(i);
+    node.set(node.args.has("value") ? op("Min", {at_least(g, -value), number(g, value)}) : g, i);
+    const Wire wide = cast(node.outputs[i], DType::kFloat64);
+    squares = squares + total(wide * wide);
+  }
+  if (!node.args.has("norm")) return;
+  const double norm = node.args.real("norm");
+  const Wire factor = number(squares, norm) / at_least(op("Sqrt", {squares}), norm);
+  for (Wire& g : node.outputs) g = g * cast(factor, g->dtype);
+}
+
+// ONNX has no way to refuse a value.
+void checked_loss(Translation& node) {
+  const Wire loss = cast(node.input(0), DType::kFloat64);
+  node.set(total(node.input_count() == 1 ? loss : loss * cast(node.input(1), DType::kFloat64)));
+}
+
 constexpr Rule kRules[]{
     {kNextRandom, [](Translation& node) { node.set(node.input(0) + node.build.integers({0, 1})); }},
     {kRandomUniform, draw_uniform},
     {kRandomNormal, draw_normal},
     {kDropoutMask, draw_mask},
-    {kSgdUpdate, sgd_step},
-    {kMomentumUpdate, momentum_step},
-    {kAdagradUpdate, adagrad_step},
-    {kAdamUpdate, adam_step},
+    {kSgdUpdate, update<sgd_step>},
+    {kMomentumUpdate, update<momentum_step>},
+    {kAdagradUpdate, update<adagrad_step>},
+    {kAdamUpdate, update<adam_step>},
+    {kClipGradients, clip_gradients},
+    {kCheckedLoss, checked_loss},
 };
 
 }  // namespace

@@ -1,10 +1,11 @@
-// The steps of optimisers.
+// The steps of optimisers, and what comes just before them.
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
-#include "kernels/optimizers.h"
-#include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
+#include "ops/updates.h"
 
 namespace backflow {
 namespace {
@@ -34,8 +35,16 @@ void update_elements(Evaluation& node, Step step) {
     data[k] = tensors[k].template mutable_data<double>();
   }
   const Elements<double> gradient(node.input(N));
-  for (int64_t i = 0; i < gradient.size(); ++i) {
-    std::apply([&](auto*... arrays) { step(arrays[i]..., gradient[i]); }, data);
+  const double l2 = node.args.real("l2", 0);
+  const bool lazy = node.args.flag("lazy");
+  const int64_t width = product(node.shape(), std::min(1, node.shape().rank()), node.shape().rank());
+  for (int64_t row = 0; row < gradient.size(); row += width) {
+    bool rests = lazy;
+    for (int64_t i = row; i < row + width && rests; ++i) rests = gradient[i] == 0;
+    for (int64_t i = row; i < row + width && !rests; ++i) {
+      const double g = l2 == 0 ? gradient[i] : gradient[i] + l2 * data[0][i];
+      std::apply([&](auto*... arrays) { step(arrays[i]..., g); }, data);
+    }
   }
   for (size_t k = 0; k < N; ++k) node.set(tensors[k], k);
 }
@@ -63,26 +72,19 @@ void adagrad_elements(Evaluation& node) {
   });
 }
 
-struct AdamSettings {
-  explicit AdamSettings(Args args)
-      : beta1(args.real("beta1", 0.9)),
-        beta2(args.real("beta2", 0.999)),
-        epsilon(args.real("epsilon", 1e-8)),
-        weight_decay(args.real("weight_decay", 0)) {}
-
-  double beta1, beta2, epsilon, weight_decay;
-};
-
 void adam_elements(Evaluation& node) {
-  const AdamSettings adam(node.args);
+  const double beta1 = node.args.real("beta1", 0.9);
+  const double beta2 = node.args.real("beta2", 0.999);
+  const double epsilon = node.args.real("epsilon", 1e-8);
+  const double weight_decay = node.args.real("weight_decay", 0);
   const auto rate = node.input(4).item<double>();
   const auto step = node.input(5).item<double>();
-  const double correction1 = 1 - std::pow(adam.beta1, step);
-  const double correction2 = 1 - std::pow(adam.beta2, step);
+  const double correction1 = 1 - std::pow(beta1, step);
+  const double correction2 = 1 - std::pow(beta2, step);
   update_elements<3>(node, [&](double& w, double& mean, double& squares, double g) {
-    mean = adam.beta1 * mean + (1 - adam.beta1) * g;
-    squares = adam.beta2 * squares + (1 - adam.beta2) * g * g;
-    w -= rate * (adam.weight_decay * w + mean / correction1 / (std::sqrt(squares / correction2) + adam.epsilon));
+    mean = beta1 * mean + (1 - beta1) * g;
+    squares = beta2 * squares + (1 - beta2) * g * g;
+    w = w * (1 - rate * weight_decay) - rate * mean / correction1 / (std::sqrt(squares / correction2) + epsilon);
   });
 }
 
@@ -93,32 +95,107 @@ bool is_float32(const Inference& node, size_t count) {
   return true;
 }
 
-Kernel prepare_sgd(const Inference& node) {
-  if (!is_float32(node, 3)) return {};
-  return
-      [count = node.shape(0).size()](const Operands& at) { kernels::sgd_update(count, *at.in(2), at.in(1), at.out()); };
+using Rule = UpdateKernel::Rule;
+
+template <Rule Chosen>
+Kernel prepare_update(const Inference& node) {
+  const UpdateKernel kernel(Chosen, node.args, node.shape(0));
+  if (!is_float32(node, kernel.tensors() + 2) || (Chosen == Rule::kAdam && node.dtype(5) != DType::kInt64)) return {};
+  return kernel;
 }
 
-Kernel prepare_momentum(const Inference& node) {
-  if (!is_float32(node, 4)) return {};
-  return [count = node.shape(0).size(),
-          momentum = static_cast<float>(node.args.real("momentum", 0.9))](const Operands& at) {
-    kernels::momentum_update(count, *at.in(3), momentum, at.in(2), at.out(1), at.out(0));
+struct Clipping {
+  explicit Clipping(Args args) : value(limit(args, "value")), norm(limit(args, "norm")) {}
+
+  static double limit(Args args, std::string_view name) {
+    const double given = args.real(name, INFINITY);
+    if (!(given > 0)) fail("the limit on the {} must be positive, not {}", name, given);
+    return given;
+  }
+
+  // A gradient that is not finite stays so, and is not hidden by a factor of zero.
+  double factor(double squares) const {
+    return std::isfinite(squares) && std::sqrt(squares) > norm ? norm / std::sqrt(squares) : 1;
+  }
+
+  double value, norm;
+};
+
+void infer_clip(Inference& node) {
+  [[maybe_unused]] const Clipping checked(node.args);
+  if (node.input_count() != node.output_count()) fail("it has one output for each input");
+  for (size_t i = 0; i < node.input_count(); ++i) {
+    require_float(node, i);
+    node.set(node.dtype(i), node.shape(i), i);
+  }
+}
+
+void clip_elements(Evaluation& node) {
+  const Clipping clipping(node.args);
+  std::vector<Tensor> gradients(node.input_count());
+  const auto elements = [&](size_t i) { return std::span(gradients[i].mutable_data<double>(), gradients[i].size()); };
+  double squares = 0;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    gradients[i] = node.input(i).cast(DType::kFloat64);
+    for (double& g : elements(i)) {
+      g = std::clamp(g, -clipping.value, clipping.value);
+      squares += g * g;
+    }
+  }
+  const double factor = clipping.factor(squares);
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    for (double& g : elements(i)) g *= factor;
+    node.set(gradients[i], i);
+  }
+}
+
+Kernel prepare_clip(const Inference& node) {
+  if (!is_float32(node, node.input_count())) return {};
+  std::vector<int64_t> counts(node.input_count());
+  for (size_t i = 0; i < counts.size(); ++i) counts[i] = node.shape(i).size();
+  return [counts, clipping = Clipping(node.args)](const Operands& at) {
+    const auto limit = static_cast<float>(clipping.value);
+    double squares = 0;
+    for (size_t i = 0; i < counts.size() && std::isfinite(clipping.norm); ++i) {
+      squares += kernels::clamped_squares(counts[i], limit, at.in(i));
+    }
+    const auto factor = static_cast<float>(clipping.factor(squares));
+    if (factor == 1 && std::isinf(limit)) return;
+    for (size_t i = 0; i < counts.size(); ++i) kernels::clamp_and_scale(counts[i], limit, factor, at.out(i));
   };
 }
 
-Kernel prepare_adam(const Inference& node) {
-  if (!is_float32(node, 5) || node.dtype(5) != DType::kInt64) return {};
-  return [count = node.shape(0).size(), adam = AdamSettings(node.args)](const Operands& at) {
-    const auto step = static_cast<double>(*at.in<int64_t>(5));
-    const kernels::AdamStep settings{*at.in(4),
-                                     float(adam.beta1),
-                                     float(adam.beta2),
-                                     float(adam.epsilon),
-                                     float(adam.weight_decay),
-                                     float(1 - std::pow(adam.beta1, step)),
-                                     float(1 - std::pow(adam.beta2, step))};
-    kernels::adam_update(count, settings, at.in(3), at.out(1), at.out(2), at.out(0));
+void infer_checked_loss(Inference& node) {
+  if (node.input_count() > 1 && !shapes_agree(node.shape(0), node.shape(1))) {
+    fail("the loss is {}, but its seed is {}", to_string(node.input(0)), to_string(node.input(1)));
+  }
+  if (node.args.flag("single") && !dims_agree(product(node.shape(0), 0, node.rank(0)), 1)) {
+    fail(
+        "the loss is {}, but must be one number. Average it in the model (AveragedLoss, ReduceMean) or, if it is the "
+        "model's output, attach a loss to it with --criterion.",
+        to_string(node.input(0)));
+  }
+  node.set(DType::kFloat64, {});
+}
+
+double checked_loss(double total) {
+  if (!std::isfinite(total)) fail("{}: {}", kLossIsNotFinite, total);
+  return total;
+}
+
+void checked_loss_elements(Evaluation& node) {
+  const Elements<double> loss(node.input(0));
+  const Elements<double> seed(node.input(node.input_count() - 1));
+  Result<double> total({});
+  for (int64_t i = 0; i < loss.size(); ++i) total[0] += node.input_count() > 1 ? loss[i] * seed[i] : loss[i];
+  checked_loss(total[0]);
+  node.set(total);
+}
+
+Kernel prepare_checked_loss(const Inference& node) {
+  if (node.input_count() > 1 || node.dtype(0) != DType::kFloat32) return {};
+  return [count = node.shape(0).size()](const Operands& at) {
+    *at.out<double>() = checked_loss(std::accumulate(at.in(0), at.in(0) + count, 0.0));
   };
 }
 
@@ -167,14 +244,16 @@ constinit const Primitive kIncrement{
 
 constinit const Primitive kSgdUpdate{
     .name = "SgdUpdate",
-    .doc = "(w, g, rate): w - rate * g",
+    .doc = "(w, g, rate): w - rate * g. Every update first adds `l2` * w to g and, if `lazy`, leaves alone the rows in which g was zero.",
     .inputs = 3,
+    .arguments = "l2 lazy",
     .traits = kUpdate,
     .infer = infer_update,
     .reference = sgd_elements,
-    .prepare = prepare_sgd,
+    .prepare = prepare_update<Rule::kSgd>,
     .gradient =
         [](Backward& back) {
+          if (back.args.real("l2", 0) != 0 || back.args.flag("lazy")) refuse_gradient(back);
           const auto [w, g, rate] = back.inputs<3>();
           const Value h = back.grad();
           if (back.wants(0)) back.give(0, h);
@@ -188,11 +267,11 @@ constinit const Primitive kMomentumUpdate{
     .doc = "(w, velocity, g, rate) -> (w, velocity): velocity = momentum * velocity + g; w -= rate * velocity",
     .inputs = 4,
     .outputs = 2,
-    .arguments = "momentum",
+    .arguments = "momentum l2 lazy",
     .traits = kUpdate,
     .infer = infer_update,
     .reference = momentum_elements,
-    .prepare = prepare_momentum,
+    .prepare = prepare_update<Rule::kMomentum>,
     .gradient = refuse_gradient,
 };
 
@@ -201,10 +280,11 @@ constinit const Primitive kAdagradUpdate{
     .doc = "(w, squares, g, rate) -> (w, squares): squares += g * g; w -= rate * g / (sqrt(squares) + epsilon)",
     .inputs = 4,
     .outputs = 2,
-    .arguments = "epsilon",
+    .arguments = "epsilon l2 lazy",
     .traits = kUpdate,
     .infer = infer_update,
     .reference = adagrad_elements,
+    .prepare = prepare_update<Rule::kAdagrad>,
     .gradient = refuse_gradient,
 };
 
@@ -215,17 +295,42 @@ constinit const Primitive kAdamUpdate{
         "1.",
     .inputs = 6,
     .outputs = 3,
-    .arguments = "beta1 beta2 epsilon weight_decay",
+    .arguments = "beta1 beta2 epsilon weight_decay l2 lazy",
     .traits = kUpdate,
     .infer = infer_update,
     .reference = adam_elements,
-    .prepare = prepare_adam,
+    .prepare = prepare_update<Rule::kAdam>,
+    .gradient = refuse_gradient,
+};
+
+constinit const Primitive kClipGradients{
+    .name = "ClipGradients",
+    .doc = "Brings each element within `value` of zero, and then scales all down if their joint norm exceeds `norm`.",
+    .inputs = {1, kMany},
+    .outputs = {1, kMany},
+    .arguments = "value norm",
+    .traits = kUpdate,
+    .infer = infer_clip,
+    .reference = clip_elements,
+    .prepare = prepare_clip,
+    .gradient = refuse_gradient,
+};
+
+constinit const Primitive kCheckedLoss{
+    .name = "CheckedLoss",
+    .doc = "(loss, [seed]): the sum of loss * seed as a float64, which must be finite. With `single` the loss must be one number.",
+    .inputs = {1, 2},
+    .arguments = "single",
+    .traits = kFallible,
+    .infer = infer_checked_loss,
+    .reference = checked_loss_elements,
+    .prepare = prepare_checked_loss,
     .gradient = refuse_gradient,
 };
 
 PrimitiveTable update_primitives() {
   static constexpr std::array kTable{&kZerosIfUnset,   &kIncrement,     &kSgdUpdate,
-                                     &kMomentumUpdate, &kAdagradUpdate, &kAdamUpdate};
+                                     &kMomentumUpdate, &kAdagradUpdate, &kAdamUpdate, &kClipGradients, &kCheckedLoss};
   return kTable;
 }
 

@@ -96,6 +96,20 @@ TEST(Program, ASteadyStepAllocatesNothing) {
   }
 }
 
+TEST(Program, NorDoesAStepOfTheTrainer) {
+  Net net;
+  net.add("Gather", {"table", "rows"}, {"found"});
+  net.add("AveragedLoss", {"found"}, {"loss"});
+  Workspace workspace;
+  workspace.set("table", random_tensor({9, 5}, 1));
+  int64_t before = 0;
+  int steps_that_allocated = 0;
+  TrainOptions options{.update = {.clip_norm = 1}, .schedule = Schedule::kCosine, .batch = 2};
+  options.on_step = [&](const Progress&) { steps_that_allocated += std::exchange(before, allocations) != allocations; };
+  train(net, workspace, {{"rows", Tensor::zeros(DType::kInt32, {200})}}, options);
+  EXPECT_LT(steps_that_allocated, 10);  // The first few make plans, and once a second the state is set aside.
+}
+
 TEST(Program, UpdatesInPlaceButNeverWhatOthersHold) {
   const Program program = compile(training_step(Sgd{}), {.fetch = {"loss"}});
   Workspace workspace;

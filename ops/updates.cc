@@ -1,0 +1,96 @@
+#include "ops/updates.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/work.h"
+
+namespace backflow {
+
+UpdateKernel::UpdateKernel(Rule rule, Args args, const Shape& weight)
+    : rule_(rule),
+      beta1_(args.real(rule == Rule::kMomentum ? "momentum" : "beta1", 0.9)),
+      beta2_(args.real("beta2", 0.999)),
+      epsilon_(args.real("epsilon", rule == Rule::kAdagrad ? 1e-10 : 1e-8)),
+      weight_decay_(args.real("weight_decay", 0)),
+      l2_(static_cast<float>(args.real("l2", 0))),
+      lazy_(args.flag("lazy")),
+      rows_(weight.rank() == 0 ? 1 : weight[0]),
+      width_(rows_ == 0 ? 0 : weight.size() / rows_) {}
+
+// The other rules take what they need of Adam's settings.
+kernels::AdamStep UpdateKernel::settings(const Operands& at) const {
+  kernels::AdamStep step{*at.in(tensors() + 1), float(beta1_), float(beta2_), float(epsilon_), float(weight_decay_)};
+  if (rule_ == Rule::kAdam) {
+    const auto count = static_cast<double>(*at.in<int64_t>(tensors() + 2));
+    step.correction1 = static_cast<float>(1 - std::pow(beta1_, count));
+    step.correction2 = static_cast<float>(1 - std::pow(beta2_, count));
+  }
+  return step;
+}
+
+void UpdateKernel::run(const kernels::AdamStep& step, const Operands& at, int64_t offset, int64_t count,
+                       const float* g) const {
+  float* const w = at.out() + offset;
+  switch (rule_) {
+    case Rule::kSgd:
+      return kernels::sgd_update(count, step.rate, g, w, l2_);
+    case Rule::kMomentum:
+      return kernels::momentum_update(count, step.rate, step.beta1, g, at.out(1) + offset, w, l2_);
+    case Rule::kAdagrad:
+      return kernels::adagrad_update(count, step.rate, step.epsilon, g, at.out(1) + offset, w, l2_);
+    case Rule::kAdam:
+      return kernels::adam_update(count, step, g, at.out(1) + offset, at.out(2) + offset, w, l2_);
+  }
+}
+
+void UpdateKernel::run_row(const kernels::AdamStep& step, const Operands& at, int64_t row, const float* g) const {
+  if (lazy_ && std::all_of(g, g + width_, [](float element) { return element == 0; })) return;
+  run(step, at, row * width_, width_, g);
+}
+
+void UpdateKernel::run_without_gradient(const kernels::AdamStep& step, const Operands& at, int64_t first,
+                                        int64_t last) const {
+  static constexpr std::array<float, 2048> kZeros{};
+  for (int64_t offset = first * width_; offset < last * width_; offset += std::ssize(kZeros)) {
+    run(step, at, offset, std::min<int64_t>(std::ssize(kZeros), last * width_ - offset), kZeros.data());
+  }
+}
+
+void UpdateKernel::operator()(const Operands& at) const {
+  const kernels::AdamStep step = settings(at);
+  const float* const g = at.in(tensors());
+  if (!lazy_) return run(step, at, 0, rows_ * width_, g);
+  kernels::for_ranges(rows_, rows_ * width_, 1, [&](kernels::Range range) {
+    for (int64_t row = range.begin; row < range.end; ++row) run_row(step, at, row, g + row * width_);
+  });
+}
+
+void UpdateKernel::on_rows(const Operands& at, std::span<const int64_t> rows) const {
+  constexpr int64_t kAhead = 8;
+  const kernels::AdamStep step = settings(at);
+  const float* const g = at.in(tensors());
+  const int64_t row_work = static_cast<int64_t>(tensors()) * width_;
+  const bool others_rest = lazy_ || (l2_ == 0 && (rule_ == Rule::kSgd || rule_ == Rule::kAdagrad));
+  if (others_rest) {
+    const int64_t count = std::ssize(rows);
+    return kernels::for_ranges(count, count * (row_work + 64), 1, [&](kernels::Range range) {
+      for (int64_t i = range.begin; i < range.end; ++i) {
+        for (size_t k = 0; k < tensors() && i + kAhead < range.end; ++k) {
+          __builtin_prefetch(at.out(k) + rows[i + kAhead] * width_);
+        }
+        run_row(step, at, rows[i], g + i * width_);
+      }
+    });
+  }
+  kernels::for_ranges(rows_, rows_ * row_work, 1, [&](kernels::Range range) {
+    int64_t next = range.begin;
+    for (auto row = std::ranges::lower_bound(rows, next); row != rows.end() && *row < range.end; next = *row++ + 1) {
+      run_without_gradient(step, at, next, *row);
+      run_row(step, at, *row, g + (row - rows.begin()) * width_);
+    }
+    run_without_gradient(step, at, next, range.end);
+  });
+}
+
+}  // namespace backflow

@@ -1,0 +1,101 @@
+#include "passes/sparse_steps.h"
+
+#include <algorithm>
+
+#include "kernels/optimizers.h"
+#include "ops/updates.h"
+#include "runtime/fail.h"
+
+namespace backflow {
+namespace {
+
+struct RowTerm {
+  int64_t index;
+  int64_t order;  // Rows of one index are added in the order in which they came.
+  const float* row;
+};
+
+void infer_sum_rows(Inference& node) {
+  Shape shape(node.args.integers("shape"));
+  shape[0] = kUnknownDim;
+  node.set(DType::kFloat32, shape);
+  node.set(DType::kInt64, {kUnknownDim}, 1);
+}
+
+void list_rows(std::span<const Blob> term, int64_t width, std::vector<RowTerm>& list) {
+  if (!term[0].is_tensor() || !term[1].is_tensor()) return;
+  const auto* row = term[0].tensor().data<float>();
+  const std::span<const int64_t> indices = term[1].tensor().values<int64_t>();
+  const int64_t* length = term[2].is_tensor() ? term[2].tensor().data<int64_t>() : nullptr;
+  for (size_t i = 0; i < indices.size(); row += width) {
+    for (const size_t end = i + (length == nullptr ? 1 : *length++); i < end; ++i) {
+      list.push_back({indices[i], std::ssize(list), row});
+    }
+  }
+}
+
+void sum_rows(Args args, std::span<Blob> in, std::span<Blob> out) {
+  Shape shape(args.integers("shape"));
+  const int64_t width = product(shape, 1, shape.rank());
+  thread_local std::vector<RowTerm> list;
+  list.clear();
+  for (size_t i = 0; i < in.size(); i += 3) list_rows(in.subspan(i, 3), width, list);
+  std::sort(list.begin(), list.end(),
+            [](const RowTerm& a, const RowTerm& b) { return a.index != b.index ? a.index < b.index : a.order < b.order; });
+
+  const int64_t count = shape[0] = std::ssize(list);
+  Tensor rows = Tensor::uninitialized(DType::kFloat32, shape);
+  Tensor indices = Tensor::uninitialized(DType::kInt64, {count});
+  auto* const sums = rows.mutable_data<float>();
+  auto* const distinct = indices.mutable_data<int64_t>();
+  int64_t used = 0;
+  for (const RowTerm& term : list) {
+    if (used > 0 && distinct[used - 1] == term.index) {
+      kernels::sgd_update(width, -1, term.row, sums + (used - 1) * width);
+    } else {
+      std::copy_n(term.row, width, sums + used * width);
+      distinct[used++] = term.index;
+    }
+  }
+  std::fill(sums + used * width, sums + count * width, 0.0F);
+  if (used > 0) std::fill(distinct + used, distinct + count, distinct[used - 1]);
+  out[0] = std::move(rows);
+  out[1] = std::move(indices);
+}
+
+Kernel prepare_sparse_step(const Inference& node) {
+  const UpdateKernel update(static_cast<UpdateKernel::Rule>(node.args.integer("rule")), node.args, node.shape(0));
+  const size_t last = node.input_count() - 1;
+  return [update, last, count = node.shape(last)[0]](const Operands& at) {
+    const auto* const indices = at.in<int64_t>(last);
+    const int64_t* const repeat = std::adjacent_find(indices, indices + count);
+    update.on_rows(at, {indices, repeat == indices + count ? repeat : repeat + 1});
+  };
+}
+
+}  // namespace
+
+constinit const Primitive kSumRows{
+    .name = "SumRows",
+    .inputs = {3, kMany},
+    .outputs = 2,
+    .infer = infer_sum_rows,
+    .apply = sum_rows,
+};
+
+constinit const Primitive kSparseStep{
+    .name = "SparseStep",
+    .inputs = {4, 7},
+    .outputs = {1, 3},
+    .traits = kUpdate,
+    .infer =
+        [](Inference& node) {
+          for (size_t i = 0; i < node.output_count(); ++i) node.set(node.dtype(i), node.shape(i), i);
+        },
+    // It is made only for operands that are there and fit, and `apply` tells the plan that it cannot fail.
+    .reference = [](Evaluation&) { fail("a sparse step has no kernel for its inputs"); },
+    .apply = [](Args, std::span<Blob>, std::span<Blob>) { fail("a sparse step lacks an operand"); },
+    .prepare = prepare_sparse_step,
+};
+
+}  // namespace backflow

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+
+#include "train/step.h"
+
+namespace backflow {
+
+/// A step whose batch is run in parts: one for each process and, with `per_example`, one for each row. Each thread
+/// adds up the gradients of its parts, and the optimiser takes the total. Nothing is exchanged while a net runs, so
+/// parts may take different branches and trips.
+class SplitStep {
+ public:
+  /// `state` lists the blobs that the net hands from step to step. Floats become the mean of what the parts leave
+  /// there, and others what the first part leaves. The workspace, the data and the options must outlive the step.
+  SplitStep(Net net, Workspace& workspace, const TensorMap& data, const TrainOptions& options, int64_t steps,
+            const std::vector<std::string>& state);
+  SplitStep(const SplitStep&) = delete;
+  SplitStep& operator=(const SplitStep&) = delete;
+  ~SplitStep();
+
+  /// Trains on these rows, and gives the reported_values(). If it throws, it does in every process, and the workspace
+  /// is as it was.
+  void run(int64_t step, std::span<const int64_t> rows, std::span<double> values);
+  double rate() const { return rate_.value(); }
+
+ private:
+  struct Lane;
+  struct Part {
+    int64_t step;
+    std::span<const int64_t> rows;
+    int64_t first;  // its place in the batch
+    int64_t batch;
+  };
+  // Where a blob's elements are in one of the totals.
+  struct Place {
+    std::string name;
+    size_t total;
+    int64_t offset;
+  };
+
+  Part own_share(int64_t step, std::span<const int64_t> rows) const;
+  void add_up(const Part& share, bool finds_fault);
+  void run_part(Lane& lane, const Part& part, bool finds_fault) const;
+  void add_state(Lane& lane, const Part& part, bool finds_fault) const;
+  bool totals_are_finite() const;
+  void store_totals();
+
+  Workspace& workspace_;
+  const TrainOptions& options_;
+  std::vector<Loss> losses_;
+  Differentiated training_;
+  std::optional<Program> gradient_program_, update_program_;
+  StepRate rate_;
+  std::vector<Place> gradients_, state_;
+  std::array<Tensor, 3> totals_;  // float32 gradients, float64 gradients, and the values followed by the state
+  std::array<const void*, 2> lent_{};  // The memory that the workspace's gradients are views of.
+  bool has_statistics_ = false;
+  std::vector<std::unique_ptr<Lane>> lanes_;
+};
+
+}  // namespace backflow
