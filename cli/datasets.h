@@ -17,6 +17,9 @@ void declare_datasets(Syntax& syntax, Flags& flags);
 
 /// Throws if the job's net does not read one of the blobs.
 Datasets load_datasets(Job& job);
+/// For commands that use trained weights, whose classes may have had other numbers.
+void warn_of_unsaved_classes(const Job& job);
+
 void save_parameters(const Job& job, const Datasets& datasets, const std::vector<std::string>& trained);
 
 }  // namespace backflow::cli

@@ -9,14 +9,8 @@ namespace {
 void eval_command(const Flags& flags) {
   if (flags.training.losses.empty()) throw UsageError("eval needs --loss or --criterion");
   Job job(flags);
-  const Encodings saved = job.encodings;
   const TensorMap data = load_datasets(job).train;
-  for (const auto& [blob, encoding] : job.encodings) {
-    if (!encoding.classes.empty() && !saved.contains(blob)) {
-      warn(fmt::format("the weights hold no class names for {}, so this table's {} are numbered in sorted order",
-                       quote(blob), encoding.classes.size()));
-    }
-  }
+  warn_of_unsaved_classes(job);
   const Metrics metrics = evaluate(std::move(job.net), job.workspace, data, flags.training);
 
   std::vector<std::string> order = flags.training.metrics;

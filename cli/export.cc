@@ -9,7 +9,8 @@ namespace {
 void export_command(const Flags& flags) {
   if (!flags.training.losses.empty()) throw UsageError("export takes no --loss; grad --out F.onnx exports gradients");
   Job job(flags);
-  const ExportOptions options{.examples = job.fed, .parameters = job.parameters, .fetch = job.fetch()};
+  ExportOptions options{.examples = job.fed, .parameters = job.parameters, .fetch = job.fetch()};
+  store_encodings(job.saved_encodings, options.parameters);
   export_onnx(std::move(job.net), flags.out, options);
 }
 

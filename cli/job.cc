@@ -34,6 +34,26 @@ void refuse_overwritten_seed(const Net& net, const std::string& seed) {
   });
 }
 
+// The Constant operators whose values the weights replace, or that a word of --wrt names if nothing else fits it.
+std::vector<std::string> constants_used_as_weights(const Net& net, const TensorMap& given,
+                                                   const std::vector<std::string>& wrt) {
+  const TensorMap constants = float_constants(net);
+  if (constants.empty()) return {};
+  std::vector<std::string> names;
+  TensorMap with_constants = given;
+  for (const auto& [name, value] : constants) {
+    if (given.contains(name) || std::ranges::find(wrt, name) != wrt.end()) names.push_back(name);
+    if (value.rank() > 0) with_constants.emplace(name, value);
+  }
+  for (const std::string& word : wrt) {
+    if (constants.contains(word) || names_parameters(net, given, word)) continue;
+    for (const std::string& name : choose_parameters(net, with_constants, {word})) {
+      if (constants.contains(name)) names.push_back(name);
+    }
+  }
+  return names;
+}
+
 }  // namespace
 
 Job::Job(const Flags& command_flags) : flags(command_flags) {
@@ -48,7 +68,7 @@ Job::Job(const Flags& command_flags) : flags(command_flags) {
   seed_random(workspace, training.seed);
   workspace.set(net.initializers);
   parameters = initial_blobs(flags.init, workspace);
-  encodings = stored_encodings(parameters);
+  encodings = saved_encodings = stored_encodings(parameters);
   // Backflow's own state, such as that of random operators, is no parameter.
   std::erase_if(parameters, [](const auto& named) { return named.first.starts_with("backflow/"); });
 
@@ -56,6 +76,14 @@ Job::Job(const Flags& command_flags) : flags(command_flags) {
     for (auto& [name, tensor] : load_tensors(archive)) fed[name] = read({.blob = name, .content = std::move(tensor)});
   }
   for (const Source& source : open_feeds(flags.inputs)) fed[source.blob] = read(source);
+  TensorMap given = fed;
+  given.insert(parameters.begin(), parameters.end());
+  if (const auto weights = constants_used_as_weights(net, given, training.wrt); !weights.empty()) {
+    promote_constants(net, weights);
+    for (const std::string& name : weights) {
+      workspace.set(name, parameters.emplace(name, net.initializers.at(name)).first->second);
+    }
+  }
   workspace.set(fed);
   for (const Loss& loss : training.losses) {
     if (fed.contains(loss.seed)) refuse_overwritten_seed(net, loss.seed);

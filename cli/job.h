@@ -23,12 +23,13 @@ struct Job {
   Tensor read(const Source& source, bool standardize = false);
 
   const Flags& flags;
-  Net net;                           ///< With the --criterion, if any.
-  std::optional<Net> plain_net;      ///< Without it, if there is one.
+  Net net;                       ///< With the --criterion, if any.
+  std::optional<Net> plain_net;  ///< Without it, if there is one.
   Workspace workspace;
-  TensorMap parameters;  ///< The initializers and what --init made, with their first values.
-  TensorMap fed;         ///< By --inputs and --input.
-  Encodings encodings;   ///< Those saved with the weights, and those of the tables read since.
+  TensorMap parameters;       ///< The initializers and what --init made, with their first values.
+  TensorMap fed;              ///< By --inputs and --input.
+  Encodings saved_encodings;  ///< With the weights.
+  Encodings encodings;        ///< Those, and those of the tables read since.
 };
 
 class Stopwatch {

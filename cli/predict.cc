@@ -43,7 +43,8 @@ std::vector<Column> kept_columns(const std::vector<Source>& sources, const std::
   std::vector<Column> columns;
   for (const std::string& list : lists) {
     if (source == sources.end()) fail("--keep takes columns of a table, and none of the --data is one");
-    for (const std::string& name : source->table()->columns(list)) columns.push_back({name, source->table()->text(name)});
+    for (const std::string& name : source->table()->columns(list))
+      columns.push_back({name, source->table()->text(name)});
   }
   return columns;
 }
@@ -52,7 +53,7 @@ std::vector<Column> kept_columns(const std::vector<Source>& sources, const std::
 std::vector<std::string> classes_for(const Job& job, const std::string& output) {
   const std::vector<std::string> features = needed_inputs(job.net, {output});
   std::vector<const Encoding*> targets;
-  for (const auto& [blob, encoding] : job.encodings) {
+  for (const auto& [blob, encoding] : job.saved_encodings) {
     const bool is_target = job.flags.target.empty() ? !lists(features, blob) : blob == job.flags.target;
     if (is_target && !encoding.classes.empty()) targets.push_back(&encoding);
   }
@@ -61,7 +62,7 @@ std::vector<std::string> classes_for(const Job& job, const std::string& output) 
 
 std::optional<Classifier> find_classifier(const Job& job, const TensorMap& results) {
   const Flags& flags = job.flags;
-  if (flags.criterion == Criterion::kMeanSquaredError || (!flags.criterion && job.encodings.empty())) return {};
+  if (flags.criterion == Criterion::kMeanSquaredError || (!flags.criterion && job.saved_encodings.empty())) return {};
   const std::vector<std::string> outputs = final_outputs(job.net);
   const std::string own_scores = scores_of_own_loss(job.net);
   std::vector<Classifier> found;
@@ -75,16 +76,18 @@ std::optional<Classifier> find_classifier(const Job& job, const TensorMap& resul
     const int64_t width = scores.size() / scores.shape()[0];
     const auto count = std::ssize(classifier.classes);
     const bool is_only = results.size() == 1 || name == flags.output || name == own_scores;
-    const bool is_one_choice = width == 1 || (scores.shape()[scores.rank() - 1] == width &&
-                                              flags.criterion != Criterion::kBinaryCrossEntropy);
-    const bool fits = count == 0 ? flags.criterion && is_only
-                                 : count == std::max<int64_t>(width, 2) || (is_only && count < width);
+    const bool is_one_choice =
+        width == 1 || (scores.shape()[scores.rank() - 1] == width && flags.criterion != Criterion::kBinaryCrossEntropy);
+    const bool fits =
+        count == 0 ? flags.criterion && is_only : count == std::max<int64_t>(width, 2) || (is_only && count < width);
     if (!is_one_choice || !fits) continue;
     if (is_only) return classifier;
     found.push_back(std::move(classifier));
   }
   // Beside an output with a score for each class, one with a single number is something else.
-  const auto is_single = [&](const Classifier& one) { return results.at(one.output).size() == results.at(one.output).shape()[0]; };
+  const auto is_single = [&](const Classifier& one) {
+    return results.at(one.output).size() == results.at(one.output).shape()[0];
+  };
   if (!std::ranges::all_of(found, is_single)) std::erase_if(found, is_single);
   if (found.size() > 1) warn("several outputs could hold the scores of the classes. Name one with --output.");
   return found.size() == 1 ? std::optional(found[0]) : std::nullopt;
@@ -126,9 +129,12 @@ void predict_command(const Flags& flags) {
   std::vector<Column> columns = kept_columns(sources, flags.keep);
   TensorMap data;
   for (const Source& source : sources) data[source.blob] = job.read(source);
+  warn_of_unsaved_classes(job);
 
-  PredictOptions options{
-      .fetch = flags.fetch, .batch = flags.training.batch, .per_example = flags.training.per_example, .on_warning = warn};
+  PredictOptions options{.fetch = flags.fetch,
+                         .batch = flags.training.batch,
+                         .per_example = flags.training.per_example,
+                         .on_warning = warn};
   if (!flags.output.empty() && !lists(options.fetch, flags.output)) options.fetch.push_back(flags.output);
   TensorMap results = predict(job.net, job.workspace, data, options);
   const std::optional<Classifier> classifier = find_classifier(job, results);

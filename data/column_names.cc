@@ -27,7 +27,9 @@ std::string folded(std::string_view name) {
   while (!(name = trimmed(name)).empty()) {
     const auto byte = static_cast<uint8_t>(name[0]);
     const bool is_pair = (byte & 0xe0) == 0xc0 && name.size() > 1;
-    if (is_pair) {
+    if (name.starts_with("ß")) {
+      key += "ss";
+    } else if (is_pair) {
       const unsigned code = lower_case((byte & 0x1fU) << 6 | (name[1] & 0x3fU));
       key += static_cast<char>(0xc0 | code >> 6);
       key += static_cast<char>(0x80 | (code & 0x3f));
@@ -99,7 +101,8 @@ std::vector<size_t> ColumnNames::expand(std::string_view item) const {
     }
     const size_t first = at == 0 ? 0 : find(item.substr(0, at));
     const size_t last = at + dots.size() == item.size() ? size() - 1 : find(item.substr(at + dots.size()));
-    if (first > last) fail("in the range {}, {} comes after {}", quote(item), quote(names_[first]), quote(names_[last]));
+    if (first > last)
+      fail("in the range {}, {} comes after {}", quote(item), quote(names_[first]), quote(names_[last]));
     for (size_t column = first; column <= last; ++column) {
       if (!names_[column].empty()) columns.push_back(column);
     }
@@ -137,10 +140,12 @@ std::vector<size_t> ColumnNames::select(std::string_view list) const {
     return is_dropped;
   });
   if (columns.empty()) fail("{} leaves no column", quote(list));
-  if (!is_named && std::ranges::all_of(columns, [&](size_t column) { return parse_number(names_[column]).has_value(); })) {
-    fail("row {} holds numbers, so the table seems to have no header. Add one or, if they are the names, ask for "
-         "{}.",
-         header_row_, quote(names_[columns.front()] + ":" + names_[columns.back()]));
+  if (!is_named &&
+      std::ranges::all_of(columns, [&](size_t column) { return parse_number(names_[column]).has_value(); })) {
+    fail(
+        "row {} holds numbers, so the table seems to have no header. Add one or, if they are the names, ask for "
+        "{}.",
+        header_row_, quote(names_[columns.front()] + ":" + names_[columns.back()]));
   }
   return columns;
 }

@@ -30,6 +30,36 @@ std::string from_windows_1252(std::string_view bytes) {
   return to_utf8(std::move(utf16));
 }
 
+// Joins Latin letters with their accents, which macOS may store apart, so that equal names have equal bytes.
+std::string with_joined_accents(std::string text) {
+  struct Accent {
+    std::string_view mark;
+    std::string_view letters;
+    std::string_view joined;  // Two bytes for each letter.
+  };
+  constexpr Accent kAccents[] = {
+      {"\u0300", "AEIOUaeiou", "ÀÈÌÒÙàèìòù"},
+      {"\u0301", "AEIOUYCNSZaeiouycnsz", "ÁÉÍÓÚÝĆŃŚŹáéíóúýćńśź"},
+      {"\u0302", "AEIOUaeiou", "ÂÊÎÔÛâêîôû"},
+      {"\u0303", "ANOano", "ÃÑÕãñõ"},
+      {"\u0308", "AEIOUaeiouy", "ÄËÏÖÜäëïöüÿ"},
+      {"\u030a", "AUau", "ÅŮåů"},
+      {"\u030c", "CDENRSTZcdenrstz", "ČĎĚŇŘŠŤŽčďěňřšťž"},
+      {"\u0327", "CScs", "ÇŞçş"},
+  };
+  if (text.find('\xcc') == std::string::npos) return text;
+  std::string result;
+  for (const char c : text) {
+    result += c;
+    for (const auto& [mark, letters, joined] : kAccents) {
+      if (result.size() < 3 || !result.ends_with(mark)) continue;
+      const size_t letter = letters.find(result[result.size() - 3]);
+      if (letter != std::string_view::npos) result.replace(result.size() - 3, 3, joined.substr(2 * letter, 2));
+    }
+  }
+  return result;
+}
+
 std::string decoded(std::string bytes) {
   if (bytes.starts_with("PK\x03\x04") || bytes.starts_with("\xd0\xcf\x11\xe0")) {
     fail(
@@ -44,9 +74,11 @@ std::string decoded(std::string bytes) {
     fail("a table or one array is needed, but the file is {}", kind);
   }
   if (text.ends_with('\x1a')) text.pop_back();  // DOS marked the end so.
-  if (text.find('\0') != std::string::npos)
-    fail("a table or one array is needed, but the file holds other binary data");
-  return is_utf8(text) ? std::move(text) : from_windows_1252(text);
+  if (const size_t zero = text.find('\0'); zero != std::string::npos) {
+    fail("a table or one array is needed, but the file is neither: line {} holds a zero byte, which is no text",
+         std::count(text.data(), text.data() + zero, '\n') + 1);
+  }
+  return is_utf8(text) ? with_joined_accents(std::move(text)) : from_windows_1252(text);
 }
 
 class Splitter {
@@ -163,6 +195,7 @@ size_t find_header(const Records& records) {
   std::optional<size_t> header;
   for (size_t row = 0; row < rows.size() && (rows[row].numbers == 0 || fullness(row) < usual); ++row) {
     if (rows[row].numbers > 0 || !is_wide(rows[row])) continue;
+    if (header && records.cell(row, 0) == records.cell(*header, 0) && fullness(row) == fullness(*header)) break;
     const bool wins_tie = is_numeric && !rows[row].marks_missing;
     if (!header || fullness(row) + (wins_tie ? 1 : 0) > fullness(*header)) header = row;
   }

@@ -29,6 +29,24 @@ std::string quote_cell(std::string_view cell) {
   return quote(cell.substr(0, shown)) + (shown < cell.size() ? "..." : "");
 }
 
+// Such a row would pass for one more example.
+void refuse_totals(const Records& records, std::span<const int64_t> body) {
+  constexpr std::string_view kWords[] = {"total",   "totals", "grand total", "sum",
+                                         "average", "summe",  "gesamt",      "totale"};
+  const size_t last = body.back();
+  size_t column = 0;
+  while (column < records.width(last) && records.cell(last, column).empty()) ++column;
+  const std::string_view cell = records.cell(last, column);
+  std::string word(cell.substr(0, cell.find(':')));
+  for (char& c : word) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  const auto is_same = [&](int64_t row) { return records.cell(row, column) == cell; };
+  if (body.size() > 2 && std::ranges::find(kWords, word) != std::end(kWords) &&
+      std::ranges::count_if(body, is_same) == 1) {
+    fail("row {} starts with {}, so it seems to sum up the others. Remove it or, if it is an example, move it up.",
+         records.rows[last].number, quote_cell(cell));
+  }
+}
+
 }  // namespace
 
 Sheet::Sheet(std::string file, Records cells)
@@ -49,6 +67,7 @@ Table Sheet::read(const std::string& path, std::string bytes) {
   table.sheet_ = std::make_shared<const Sheet>(path, read_csv(std::move(bytes)));
   table.rows_ = table.sheet_->body;
   if (table.rows_.empty()) fail("the table has no rows under its header");
+  refuse_totals(table.sheet_->records, table.rows_);
   return table;
 }
 
@@ -92,8 +111,9 @@ double NumberReader::operator()(size_t row, size_t column) {
   if (cell.empty()) sheet_.fail_at(row, column, "is empty, but a number is needed. Fill it in, or remove the row.");
   const std::optional<Number> number = parse_number(cell);
   if (!number) {
+    const auto is_number = [&](int64_t other) { return parse_number(sheet_.records.cell(other, column)).has_value(); };
     sheet_.fail_at(row, column,
-                   row == static_cast<size_t>(sheet_.body[0])
+                   std::ranges::none_of(sheet_.body, is_number)
                        ? "is not a number. Leave a column of text out with -NAME, or read it with NAME@class."
                        : "is not a number");
   }

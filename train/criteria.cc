@@ -37,6 +37,7 @@ struct Ending {
 // The net must be free of Do.
 Ending ending_of(const Net& net, const std::string& blob) {
   const Lifted lifted(net, {}, std::span(&blob, 1));
+  const std::vector<std::string> state = state_blobs(net);
   Ending ending;
   std::set<Squashing> kinds;
   std::set<int> seen;
@@ -44,8 +45,12 @@ Ending ending_of(const Net& net, const std::string& blob) {
   while (!pending.empty()) {
     Value value = pending.back();
     pending.pop_back();
-    // What a blob held before the net ran is no result: it shows only after a loop of no trips, or an untaken branch.
     if (!seen.insert(value->id).second || value.made_by(kUnset) != nullptr) continue;
+    if (value->node == nullptr && value->block->owner == nullptr) {
+      // A blob that the net writes has its first value only after a loop of no trips, or an untaken branch.
+      if (std::ranges::count(state, value->name) == 0) kinds.insert(Squashing::kNone);
+      continue;
+    }
     if (value->node == nullptr || !value->node->regions.empty()) {
       for_each_source(value, [&](Value source) { pending.push_back(source); });
       continue;

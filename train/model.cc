@@ -148,7 +148,7 @@ Net in_training_mode(Net net, const std::vector<std::string>& trained) {
     if (is_frozen(op)) return add_for_evaluation(std::move(op), operators);
     if (op.domain != kOnnxDomain) return operators.push_back(std::move(op));
     // ONNX gives the new statistics other names, and leaves it to the runtime to store them.
-    const auto statistic = [&](size_t output) { return op.inputs[kFirstStatistic + output - 1]; };
+    const auto statistic = [&](size_t output) { return std::string(original(op.inputs[kFirstStatistic + output - 1])); };
     while (op.outputs.size() < 3) op.outputs.push_back("backflow/next/" + statistic(op.outputs.size()));
     operators.push_back(op);
     for (const size_t output : {1, 2}) operators.push_back(copy_of(op.outputs[output], statistic(output), op));

@@ -32,6 +32,9 @@ struct ParameterUse {
 std::vector<ParameterUse> describe_parameters(const Net& net, const TensorMap& parameters);
 std::vector<std::string> trained_by_default(const Net& net, const TensorMap& parameters);
 
+/// Whether choose_parameters() would take the word for some of these.
+bool names_parameters(const Net& net, const TensorMap& parameters, const std::string& word);
+
 /// Lists among the net's inputs those of `names` that the workspace holds, so that differentiate() gives zeros for
 /// one that the net never reads, and still refuses a misspelt name.
 void declare_inputs(Net& net, const Workspace& workspace, const std::vector<std::string>& names);

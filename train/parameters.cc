@@ -113,6 +113,12 @@ class Chooser {
     fail("no parameter, input or scope matches {}.{}", quote(word), hint_for(word));
   }
 
+  bool matches_any(const std::string& word) const {
+    return std::ranges::any_of(parameters_, [&](const Parameter& parameter) {
+      return parameter.is_trained && (matches_from_root(word, parameter) || matches_inside(word, parameter));
+    });
+  }
+
  private:
   enum class Role : uint8_t { kParameter, kInput, kResult };
 
@@ -182,6 +188,10 @@ std::vector<std::string> trained_by_default(const Net& net, const TensorMap& par
     if (parameter.is_trained) names.push_back(std::move(parameter.name));
   }
   return names;
+}
+
+bool names_parameters(const Net& net, const TensorMap& parameters, const std::string& word) {
+  return parameters.contains(word) || Chooser(net, parameters).matches_any(word);
 }
 
 std::vector<std::string> choose_parameters(const Net& net, const TensorMap& parameters,

@@ -17,6 +17,7 @@
 #include "ops/primitives.h"
 #include "ops/registry.h"
 #include "ops/type_rules.h"
+#include "runtime/encodings_blob.h"
 #include "runtime/file.h"
 
 namespace backflow {
@@ -134,7 +135,7 @@ Wire wire_for(Builder& build, std::string_view name, const Input& input) {
 }
 
 std::string encode(const Graph& graph, const Types& types, const std::vector<Input>& inputs,
-                   const std::vector<std::string>& fetch, const std::string& name) {
+                   const std::vector<std::string>& fetch, const std::string& name, const Tensor* encodings) {
   const Block& top = graph.top();
   Builder build;
   Wires arguments;
@@ -157,7 +158,7 @@ std::string encode(const Graph& graph, const Types& types, const std::vector<Inp
   for (size_t i = 0; i < fetch.size(); ++i) {
     output_ports.push_back({fetch[i], build.top().results[i], types[top.results[i]].shape});
   }
-  return write_model(build, name, input_ports, output_ports);
+  return write_model(build, name, input_ports, output_ports, encodings);
 }
 
 std::string encode(Net& net, const ExportOptions& options) {
@@ -176,7 +177,7 @@ std::string encode(Net& net, const ExportOptions& options) {
     const Types types = prepare(graph, given);
     if (!type_seeds_like_losses(graph, types, inputs) && !fix_lengths_of_shapes(graph, types, inputs) &&
         !fix_integer_parameters(graph, types, inputs)) {
-      return encode(graph, types, inputs, fetch, net.name);
+      return encode(graph, types, inputs, fetch, net.name, Input(kEncodingsBlob, net, options).initializer);
     }
   }
 }

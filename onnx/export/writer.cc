@@ -5,6 +5,7 @@
 #include "controlflow/faults.h"
 #include "onnx/export/wires.h"
 #include "proto/onnx_tensors.h"
+#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
 #include "runtime/name_table.h"
 
@@ -175,8 +176,13 @@ class Writer {
 int64_t type_code(DType dtype) { return onnx::to_onnx_type(dtype); }
 
 std::string write_model(Builder& build, const std::string& name, const std::vector<Port>& inputs,
-                        const std::vector<Port>& outputs) {
+                        const std::vector<Port>& outputs, const Tensor* encodings) {
   pb::ModelProto model;
+  if (encodings != nullptr) {
+    pb::StringStringEntryProto& entry = *model.add_metadata_props();
+    entry.set_key(std::string(kEncodingsBlob));
+    entry.set_value(encodings->bytes(), encodings->byte_size());
+  }
   model.set_ir_version(kIrVersion);
   model.set_producer_name("backflow");
   model.add_opset_import()->set_version(kOpset);

@@ -16,8 +16,8 @@ struct Port {
   const Tensor* initializer = nullptr;
 };
 
-/// The bytes of an ONNX file.
+/// The bytes of an ONNX file. The encodings of a table, if any, go into its metadata.
 std::string write_model(Builder& build, const std::string& name, const std::vector<Port>& inputs,
-                        const std::vector<Port>& outputs);
+                        const std::vector<Port>& outputs, const Tensor* encodings);
 
 }  // namespace backflow::onnx_export

@@ -11,6 +11,7 @@
 #include "proto/formats.h"
 #include "proto/onnx_tensors.h"
 #include "runtime/bounds.h"
+#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
 
 namespace backflow::onnx {
@@ -364,6 +365,11 @@ Net Reader::read() {
   net_.operators.reserve(graph.node_size());
   read_nodes(graph.node(), frame, net_);
   for (const std::string& output : net_.outputs) at("output", output, [&] { blob_of(output, frame); });
+  for (const pb::StringStringEntryProto& entry : model_.metadata_props()) {
+    if (entry.key() != kEncodingsBlob) continue;
+    const std::vector<uint8_t> bytes(entry.value().begin(), entry.value().end());
+    net_.initializers[entry.key()] = Tensor::from({std::ssize(bytes)}, bytes);
+  }
   return std::move(net_);
 }
 

@@ -11,6 +11,7 @@
 #include "ops/registry.h"
 #include "proto/formats.h"
 #include "proto/onnx_tensors.h"
+#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
 
@@ -96,6 +97,14 @@ void replace(const Tensor& tensor, Message& origin) {
   attribute.mutable_floats()->Assign(tensor.values<float>().begin(), tensor.values<float>().end());
 }
 
+void set_metadata(pb::ModelProto& model, const std::string& key, const Tensor& bytes) {
+  auto& entries = *model.mutable_metadata_props();
+  const auto old = std::find_if(entries.begin(), entries.end(), [&](const auto& entry) { return entry.key() == key; });
+  pb::StringStringEntryProto& entry = old != entries.end() ? *old : *entries.Add();
+  entry.set_key(key);
+  entry.set_value(bytes.bytes(), bytes.byte_size());
+}
+
 void replace_weights(pb::ModelProto& model, const std::string& source, const TensorMap& weights) {
   Reader reader(model, source);
   const Net net = reader.read();
@@ -105,6 +114,10 @@ void replace_weights(pb::ModelProto& model, const std::string& source, const Ten
   std::map<const Message*, std::vector<const TensorMap::value_type*>> changes;
   for (const auto& weight : weights) {
     const auto& [name, tensor] = weight;
+    if (name == kEncodingsBlob) {
+      set_metadata(model, name, tensor);
+      continue;
+    }
     const auto found = old.find(name);
     if (found == old.end()) fail("the model has no initializer or float Constant {}", quote(name));
     if (tensor.dtype() != found->second.dtype() || tensor.shape() != found->second.shape()) {

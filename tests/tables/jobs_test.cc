@@ -1,0 +1,162 @@
+// From a table to predictions, and from an ONNX file to a fine-tuned one, as a user does them.
+#include <backflow/io.h>
+#include <backflow/model.h>
+#include <backflow/table.h>
+#include <fmt/core.h>
+
+#include "data/stream.h"
+#include "tests/cli/command_line.h"
+#include "tests/support/nets.h"
+
+namespace backflow {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr int kRows = 30;
+constexpr const char* kCriterion = " --criterion cross-entropy --target label ";
+
+double number_after(const std::string& text, const std::string& key) {
+  return std::stod(text.substr(text.rfind(key) + key.size()));
+}
+
+class Jobs : public test::CommandLine {
+ protected:
+  // The weather follows from the first two columns. The second file has rows and columns in another order.
+  Jobs() {
+    std::string days = "day,rain,high,low,wind,weather\n";
+    std::string others;
+    for (int day = 0; day < kRows; ++day) {
+      const int rain = day % 3 == 0 ? 20 + day : 0;
+      const int high = day % 3 == 1 ? 100 - day : 200 + day;
+      days += fmt::format("d{},{},{},{},{},{}\n", day, rain, high, day % 4, day % 5, weather(day));
+      others.insert(day * 7 % 2 == 0 ? 0 : others.size(),
+                    fmt::format("{};{};{};{};d{}\n", day % 5, day % 4, high, rain, day));
+    }
+    scratch.write("days.csv", days);
+    scratch.write("others.csv", "Wind;Low;High;Rain;Day\n" + others);
+    shell("cp '" BACKFLOW_EXAMPLES "'/weather/*.pbtxt .");
+  }
+
+  static const char* weather(int day) { return day % 3 == 0 ? "wet" : day % 3 == 1 ? "cold" : "=warm"; }
+
+  std::string train(const std::string& more) const {
+    return output_of(
+        "train experts.pbtxt --init experts_init.pbtxt --data x=days.csv:-day,-weather --standardize "
+        "--data label=days.csv:weather@class --lr 0.05 --batch 8 --per-example" +
+        (kCriterion + more));
+  }
+
+  // The lines of a file, in sorted order.
+  std::string sorted(const std::string& file) const { return shell("LC_ALL=C sort " + file).out; }
+};
+
+TEST_F(Jobs, ATableIsLearntAndShufflingItChangesNoPrediction) {
+  EXPECT_EQ(number_after(train("--epochs 6 --holdout 0.2 --out w.safetensors"), "test accuracy:"), 1);
+  const std::string predict = "predict experts.pbtxt --init w.safetensors --keep day --data x=";
+  EXPECT_EQ(backflow(predict + "days.csv --per-example --out a.csv").err, "");
+  output_of(predict + "others.csv --per-example --threads 1 --out b.csv");
+  shell("sed -i 1s/Day/day/ b.csv");
+  EXPECT_EQ(sorted("a.csv"), sorted("b.csv"));
+
+  const Table predictions = load_table(scratch.path("a.csv"));
+  EXPECT_EQ(predictions.columns(),
+            (Names{"day", "prediction", "p(=warm)", "p(cold)", "p(wet)", "p(unused 3)", "p(unused 4)"}));
+  const Names names = predictions.text("prediction");
+  for (int day = 0; day < kRows; ++day) EXPECT_EQ(names.at(day), day % 3 == 2 ? "'=warm" : weather(day));
+
+  EXPECT_NE(backflow(predict + "days.csv --out c.csv").err.find("--per-example"), std::string::npos);
+  EXPECT_NE(sorted("a.csv"), sorted("c.csv"));
+}
+
+TEST_F(Jobs, EveryFormatKeepsTheClassesAndTheTrainingRowsStatistics) {
+  const std::string data = " --data x=days.csv --data label=days.csv --per-example" + std::string(kCriterion);
+  std::string first;
+  for (const std::string file : {"w.npz", "w.safetensors", "w.pbtxt", "w.pb", "w.onnx"}) {
+    train("--holdout 0.5 --seed 3 --out " + file);
+    const std::string report = output_of(fmt::format("eval {} {}{}", file == "w.onnx" ? "" : "experts.pbtxt --init", file, data));
+    if (first.empty()) first = report;
+    EXPECT_EQ(report, first) << file;
+  }
+  const Net exported = load_net(scratch.path("w.onnx"));
+  EXPECT_EQ(exported.outputs, Names{"logits"});
+  EXPECT_EQ(std::ranges::count(exported.inputs, "label"), 0);
+  double wind = 0;
+  for (const int64_t day : split_rows(kRows, 0.5, 3).train) wind += static_cast<double>(day % 5) / 15;
+  EXPECT_NEAR(stored_encodings(exported.initializers).at("x").mean.at(3), wind, 1e-12);
+}
+
+TEST_F(Jobs, ATargetKeepsItsUnitsWhenTheModelHasItsOwnLoss) {
+  scratch.write("line.csv", "a,b\n10,100\n30,300\n");
+  scratch.write("line.pbtxt", R"(op { type: "FC" input: ["x", "w", "b"] output: "guess" }
+                                 op { type: "SquaredL2Distance" input: ["guess", "y"] output: "errors" }
+                                 op { type: "AveragedLoss" input: "errors" output: "loss" }
+                                 external_output: ["guess", "loss"])");
+  save_tensors({{"w", test::floats({1, 1}, {0})}, {"b", test::floats({1}, {0})}}, scratch.path("w.npz"));
+  output_of(
+      "train line.pbtxt --init w.npz --data x=line.csv:a --data y=line.csv:b --loss loss --standardize "
+      "--optimizer sgd --lr 1 --out w.npz");
+  output_of("predict line.pbtxt --init w.npz --data x=line.csv --out p.tsv --keep a");
+  EXPECT_EQ(read_file(scratch.path("p.tsv")), "a\tguess\n10\t100\n30\t300\n");
+}
+
+TEST_F(Jobs, FineTuningChangesTheHeadOfAnOnnxFileAndNoOtherByte) {
+  const Tensor x = test::random_tensor({kRows, 4}, 1);
+  std::vector<int64_t> labels(kRows);
+  for (int64_t row = 0; row < kRows; ++row) labels[row] = x.data<float>()[row * 4] > 0 ? 3 : 1;
+  save_tensor(x.cast(DType::kFloat64), scratch.path("wide.npy"));
+  save_tensor(x, scratch.path("x.npy"));
+  save_tensor(test::ints(labels), scratch.path("label.npy"));
+  output_of("export ponder.pbtxt --init ponder_init.pbtxt --input x=x.npy --out old.onnx");
+  std::string bytes = read_file(scratch.path("old.onnx"));
+  ASSERT_NE(bytes.find("Loop"), std::string::npos);
+
+  const std::string data = " --data x=wide.npy --data label=label.npy --per-example" + std::string(kCriterion);
+  output_of("train old.onnx --wrt head --lr 0.1 --epochs 8 --out new.onnx" + data);
+  EXPECT_LT(number_after(output_of("eval new.onnx" + data), "loss:"),
+            number_after(output_of("eval old.onnx" + data), "loss:") / 2);
+
+  // The bias began as zeros, which other weights are too, so it is found from its name.
+  const TensorMap before = load_net(scratch.path("old.onnx")).initializers;
+  const TensorMap after = load_net(scratch.path("new.onnx")).initializers;
+  for (const char* name : {"head.w", "head.b"}) {
+    const std::string_view old_bytes = data::bytes_of(before.at(name));
+    const size_t at = bytes.find(old_bytes, bytes.find(fmt::format("{}J", name)));
+    ASSERT_NE(at, std::string::npos) << name;
+    bytes.replace(at, old_bytes.size(), data::bytes_of(after.at(name)));
+  }
+  EXPECT_TRUE(bytes == read_file(scratch.path("new.onnx")));
+}
+
+TEST_F(Jobs, MistakesAreNamedAndWriteNothing) {
+  train("--out w.npz");
+  scratch.write("hail.csv", "rain,high,low,wind,weather\n1,2,3,4,wet\n1,2,3,4,hail\n");
+  const std::string fresh = "train experts.pbtxt --init experts_init.pbtxt --out new.npz --data x=days.csv:rain:wind ";
+  const std::string labelled = fresh + "--data label=days.csv:weather@class" + kCriterion;
+  const std::string saved = " experts.pbtxt --init w.npz --data x=";
+  const std::tuple<std::string, int, const char*> cases[] = {
+      {"eval" + saved + "hail.csv --data label=hail.csv" + kCriterion, 1,
+       "row 3, column \"weather\": \"hail\" is a class"},
+      {"predict" + saved + "days.csv:day:low --out new.csv", 1, "column \"wind\""},
+      {"predict" + saved + "days.csv --keep dya --out new.csv", 1, "Did you mean \"day\"?"},
+      {"predict" + saved + "days.csv --keep day --out new.npz", 2, "--keep needs"},
+      {fresh + "--data label=days.csv:weather@class --loss logits", 1, "nothing reads the data \"label\""},
+      {fresh + "--data label=days.csv:low" + kCriterion, 1, "low@class"},
+      {fresh + kCriterion, 1, "nothing feeds the target"},
+      {fresh + "--criterion mse", 2, "--target"},
+      {labelled + "--loss logits", 2, "not both"},
+      {labelled + "--holdout 1", 2, "between 0 and 1"},
+      {labelled + "--freeze haed", 1, "Did you mean \"head\"?"},
+      {labelled + "--test x=hail.csv --test label=hail.csv", 1, "\"hail\" is a class that training never saw"},
+  };
+  const Names files = scratch.files();
+  for (const auto& [words, status, cause] : cases) {
+    const test::Outcome outcome = backflow(words);
+    EXPECT_EQ(outcome.status, status) << words;
+    EXPECT_NE(outcome.err.find(cause), std::string::npos) << words << "\n" << outcome.err;
+  }
+  EXPECT_EQ(scratch.files(), files);
+}
+
+}  // namespace
+}  // namespace backflow
