@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "data/numbers.h"
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
 #include "runtime/text.h"
@@ -69,6 +70,9 @@ std::string decoded(std::string bytes) {
   if (bytes.starts_with("\xff\xfe\0\0"sv) || bytes.starts_with("\0\0\xfe\xff"sv)) {
     fail("the text is UTF-32. Save it as UTF-8.");
   }
+  if (bytes.size() > 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5) {
+    fail("the file is a Python pickle, which is never loaded. Save an array as .npy, or a table as CSV.");
+  }
   std::string text = to_utf8(std::move(bytes));
   if (const std::string_view kind = recognise_file(text); !kind.empty()) {
     fail("a table or one array is needed, but the file is {}", kind);
@@ -89,6 +93,7 @@ class Splitter {
   void read(Records& records, size_t most) {
     records.delimiter = delimiter_;
     while (!rest_.empty() && records.size() < most) {
+      stop_if_cancelled();
       ++row_;
       const size_t first_cell = records.cell_bounds.size() - 1;
       const bool is_one_empty_cell = rest_.starts_with("\"\"");

@@ -128,6 +128,30 @@ TEST_F(Jobs, FineTuningChangesTheHeadOfAnOnnxFileAndNoOtherByte) {
   EXPECT_TRUE(bytes == read_file(scratch.path("new.onnx")));
 }
 
+TEST_F(Jobs, AGzippedTableIsReadUpToTheLimit) {
+  shell("gzip -k days.csv");
+  const std::string run = "run experts.pbtxt --init experts_init.pbtxt --input x=days.csv";
+  EXPECT_EQ(output_of(run + ".gz:rain:wind"), output_of(run + ":rain:wind --limit decompressed-bytes=100"));
+  EXPECT_NE(backflow(run + ".gz:rain:wind --limit decompressed-bytes=100").err.find("unpacks to too many"),
+            std::string::npos);
+}
+
+TEST_F(Jobs, AWeightInAConstantIsTrainedByNameAndWrittenBack) {
+  scratch.write("scale.pbtxt", R"(op { type: "ConstantFill" output: "k" arg { name: "shape" ints: [1] } arg { name: "value" f: 3 } }
+                                  op { type: "Mul" input: ["x", "k"] output: "y" })");
+  scratch.write("pair.csv", "a,b\n1,5\n");
+  output_of("export scale.pbtxt --input x=pair.csv:a --out old.onnx");
+  const TensorMap constants = float_constants(load_net(scratch.path("old.onnx")));
+  ASSERT_EQ(constants.size(), 1);
+  const std::string& name = constants.begin()->first;
+  for (const std::string file : {"new.onnx", "new.npz"}) {
+    output_of(fmt::format("train old.onnx --data x=pair.csv:a --data t=pair.csv:b --criterion mse --target t "
+                          "--optimizer sgd --lr 0.5 --wrt '{}' --out {}", name, file));
+  }
+  EXPECT_EQ(float_constants(load_net(scratch.path("new.onnx"))).at(name).item<float>(), 5);
+  EXPECT_EQ(output_of("run old.onnx --init new.npz --input x=pair.csv"), "y: float32[1, 1] {5}\n");
+}
+
 TEST_F(Jobs, MistakesAreNamedAndWriteNothing) {
   train("--out w.npz");
   scratch.write("hail.csv", "rain,high,low,wind,weather\n1,2,3,4,wet\n1,2,3,4,hail\n");
