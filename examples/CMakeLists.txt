@@ -1,4 +1,4 @@
-foreach(example gradient_penalty hessian_vector minilm nested_net ode_fit packed_lstm traced_convnet train_model)
+foreach(example gradient_penalty hessian_vector minilm nested_net ode_fit packed_lstm traced_convnet table_to_predictions train_model)
   add_executable(${example} ${example}.cc)
   target_link_libraries(${example} PRIVATE backflow::backflow)
 endforeach()
