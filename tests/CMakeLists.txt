@@ -67,6 +67,7 @@ add_test(NAME pages COMMAND pages_test)
 file(CONFIGURE OUTPUT bad_leaf.cc CONTENT "#include <backflow/nest.h>\nauto flat = backflow::flatten(std::pair(1, \"a\"));\n")
 add_test(NAME bad_leaf COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}/include bad_leaf.cc)
 set_tests_properties(bad_leaf PROPERTIES PASS_REGULAR_EXPRESSION "unsupported leaf type")
+
 backflow_test(tables jobs_test.cc model_test.cc table_test.cc)
 add_dependencies(tables_test backflow_cli)
 set_source_files_properties(tables/jobs_test.cc PROPERTIES COMPILE_DEFINITIONS

@@ -114,7 +114,7 @@ class Chooser {
   }
 
   bool matches_any(const std::string& word) const {
-    return std::ranges::any_of(parameters_, [&](const Parameter& parameter) {
+    return std::ranges::any_of(parameters_, [&](const ParameterUse& parameter) {
       return parameter.is_trained && (matches_from_root(word, parameter) || matches_inside(word, parameter));
     });
   }
