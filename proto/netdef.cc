@@ -49,8 +49,6 @@ auto with_list(TensorProto& def, DType stored_as, const Function& function) {
   return function(*def.mutable_int64_data());
 }
 
-void check_depth(int depth) { check_depth(depth); }
-
 void check_nesting(const NetDef& def, int depth) {
   check_depth(depth);
   const auto check_arguments = [&](const pb::RepeatedPtrField<ArgumentDef>& arguments) {
