@@ -54,7 +54,7 @@ void require_same_structure(const Flat& a, const Flat& b, std::string_view sides
   }
 }
 
-const Array& checked_condition(const Array& condition) {
+Array checked_condition(const Array& condition) {
   const Type type = type_of(condition);
   if (type.is_tensor() && (type.dtype != DType::kBool || (type.is_static() && type.shape.size() != 1))) {
     fail("a condition must be one bool, not {}", to_string(type));
@@ -62,7 +62,7 @@ const Array& checked_condition(const Array& condition) {
   return condition;
 }
 
-const Array& test_result(const Flat& result) {
+Array test_result(const Flat& result) {
   if (result.descriptor.size() != 1) fail("the test of a loop must give one bool, not {}", result.descriptor);
   return checked_condition(result.leaves[0]);
 }

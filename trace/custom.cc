@@ -151,7 +151,7 @@ Operator define_operator(CustomOperator definition) {
   }
   add_custom_primitive(kCustom);
   const std::lock_guard lock(definitions().mutex);
-  const auto [entry, is_new] = definitions().by_type.try_emplace(type, std::move(definition));
+  const auto [entry, is_new] = definitions().by_type.emplace(type, std::move(definition));
   const CustomOperator& kept = entry->second;
   if (!is_new || !add_custom_type({.name = kept.type,
                                    .doc = "Defined by the program.",

@@ -182,7 +182,7 @@ std::pair<Array, Arrays> Recurrent::operator()(const Array& x, const Arrays& sta
 
 std::pair<Packed, Arrays> Recurrent::operator()(const Packed& x, const Arrays& state) const {
   auto [data, last] = run(x.data, state, {x.batch_sizes, x.order});
-  return {{data, x.batch_sizes, x.order}, std::move(last)};
+  return {Packed{data, x.batch_sizes, x.order}, std::move(last)};
 }
 
 }  // namespace backflow::nn

@@ -41,7 +41,10 @@ class Parsed {
   }
 
   void skip_key() {
-    if (text_[place_ - 1] != '{' && text_[place_++] != ',') refuse("a comma must part the entries of a map");
+    if (text_[place_ - 1] != '{') {
+      if (text_[place_] != ',') refuse("a comma must part the entries of a map");
+      ++place_;
+    }
     while (place_ < text_.size() && text_[place_] != ':') place_ += text_[place_] == '\\' ? 2 : 1;
     if (++place_ >= text_.size()) refuse("a key needs a colon and a value");
   }

@@ -68,6 +68,7 @@ class AnyModule {
 template <class Self>
 class Module : public AnyModule {
  public:
+  // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): `Net{}` calls it from outside the class.
   Module() : AnyModule(detail::class_name(typeid(Self))) {}
 
   template <class... Args>

@@ -3,6 +3,7 @@
 #include <backflow/limits.h>
 #include <backflow/onnx.h>
 
+#include <cmath>
 #include <thread>
 
 #include "tests/support/scratch.h"

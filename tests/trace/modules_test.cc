@@ -5,6 +5,7 @@
 #include <backflow/nn.h>
 #include <backflow/train.h>
 
+#include <cmath>
 #include <thread>
 
 #include "runtime/parallel.h"
@@ -35,6 +36,7 @@ TEST(Modules, NameTheirScopesAndParameters) {
   const model::Net module;
   const Net net = trace(module, kImages);
   std::vector<std::string> scopes;
+  scopes.reserve(net.operators.size());
   for (const Operator& op : net.operators) scopes.push_back(op.scope);
   const std::string features = "Net/Sequential[features]/";
   EXPECT_EQ(scopes, (std::vector<std::string>{features + "Conv2d[0]", features + "BatchNorm[1]", features + "ReLU[2]",
