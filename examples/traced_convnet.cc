@@ -51,7 +51,6 @@ int main(int argc, char** argv) try {
     if (now.ends_epoch) std::printf("epoch %d: loss %.4f\n", static_cast<int>(now.epoch), now.metrics.at("loss"));
   };
   bf::Workspace weights;
-  weights.set(net.initializers);
   bf::train(net, weights, load("train", rows), options);
   std::printf("test accuracy: %.4f\n", bf::evaluate(net, weights, load("t10k", rows), options).at("accuracy"));
 } catch (const std::exception& error) {

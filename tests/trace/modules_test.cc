@@ -181,7 +181,6 @@ TEST(Modules, LearnInTheTrainerAndInALoopOfOnesOwn) {
     if (by_trainer) {
       Workspace weights;
       const Net net = trace(loss, kImages, Input{"label", kInt64, {-1}});
-      weights.set(net.initializers);
       train(net, weights, {{"x", x.tensor()}, {"label", label.tensor()}},
             {.losses = {"output"}, .optimizer = AdamW{.rate = 0.02}, .batch = 24, .epochs = 20});
       module.load(weights);
