@@ -204,6 +204,7 @@ Wires Builder::loop(Wire count, Wire condition, const Wires& initial,
   for (size_t i = 0; i < carries.size(); ++i) {
     const Wire next = given.carries[i];
     if (next == carries[i] || next == initial[i] || same_constant(next, initial[i])) {
+      if (carries[i]->shape) initial[i]->shape = carries[i]->shape;
       carries[i]->twin = initial[i].operator->();
       continue;
     }

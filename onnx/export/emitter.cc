@@ -119,7 +119,10 @@ class Emitter {
 
   bool is_nothing(Value value) const { return known_[value->id].held.wires.empty(); }
   Wire tensor(Value value) { return is_nothing(value) ? absent_tensor(build_, types_[value]) : fetch(value).wires[0]; }
-  Wire condition(Value value) { return types_[value].shape.rank() == 0 ? tensor(value) : as_scalar(tensor(value)); }
+  Wire condition(Value value) {
+    if (is_nothing(value)) return build_.constant(Tensor::scalar(false));  // Only on a path that cannot run.
+    return types_[value].shape.rank() == 0 ? tensor(value) : as_scalar(tensor(value));
+  }
 
   // ONNX has no assertion, but an index out of range stops a run, and the error names the step.
   Wire required(Value value, std::string_view blob) {

@@ -16,6 +16,11 @@ constexpr int kMostNestedHeads = 8;
 
 bool is_unknown(const Type& type) { return type.kind == Type::Kind::kAny; }
 
+bool may_be_one_bool(const Type& type) {
+  const auto may_be_one = [](int64_t dim) { return dim == 1 || dim == kUnknownDim; };
+  return type.dtype == DType::kBool && std::ranges::all_of(type.shape, may_be_one);
+}
+
 int heads_around(const Block* block) {
   int count = 0;
   for (; block->owner != nullptr; block = block->owner->output()->block) {
@@ -56,6 +61,10 @@ std::string fault_of(const Node& node, const Types& types) {
   if (!node.regions.empty()) {
     if (node.is(kLoop) && heads_around(&head_of(node)) == kMostNestedHeads + 1) {
       return fmt::format("more than {} loops lie each in the cond_net of the last", kMostNestedHeads);
+    }
+    const Type& condition = types[node.is(kIf) ? node.inputs[0] : head_of(node).results[0]];
+    if (is_tape(condition) || (condition.is_tensor() && !may_be_one_bool(condition))) {
+      return fmt::format("its condition must be one bool, not {}", to_string(condition));
     }
     const Value merged = first_unknown_merge(node, types);
     if (!merged) return {};

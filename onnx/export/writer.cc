@@ -177,6 +177,11 @@ int64_t type_code(DType dtype) { return onnx::to_onnx_type(dtype); }
 
 std::string write_model(Builder& build, const std::string& name, const std::vector<Port>& inputs,
                         const std::vector<Port>& outputs, const Tensor* encodings) {
+  for (const auto* ports : {&inputs, &outputs}) {
+    for (const Port& port : *ports) {
+      if (port.name.empty()) fail("ONNX has no input or output with an empty name");
+    }
+  }
   pb::ModelProto model;
   if (encodings != nullptr) {
     pb::StringStringEntryProto& entry = *model.add_metadata_props();

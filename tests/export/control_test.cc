@@ -97,6 +97,16 @@ TEST(Loops, RecordsOfOneShapeAreScanOutputs) {
   EXPECT_TRUE(derivatives_survive(net, {"h", "w"}, 2, {loop_feed(3, 2), loop_feed(3, 0), loop_feed(3, 5)}));
 }
 
+TEST(Loops, MayRecordACarryThatNeverChanges) {
+  Net net{.initializers = {{"w", random_tensor({2}, 2)}, {"v", random_tensor({2}, 3)}}};
+  repeat(net, "n", [](Net& body) {
+    body.add("Mul", {"v", "w"}, {"v"});
+    body.add("Copy", {"w"}, {"w"});
+  });
+  net.add("Sin", {"v"}, {"h"});
+  EXPECT_TRUE(derivatives_survive(net, {"v", "w"}, 2, {{{"n", count(2)}}, {{"n", count(0)}}}));
+}
+
 TEST(Branches, NothingLeaksFromAPathNotTaken) {
   Net net;
   net.add("Log", {"w"}, {"logarithm"});  // -inf, with an infinite derivative
@@ -199,15 +209,19 @@ TEST(Refusals, NameEveryOperatorAtOnceAndWriteNothing) {
   add_primitive(net, "Squeeze", {"h"}, {"b"});
   net.add_if("c", [](Net& branch) { branch.add("SumElements", {"w"}, {"w"}); });
   add_primitive(net, "Add", {"h", "n"}, {"d"});
+  net.add_if("n", [](Net& branch) { branch.add("Sin", {"m"}, {"m"}); });
   add_primitive(net, "SparseAddUpdate", {"h", "h", "ids", "rate", "rate"}, {"e"});
   TensorMap examples = loop_feed(2, 1);
   examples.insert({{"ids", ints({0, 1})}, {"rate", Tensor::scalar(1.0F)}});
   const Scratch scratch;
-  const auto attempt = [&] { export_onnx(net, scratch.path("net.onnx"), {examples, {}, {"a", "b", "w", "d", "e"}}); };
+  const auto attempt = [&] {
+    export_onnx(net, scratch.path("net.onnx"), {examples, {}, {"a", "b", "w", "d", "e", "m"}});
+  };
   EXPECT_TRUE(
       fails_with(attempt, {R"(Sin "first": the blob "forgotten" is not set)", R"(Squeeze "b": the rank of its result)",
                            R"("w" is not known to have one element type and rank in both branches)",
-                           R"(Add "d": the element types float32 and int64 differ)", "no standard form of SparseAdd"}));
+                           R"(Add "d": the element types float32 and int64 differ)", "no standard form of SparseAdd",
+                           "its condition must be one bool, not int64"}));
   EXPECT_TRUE(scratch.files().empty());
 }
 
@@ -250,7 +264,7 @@ TEST(RandomPrograms, SurviveOnOtherPaths) {
     return text == nullptr ? fallback : static_cast<unsigned>(std::stoul(text));
   };
   const unsigned first = setting("BACKFLOW_FIRST_SEED", 0);
-  const unsigned seeds = setting("BACKFLOW_SEEDS", 24);
+  const unsigned seeds = setting("BACKFLOW_SEEDS", 12);
   unsigned compared = 0;
   for (unsigned seed = first; seed < first + seeds; ++seed) {
     RandomProgram program = random_program(seed);

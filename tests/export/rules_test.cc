@@ -1,4 +1,6 @@
 // Each rule, with its derivatives, at sizes other than those of the examples.
+#include "onnx/export/emitter.h"
+#include "ops/registry.h"
 #include "tests/export/round_trip.h"
 
 namespace backflow::test {
@@ -165,6 +167,17 @@ void check(const Row& row, bool folds_lists) {
   }
   const Net training = with_gradients(net, options, row.order, fetch);
   EXPECT_TRUE(survives_export(training, fetch, feeds, 2e-4)) << to_text(net);
+}
+
+TEST(Rules, NoneIsLeftOut) {
+  Names without;
+  for (const OperatorType* type : operator_types(kPrimitiveDomain)) {
+    if (!onnx_export::can_emit(*type->primitive) && type->primitive->decompose == nullptr)
+      without.emplace_back(type->name);
+  }
+  // Align and RecurrentGradient are rewritten first. The others are refused.
+  EXPECT_EQ(without, (Names{"Align", "RecurrentGradient", "SparseAdagradUpdate", "SparseAdamUpdate", "SparseAddUpdate",
+                            "SparseMomentumUpdate"}));
 }
 
 TEST(Rules, Flat) {
