@@ -33,6 +33,7 @@ def logits_of(model: onnxruntime.InferenceSession, table: Path) -> npt.NDArray[n
 
 
 def main(folder: Path) -> None:
+    onnxruntime.set_default_logger_severity(3)  # Errors only.
     before, after = open_model(folder / "pretrained.onnx"), open_model(folder / "tuned.onnx")
     if interface(before) != interface(after):
         sys.exit(f"the inputs and outputs changed from {interface(before)} to {interface(after)}")

@@ -16,6 +16,7 @@ size_t Stream::fill(char* to, size_t count) {
   size_t done = peeked_.copy(to, count);
   peeked_.erase(0, done);
   while (done < count) {
+    stop_if_cancelled();
     const size_t got = read_some(to + done, count - done);
     if (got == 0) break;
     done += got;
@@ -62,6 +63,10 @@ std::string Stream::read_rest() {
   std::string bytes;
   size_t used = 0;
   while (used == bytes.size()) {
+    // Whoever splits the text needs several times as much again.
+    if (std::cmp_greater(used, limit(Limit::kMemoryBytes) / 4)) {
+      fail_at_limit(Limit::kMemoryBytes, "the text is too large to work on in memory");
+    }
     bytes.resize(used + kChunk);
     used += fill(bytes.data() + used, kChunk);
   }
