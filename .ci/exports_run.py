@@ -89,7 +89,7 @@ def main(build: Path) -> int:
             try:
                 check_kept_file(path)
             except Exception as error:  # ONNX Runtime's errors have no common base but this.
-                print(f"FAIL {path.name}: {' '.join(str(error).split())[:400]}")
+                print(f"FAIL {path.name}: {' '.join(str(error).split())[:400]}", flush=True)
                 failures += 1
         check_command_line(build / "backflow", folder)
     print(f"exports: {len(files) - failures} passed, {failures} failed")

@@ -13,6 +13,10 @@ namespace {
 // ONNX Runtime copies a sequence on each insertion, so a long one costs quadratic time. Rows are joined in runs of
 // this many, which keeps both the runs and their list short.
 constexpr int64_t kRowsInRun = 128;
+// That takes a second Loop, and its time to load a model doubles with each nested graph. So only outer loops have runs.
+constexpr int kDeepestWithRuns = 2;
+
+int depth_of(const Body& body) { return body.parent == nullptr ? 0 : 1 + depth_of(*body.parent); }
 
 Wire joined(Wire sequence) { return op("ConcatFromSequence", {sequence}, {{"axis", 0}}); }
 
@@ -20,18 +24,22 @@ Wires part_of(const Wires& wires, size_t first, size_t count) {
   return {wires.begin() + static_cast<ptrdiff_t>(first), wires.begin() + static_cast<ptrdiff_t>(first + count)};
 }
 
-// As many trips as one run takes. Gives the carries and whether to go on, and scans what they add to each column.
-Builder::Trip collect_run(Wire condition, const Wires& initial, const std::vector<Column>& columns,
-                          const std::function<Builder::Trip(const Wires&)>& trip) {
+// Gives the last carries and whether to go on, and scans the columns. If `filled` is empty, it makes the trips of one
+// run, and the columns hold only what those add.
+Builder::Trip collect(Wire condition, const Wires& initial, const std::vector<Column>& columns, const Wires& filled,
+                      const std::function<Builder::Trip(const Wires&)>& trip) {
   Builder& build = condition.builder();
   const size_t count = initial.size();
   Wires start = initial;
   start.push_back(condition);
-  for (const Column& column : columns) {
-    if (column.row) continue;
-    start.push_back(build.add("SequenceEmpty", {}, {{"dtype", type_code(column.dtype)}}, {column.dtype})[0]);
+  for (size_t i = 0; i < columns.size(); ++i) {
+    if (columns[i].row) continue;
+    const DType dtype = columns[i].dtype;
+    start.push_back(filled.empty() ? build.add("SequenceEmpty", {}, {{"dtype", type_code(dtype)}}, {dtype})[0]
+                                   : op("SequenceConstruct", {filled[i]}));
   }
-  const Wires last = build.loop(build.integer(kRowsInRun), condition, start, [&](Wire, const Wires& carries) {
+  const Wire limit = filled.size() < columns.size() ? build.integer(kRowsInRun) : Wire();
+  const Wires last = build.loop(limit, condition, start, [&](Wire, const Wires& carries) {
     Builder::Trip given = trip(part_of(carries, 0, count));
     given.carries.push_back(given.go_on);
     const Wires rows = std::exchange(given.scanned, {});
@@ -47,7 +55,10 @@ Builder::Trip collect_run(Wire condition, const Wires& initial, const std::vecto
   Builder::Trip run{last[count], part_of(last, 0, count)};
   size_t flat = count + 1;
   size_t stacked = start.size();
-  for (const Column& column : columns) run.scanned.push_back(column.row ? last[stacked++] : joined(last[flat++]));
+  for (size_t i = 0; i < columns.size(); ++i) {
+    const Wire rows = columns[i].row ? last[stacked++] : joined(last[flat++]);
+    run.scanned.push_back(columns[i].row && !filled.empty() ? concat({filled[i], rows}) : rows);
+  }
   return run;
 }
 
@@ -340,15 +351,16 @@ Wires collecting_loop(Wire condition, const Wires& initial, const std::vector<Co
                       const std::function<Builder::Trip(const Wires&)>& trip) {
   Builder& build = condition.builder();
   const size_t count = initial.size();
-  if (std::ranges::all_of(columns, [](const Column& column) { return column.row.has_value(); })) {
-    Wires last = build.loop({}, condition, initial, [&](Wire, const Wires& carries) { return trip(carries); });
-    for (size_t i = 0; i < columns.size(); ++i) last[count + i] = concat({filled[i], last[count + i]});
-    return last;
+  const auto is_scanned = [](const Column& column) { return column.row.has_value(); };
+  if (std::ranges::all_of(columns, is_scanned) || depth_of(build.current()) > kDeepestWithRuns) {
+    Builder::Trip all = collect(condition, initial, columns, filled, trip);
+    all.carries.insert(all.carries.end(), all.scanned.begin(), all.scanned.end());
+    return all.carries;
   }
   Wires start = initial;
   for (const Wire column : filled) start.push_back(op("SequenceConstruct", {column}));
   Wires last = build.loop({}, condition, start, [&](Wire, const Wires& carries) {
-    Builder::Trip run = collect_run(build.current().arguments[1], part_of(carries, 0, count), columns, trip);
+    Builder::Trip run = collect(build.current().arguments[1], part_of(carries, 0, count), columns, {}, trip);
     for (const Wire rows : std::exchange(run.scanned, {})) {
       run.carries.push_back(op("SequenceInsert", {carries[run.carries.size()], rows}));
     }

@@ -232,7 +232,7 @@ TEST(Refusals, ANestDeeperThanAFileCanHold) {
     const Net inner = std::exchange(net, {});
     net.add_if("c", [&](Net& branch) { branch = inner; });
     if (depth != 31) continue;
-    EXPECT_TRUE(survives_export(net, {"h"}, {loop_feed(1, 0)}));
+    EXPECT_EQ(count_of(exported(net, {loop_feed(1, 0), {}, {"h"}}), "If"), 31);
   }
   EXPECT_TRUE(fails_with([&] { exported(net, {loop_feed(1, 0), {}, {"h"}}); }, {"31 nested graphs"}));
 }
