@@ -24,7 +24,8 @@ op { type: "ConstantFill" output: "i" arg { name: "shape" } arg { name: "value" 
 op { type: "While" input: "go"
   arg { name: "cond_net" n { op { type: "LT" input: "i" input: "trips" output: "go" } } }
   arg { name: "loop_net" n {
-    op { type: "If" input: "turn" arg { name: "then_net" n { op { type: "MatMul" input: "h" input: "w" output: "h" } } } }
+    op { type: "If" input: "turn"
+      arg { name: "then_net" n { op { type: "MatMul" input: "h" input: "w" output: "h" } } } }
     op { type: "Sin" input: "h" output: "h" }
     op { type: "Add" input: "i" input: "step" output: "i" } } } }
 """
