@@ -3,6 +3,7 @@ project(backflow VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Differentiates and trains nets with branches and loops, on the CPU")
 
 option(BACKFLOW_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(BACKFLOW_UNITY "Compile each folder as one unit: quicker from scratch, slower after an edit" ON)
 option(BACKFLOW_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -15,6 +16,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-
                     $<$<BOOL:${BACKFLOW_WERROR}>:-Werror>)
 
 find_package(fmt REQUIRED)
+include(cmake/unity.cmake)
 
 add_library(backflow)
 add_library(backflow::backflow ALIAS backflow)
@@ -46,6 +48,10 @@ add_subdirectory(onnx)
 add_subdirectory(data)
 add_subdirectory(trace)
 add_subdirectory(train)
+foreach(target backflow backflow_onnx backflow_proto)
+  backflow_compile_by_folder(${target})
+endforeach()
+
 if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(cli)
   include(cmake/install.cmake)

@@ -34,12 +34,13 @@ add_executable(backflow_cli
 set_target_properties(backflow_cli PROPERTIES OUTPUT_NAME backflow RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(backflow_cli PRIVATE backflow_internal backflow_parser ${CMAKE_DL_LIBS})
 target_precompile_headers(backflow_cli PRIVATE ${BACKFLOW_COMMON_HEADERS})
+backflow_compile_by_folder(backflow_cli)
 
 # Only this module links MPI, and the binary loads it only under mpirun.
 option(BACKFLOW_MPI "Train under mpirun, if Open MPI is found" ${PROJECT_IS_TOP_LEVEL})
 include(GNUInstallDirs)
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR} OUTPUT_VARIABLE to_libraries)
-set_source_files_properties(mpi.cc PROPERTIES COMPILE_DEFINITIONS BACKFLOW_MODULE_DIR="${to_libraries}/backflow")
+target_compile_definitions(backflow_cli PRIVATE BACKFLOW_MODULE_DIR="${to_libraries}/backflow")
 if(BACKFLOW_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI COMPONENTS CXX)

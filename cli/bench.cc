@@ -83,7 +83,7 @@ void bench_command(const Flags& flags) {
   }
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_bench(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   declare_fetch(syntax, flags);
   declare_optimizer(syntax, flags);
@@ -93,7 +93,7 @@ void declare(Syntax& syntax, Flags& flags) {
 
 }  // namespace
 
-constinit const Command kBenchCommand{"bench", "Time training steps or, without --loss, forward passes", declare,
+constinit const Command kBenchCommand{"bench", "Time training steps or, without --loss, forward passes", declare_bench,
                                       bench_command};
 
 }  // namespace backflow::cli

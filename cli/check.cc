@@ -22,14 +22,14 @@ void check_command(const Flags& flags) {
   if (check.skipped > 0) fmt::print("{} more lie on a kink or at a change of path, and were left out\n", check.skipped);
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_check(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   syntax.once("--order", "N", "Test derivatives up to this order (default: 1)", whole_number(flags.order, 1));
 }
 
 }  // namespace
 
-constinit const Command kCheckCommand{"check", "Validate a model and, with --loss, test its gradients", declare,
+constinit const Command kCheckCommand{"check", "Validate a model and, with --loss, test its gradients", declare_check,
                                       check_command};
 
 }  // namespace backflow::cli

@@ -24,7 +24,7 @@ void eval_command(const Flags& flags) {
   if (flags.json) report.print();
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_eval(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   declare_data(syntax, flags);
   syntax.repeated("--metric", "BLOB", "Report this blob's mean beside the loss", names(flags.training.metrics));
@@ -34,6 +34,7 @@ void declare(Syntax& syntax, Flags& flags) {
 
 }  // namespace
 
-constinit const Command kEvalCommand{"eval", "Measure the loss and metrics of saved weights", declare, eval_command};
+constinit const Command kEvalCommand{"eval", "Measure the loss and metrics of saved weights", declare_eval,
+                                     eval_command};
 
 }  // namespace backflow::cli

@@ -14,7 +14,7 @@ void export_command(const Flags& flags) {
   export_onnx(std::move(job.net), flags.out, options);
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_export(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   declare_fetch(syntax, flags);
   syntax.once("--out", "FILE", "An .onnx file", file_ending_in(flags.out, {".onnx"})).is_required = true;
@@ -23,6 +23,6 @@ void declare(Syntax& syntax, Flags& flags) {
 }  // namespace
 
 constinit const Command kExportCommand{"export", "Write a model as ONNX, with inputs as examples of type and rank",
-                                       declare, export_command};
+                                       declare_export, export_command};
 
 }  // namespace backflow::cli

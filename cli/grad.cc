@@ -52,7 +52,7 @@ void grad_command(const Flags& flags) {
   }
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_grad(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   declare_fetch(syntax, flags);
   syntax.once("--out", "FILE", "A .pbtxt, .pb or .onnx file", file_ending_in(flags.out, {".pbtxt", ".pb", ".onnx"}))
@@ -62,7 +62,7 @@ void declare(Syntax& syntax, Flags& flags) {
 
 }  // namespace
 
-constinit const Command kGradCommand{"grad", "Write a model's forward and backward pass as one net", declare,
+constinit const Command kGradCommand{"grad", "Write a model's forward and backward pass as one net", declare_grad,
                                      grad_command};
 
 }  // namespace backflow::cli

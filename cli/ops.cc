@@ -67,13 +67,13 @@ void ops_command(const Flags& flags) {
   }
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_ops(Syntax& syntax, Flags& flags) {
   syntax.once("NAME", "", "An operator's type", text(flags.operator_type));
   syntax.toggle("--markdown", "List them as a page of Markdown, with their arguments", flags.markdown);
 }
 
 }  // namespace
 
-constinit const Command kOpsCommand{"ops", "List the operators, or describe one", declare, ops_command};
+constinit const Command kOpsCommand{"ops", "List the operators, or describe one", declare_ops, ops_command};
 
 }  // namespace backflow::cli

@@ -157,7 +157,7 @@ void predict_command(const Flags& flags) {
   save_table(columns, flags.out);
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_predict(Syntax& syntax, Flags& flags) {
   declare_weights(syntax, flags);
   declare_criterion(syntax, flags);
   declare_data(syntax, flags);
@@ -170,6 +170,7 @@ void declare(Syntax& syntax, Flags& flags) {
 
 }  // namespace
 
-constinit const Command kPredictCommand{"predict", "Write a model's answer for every row", declare, predict_command};
+constinit const Command kPredictCommand{"predict", "Write a model's answer for every row", declare_predict,
+                                        predict_command};
 
 }  // namespace backflow::cli

@@ -53,7 +53,7 @@ void print_steps(std::vector<Row> rows, double total) {
     fmt::print(stderr, "{:5.1f}% in {} more\n", 100 * rest / total, rows.size() - kMostShown);
 }
 
-void print_table(std::vector<Row> rows) {
+void print_profile(std::vector<Row> rows) {
   std::erase_if(rows, [](const Row& row) { return row.holds_steps; });
   double total = 0;
   for (const Row& row : rows) total += row.seconds;
@@ -89,7 +89,7 @@ void Profiling::around(const std::function<void()>& work) const {
   if (!trace_file.empty()) check_writable(trace_file);
   Profile profile;
   work();
-  if (wants_table) print_table(profile.rows());
+  if (wants_table) print_profile(profile.rows());
   if (!trace_file.empty()) write_trace(profile, trace_file);
 }
 

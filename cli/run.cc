@@ -64,7 +64,7 @@ void run_command(const Flags& flags) {
   for (const auto& [name, tensor] : results) fmt::print("{}: {}\n", printable(name), to_string(tensor));
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_run(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   declare_fetch(syntax, flags);
   syntax.once("--repeat", "N", "Run N times in one workspace", whole_number<int64_t>(flags.repeat, 1));
@@ -75,7 +75,7 @@ void declare(Syntax& syntax, Flags& flags) {
 
 }  // namespace
 
-constinit const Command kRunCommand{"run", "Compute a model's outputs and, with --loss, its gradients", declare,
+constinit const Command kRunCommand{"run", "Compute a model's outputs and, with --loss, its gradients", declare_run,
                                     run_command};
 
 }  // namespace backflow::cli

@@ -94,7 +94,7 @@ void show_command(const Flags& flags) {
   write_file(flags.out, file_ending(flags.out) == ".svg" ? dot_to_svg(dot) : dot);
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_show(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   declare_fetch(syntax, flags);
   syntax.once("--out", "FILE", "Draw it in a .dot or .svg file", file_ending_in(flags.out, {".dot", ".svg"}));
@@ -102,7 +102,7 @@ void declare(Syntax& syntax, Flags& flags) {
 
 }  // namespace
 
-constinit const Command kShowCommand{"show", "Print or draw a model and, with --loss, its backward pass", declare,
+constinit const Command kShowCommand{"show", "Print or draw a model and, with --loss, its backward pass", declare_show,
                                      show_command};
 
 }  // namespace backflow::cli

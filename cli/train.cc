@@ -137,8 +137,9 @@ void declare_files(Syntax& syntax, TrainOptions& options) {
   syntax.once("--checkpoint-every", "STEPS", "How often to write one (default: once a minute)",
               whole_number<int64_t>(checkpoints.every, 1));
   syntax.toggle("--resume", "Carry on from the newest checkpoint, if there is one", checkpoints.resume);
-  syntax.repeated("--log", "FILE", "Write the metrics over time: a table as .csv, or curves as .svg",
-                  [&options](const std::string& word) { file_ending_in(options.logs.emplace_back(), {".csv", ".svg"})(word); });
+  syntax.repeated(
+      "--log", "FILE", "Write the metrics over time: a table as .csv, or curves as .svg",
+      [&options](const std::string& word) { file_ending_in(options.logs.emplace_back(), {".csv", ".svg"})(word); });
   syntax.once("--log-every", "STEPS", "Steps for each entry (default: so that there are at most 1000)",
               whole_number<int64_t>(options.log_every, 1));
   syntax.afterwards.emplace_back([&options, &checkpoints] {
@@ -149,7 +150,7 @@ void declare_files(Syntax& syntax, TrainOptions& options) {
   });
 }
 
-void declare(Syntax& syntax, Flags& flags) {
+void declare_train(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   declare_datasets(syntax, flags);
 
@@ -163,6 +164,6 @@ void declare(Syntax& syntax, Flags& flags) {
 
 }  // namespace
 
-constinit const Command kTrainCommand{"train", "Train a model on shuffled batches", declare, train_command};
+constinit const Command kTrainCommand{"train", "Train a model on shuffled batches", declare_train, train_command};
 
 }  // namespace backflow::cli

@@ -15,7 +15,8 @@ namespace {
 
 constexpr std::string_view kSignature = "\x93NUMPY";
 // In the order of DType.
-constexpr std::array<std::string_view, 11> kTypeCodes{"f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1"};
+constexpr std::array<std::string_view, 11> kNumpyTypes{"f4", "f8", "i1", "i2", "i4", "i8",
+                                                       "u1", "u2", "u4", "u8", "b1"};
 
 [[noreturn]] void damaged_header() { fail("the header of the array is damaged"); }
 
@@ -38,12 +39,12 @@ std::pair<DType, std::endian> parse_type(std::string_view text) {
   const std::string_view description = text.substr(1, end - 1);
   const std::string_view code = skip(description, "<>|=");
   if (code.starts_with('O')) fail("the array holds pickled Python objects, which are never loaded; save numbers");
-  const auto found = std::ranges::find(kTypeCodes, code);
-  if (found == kTypeCodes.end()) {
+  const auto found = std::ranges::find(kNumpyTypes, code);
+  if (found == kNumpyTypes.end()) {
     fail("the element type {} is not supported; convert the array to float32, float64, bool or integers",
          quote(description));
   }
-  return {static_cast<DType>(found - kTypeCodes.begin()),
+  return {static_cast<DType>(found - kNumpyTypes.begin()),
           description.starts_with('>') ? std::endian::big : std::endian::little};
 }
 
@@ -157,7 +158,7 @@ std::string npy_header(const Tensor& tensor) {
   for (const int64_t dim : tensor.shape()) dims += fmt::format("{}{}", dims.empty() ? "" : ", ", dim);
   std::string text = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
                                  size_of(tensor.dtype()) == 1 ? '|' : '<',
-                                 kTypeCodes[static_cast<size_t>(tensor.dtype())], dims, tensor.rank() == 1 ? "," : "");
+                                 kNumpyTypes[static_cast<size_t>(tensor.dtype())], dims, tensor.rank() == 1 ? "," : "");
   text.append(kAlignment - 1 - (kPrefixSize + text.size()) % kAlignment, ' ') += '\n';
   const std::string version_and_length{1, 0, static_cast<char>(text.size()), static_cast<char>(text.size() >> 8)};
   return std::string(kSignature) + version_and_length + text;

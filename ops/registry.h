@@ -33,7 +33,7 @@ std::string to_string(Arity arity);
 
 bool is_random(const OperatorType& type, const Operator& op);
 
-/// Adds the operator's nodes to the graph's current block. Each output is a value of its own, made by those nodes.
+/// Adds the operator's nodes to the graph's current block. Each output is one of the inputs, or a new value of its own.
 /// For a random operator, `inputs` and `outputs` end with the random state.
 void lower(Graph& graph, const OperatorType& type, const Operator& op, ValueList inputs, std::span<Value> outputs);
 

@@ -12,6 +12,7 @@ namespace backflow {
 inline Value as_vector(Value x) { return reshape(x, integers(x.graph(), {-1})); }
 inline Value as_scalar(Value x) { return reshape(x, integers(x.graph(), {})); }
 inline Value unsqueeze(Value x, int64_t axis) { return emit(kUnsqueeze, {x, integers(x.graph(), {axis})}); }
+inline Value gather(Value x, Value indices, int64_t axis = 0) { return emit(kGather, {x, indices}, {{"axis", axis}}); }
 inline Value join(ValueList parts, int64_t axis = 0) { return emit(kConcat, parts, {{"axis", axis}}); }
 /// One integer, as an int64 vector.
 inline Value as_count(Value x) { return cast(as_vector(as_scalar(x)), DType::kInt64); }

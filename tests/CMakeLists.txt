@@ -15,6 +15,7 @@ function(backflow_test name)
   add_executable(${name}_test ${ARGN})
   target_link_libraries(${name}_test PRIVATE test_support GTest::gtest_main)
   target_precompile_headers(${name}_test REUSE_FROM test_support)
+  backflow_compile_by_folder(${name}_test)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 

@@ -55,7 +55,7 @@ void tanh_gradient(Translation& node) { node.set(node.input(0) * (1 - node.input
 void sigmoid_gradient(Translation& node) { node.set(node.input(0) * node.input(1) * (1 - node.input(1))); }
 void choose(Translation& node) { node.set(where(node.input(2), node.input(0), node.input(1))); }
 
-constexpr Rule kRules[]{
+constexpr Rule kElementwiseRules[]{
     {kStopGradient, pass_on},
     {kSeed, pass_on},
     {kKnownSizes, pass_on},
@@ -103,6 +103,6 @@ constexpr Rule kRules[]{
 
 }  // namespace
 
-RuleTable elementwise_rules() { return kRules; }
+RuleTable elementwise_rules() { return kElementwiseRules; }
 
 }  // namespace backflow::onnx_export

@@ -100,7 +100,7 @@ void fourier(Translation& node) {
   node.set(inverse ? y * cast(gather(shape_of(x), axis), x->dtype) : y);
 }
 
-constexpr Rule kRules[]{
+constexpr Rule kFunctionRules[]{
     {kTan, "Tan"},
     {kAsin, "Asin"},
     {kAcos, "Acos"},
@@ -127,6 +127,6 @@ constexpr Rule kRules[]{
 
 }  // namespace
 
-RuleTable function_rules() { return kRules; }
+RuleTable function_rules() { return kFunctionRules; }
 
 }  // namespace backflow::onnx_export

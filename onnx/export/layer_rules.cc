@@ -101,7 +101,7 @@ void suppress(Translation& node) {
   node.outputs = node.build.add("NonMaxSuppression", std::move(inputs), node.args.all(), {DType::kInt64});
 }
 
-constexpr Rule kRules[]{
+constexpr Rule kLayerRules[]{
     {kMatMul, multiply},
     {kLinear, linear},
     {kSoftmax, softmax},
@@ -117,6 +117,6 @@ constexpr Rule kRules[]{
 
 }  // namespace
 
-RuleTable layer_rules() { return kRules; }
+RuleTable layer_rules() { return kLayerRules; }
 
 }  // namespace backflow::onnx_export

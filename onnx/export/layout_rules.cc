@@ -148,7 +148,7 @@ void top_places(Translation& node) {
   node.set(node.build.add("TopK", {x, node.list(1)}, order, {x->dtype, DType::kInt64})[1]);
 }
 
-constexpr Rule kRules[]{
+constexpr Rule kLayoutRules[]{
     {kConstant, literal},
     {kScalarLike, literal},
     {kShape, "Shape"},
@@ -178,6 +178,6 @@ constexpr Rule kRules[]{
 
 }  // namespace
 
-RuleTable layout_rules() { return kRules; }
+RuleTable layout_rules() { return kLayoutRules; }
 
 }  // namespace backflow::onnx_export

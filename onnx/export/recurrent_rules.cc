@@ -61,10 +61,10 @@ void layer(Translation& node) {
   node.set(node.build.constant(Tensor::zeros(DType::kFloat32, {0, 0})), outputs.size());
 }
 
-constexpr Rule kRules[]{{kRecurrent, layer}};
+constexpr Rule kRecurrentRules[]{{kRecurrent, layer}};
 
 }  // namespace
 
-RuleTable recurrent_rules() { return kRules; }
+RuleTable recurrent_rules() { return kRecurrentRules; }
 
 }  // namespace backflow::onnx_export

@@ -144,7 +144,7 @@ void max_bags(Translation& node) {
   node.set(where(unsqueeze(is_positive(lengths), axes_between(1, node.rank(0))), best, 0));
 }
 
-constexpr Rule kRules[]{
+constexpr Rule kReductionRules[]{
     {kReduceSum, [](Translation& node) { node.set(reduced(node, "ReduceSum")); }},
     {kReduceMax, [](Translation& node) { node.set(reduced(node, "ReduceMax")); }},
     {kReduceMin, [](Translation& node) { node.set(reduced(node, "ReduceMin")); }},
@@ -160,6 +160,6 @@ constexpr Rule kRules[]{
 
 }  // namespace
 
-RuleTable reduction_rules() { return kRules; }
+RuleTable reduction_rules() { return kReductionRules; }
 
 }  // namespace backflow::onnx_export

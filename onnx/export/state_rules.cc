@@ -135,7 +135,7 @@ void checked_loss(Translation& node) {
   node.set(total(node.input_count() == 1 ? loss : loss * cast(node.input(1), DType::kFloat64)));
 }
 
-constexpr Rule kRules[]{
+constexpr Rule kStateRules[]{
     {kNextRandom, [](Translation& node) { node.set(node.input(0) + node.build.integers({0, 1})); }},
     {kRandomUniform, draw_uniform},
     {kRandomNormal, draw_normal},
@@ -150,7 +150,7 @@ constexpr Rule kRules[]{
 
 }  // namespace
 
-RuleTable state_rules() { return kRules; }
+RuleTable state_rules() { return kStateRules; }
 
 Wire fresh_random_key(Builder& build) {
   const Arguments attributes{{"dtype", type_code(DType::kFloat64)}, {"high", 0x1p52}, {"shape", List{2}}};

@@ -263,7 +263,7 @@ void route(Translation& node) {
   node.set(reshape(where(counts, chosen, 0), taps.pooled_shape));
 }
 
-constexpr Rule kRules[]{
+constexpr Rule kWindowRules[]{
     {kConv, convolve},
     {kConvInputGradient, convolve_back},
     {kConvWeightGradient, weight_gradient},
@@ -276,6 +276,6 @@ constexpr Rule kRules[]{
 
 }  // namespace
 
-RuleTable window_rules() { return kRules; }
+RuleTable window_rules() { return kWindowRules; }
 
 }  // namespace backflow::onnx_export

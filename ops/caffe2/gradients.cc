@@ -123,7 +123,7 @@ void affine_channel(Pullback& back) {
   bias_like_scale(back);
 }
 
-// Inputs 3 and 4 are read as the batch's mean and inverse deviation, whatever `is_test` says.
+// Inputs 3 and 4 are read as the batch's mean_gradient and inverse deviation, whatever `is_test` says.
 void batch_norm(Pullback& back) {
   Lowering& op = back.op;
   if (op.args.integer("num_batches", 1) != 1) fail("num_batches other than 1 is not supported");
@@ -307,12 +307,12 @@ void elementwise_extremum(Lowering& op) {
   }
 }
 
-void mean(Lowering& op) {
+void mean_gradient(Lowering& op) {
   const Value share = op.input(0) * (1 / static_cast<double>(op.output_count()));
   for (size_t i = 0; i < op.output_count(); ++i) op.set(share, i);
 }
 
-void weighted_sum(Lowering& op) {
+void weighted_sum_gradient(Lowering& op) {
   const size_t terms = op.input_count() / 2;
   const bool of_weights = op.args.flag("grad_on_w");
   if (op.input_count() % 2 != 1 || op.output_count() != (of_weights ? 2 : 1) * terms) {
@@ -346,8 +346,8 @@ void sparse_to_dense(Lowering& op) {
 constexpr OperatorType kOthers[]{
     {"MaxGradient", "(y, g, x...): the gradient of Max.", {3, kMany}, {1, kMany}, "", elementwise_extremum},
     {"MinGradient", "(y, g, x...): the gradient of Min.", {3, kMany}, {1, kMany}, "", elementwise_extremum},
-    {"MeanGradient", "The gradient of Mean.", 1, {1, kMany}, "", mean},
-    {"WeightedSumGradient", "The gradient of WeightedSum.", {3, kMany}, {1, kMany}, "grad_on_w", weighted_sum},
+    {"MeanGradient", "The gradient of Mean.", 1, {1, kMany}, "", mean_gradient},
+    {"WeightedSumGradient", "The gradient of WeightedSum.", {3, kMany}, {1, kMany}, "grad_on_w", weighted_sum_gradient},
     {"ZeroGradient", "Does nothing. It marks a blob for Caffe2's gradient builder.", 1, 0, "", [](Lowering&) {}},
     {"CopyOnDeviceLike", "(x, like): x.", 2, 1, "", [](Lowering& op) { op.set(op.input(0)); }},
     {"SparseToDense",

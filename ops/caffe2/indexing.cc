@@ -9,7 +9,7 @@ namespace {
 
 // The axes before `axis` are shared: each of their entries has indices of its own.
 Value gather_matching_outer(Value table, Value indices, int64_t axis, const Arguments& along_axis_one) {
-  if (axis == 0 || axis >= Shape::kMaxRank) fail(R"("match_outer" cannot gather along axis {})", axis);
+  if (axis == 0 || axis >= Shape::kMaxRank) fail(R"("match_outer" cannot gather_slices along axis {})", axis);
   Graph& graph = table.graph();
   const auto size = [](Value dims) { return emit(kReduceProd, {dims}, {{"keep_dims", 1}}); };
   const Value outer = dimensions(table, 0, axis);
@@ -32,7 +32,7 @@ void gather_along(Lowering& op, int64_t axis, bool wrap) {
                      : emit(kGather, op.inputs(), arguments));
 }
 
-void gather(Lowering& op) {
+void gather_slices(Lowering& op) {
   const int64_t axis = op.args.integer("axis", 0);
   gather_along(op, axis, op.args.flag("wrap_indices", axis == 0));
 }
@@ -85,7 +85,7 @@ OperatorTable indexing_operators() {
               "table's axes before it.",
        .inputs = 2,
        .arguments = "axis match_outer wrap_indices dense_gradient",
-       .lower = gather},
+       .lower = gather_slices},
       {.name = "BatchGather",
        .doc = "(table, indices): Gather along axis 1.",
        .inputs = 2,

@@ -30,8 +30,6 @@ void parametric_relu(Lowering& op) {
   op.set(select(less(scalar_like(x, 0), x), x, below));
 }
 
-Value gather(Value x, Value places, int64_t axis) { return emit(kGather, {x, places}, {{"axis", axis}}); }
-
 void shuffle_channels(Lowering& op) {
   const int64_t groups = op.args.integer("group", 1);
   if (groups < 1) fail("the group count must be positive, not {}", groups);

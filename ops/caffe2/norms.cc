@@ -10,7 +10,7 @@
 namespace backflow::caffe2 {
 namespace {
 
-double epsilon_of(Args args) {
+double checked_epsilon(Args args) {
   const double epsilon = args.real("epsilon", 1e-5);
   if (!(epsilon >= 0)) fail("epsilon must not be negative, but is {}", epsilon);
   return epsilon;
@@ -28,7 +28,7 @@ void batch_norm_for_inference(Lowering& op) {
   const Order order(op.args);
   const Value x = op.input(0);
   const Value scale = order.per_channel(op.input(1), x);
-  const Value factor = scale * inverse_deviation(order.per_channel(op.input(4), x), epsilon_of(op.args));
+  const Value factor = scale * inverse_deviation(order.per_channel(op.input(4), x), checked_epsilon(op.args));
   const Value scaled = (x - order.per_channel(op.input(3), x)) * factor;
   op.set(scaled + order.per_channel(op.input(2), x));
 }
@@ -40,7 +40,7 @@ void batch_norm(Lowering& op) {
   const double momentum = op.args.real("momentum", 0.9);
   if (!(momentum >= 0 && momentum <= 1)) fail("the momentum must be between 0 and 1, not {}", momentum);
   const Order order(op.args);
-  const double epsilon = epsilon_of(op.args);
+  const double epsilon = checked_epsilon(op.args);
   const Value x = order.to_channels_first(op.input(0));
   const auto [y, mean, variance] = standardize_channels(x, epsilon);
   op.set(scale_and_shift(op, order.from_channels_first(y)));
@@ -67,7 +67,7 @@ void normalize_groups(Lowering& op, int64_t groups) {
     const Value per_group = dimension(x, 1) / integers(op.graph, {groups});
     grouped = reshape(x, join({dimension(x, 0), integers(op.graph, {groups}), per_group, dimensions(x, 2)}));
   }
-  const double epsilon = epsilon_of(op.args);
+  const double epsilon = checked_epsilon(op.args);
   const auto [y, mean, variance] = standardize_rows(flatten(grouped, 2), epsilon);
   op.set(scale_and_shift(op, order.from_channels_first(reshape(y, shape_of(x)))));
   if (op.has_output(1)) op.set(reshape(mean, dimensions(grouped, 0, 2)), 1);
@@ -85,7 +85,7 @@ void layer_norm(Lowering& op) {
   if (op.input_count() != (has_affine ? 3 : 1)) fail("it takes 3 inputs with elementwise_affine, and 1 without");
   const Value x = op.input(0);
   const int64_t axis = op.args.integer("axis", 1);
-  const double epsilon = epsilon_of(op.args);
+  const double epsilon = checked_epsilon(op.args);
   auto [y, mean, variance] = standardize_rows(as_rows(x, axis), epsilon);
   if (has_affine) {
     const Value width = dimension(y, 2);

@@ -10,8 +10,6 @@ namespace {
 
 using kernels::CellKind;
 
-Value gather(Value x, Value places, int64_t axis) { return emit(kGather, {x, places}, {{"axis", axis}}); }
-
 // For any rank from 2 on.
 Value swap_time_and_batch(Value x) {
   const Value cube = reshape(x, join({dimensions(x, 0, 2), as_count(emit(kReduceProd, {dimensions(x, 2)}))}));

@@ -24,14 +24,14 @@ void reduce_axes(Lowering& op) {
   op.set(along_axes(op, Reduction, op.input(0)));
 }
 
-// The root of a sum of squares. Where that is 0 the gradient is 0, not NaN.
-Value root(Value squares) {
+// The root_of_squares of a sum of squares. Where that is 0 the gradient is 0, not NaN.
+Value root_of_squares(Value squares) {
   const Value zero = scalar_like(squares, 0);
   const Value vanishes = equal(squares, zero);
   return select(vanishes, zero, emit(kSqrt, {select(vanishes, scalar_like(squares, 1), squares)}));
 }
 
-void reduce_l2(Lowering& op) { op.set(root(along_axes(op, kReduceSum, op.input(0) * op.input(0)))); }
+void reduce_l2(Lowering& op) { op.set(root_of_squares(along_axes(op, kReduceSum, op.input(0) * op.input(0)))); }
 
 void normalize(Lowering& op) {
   const Value x = op.input(0);

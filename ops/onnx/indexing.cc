@@ -15,13 +15,6 @@ void gather_along(Lowering& op) {
 
 Value column(Value x) { return unsqueeze(as_vector(x), 1); }
 
-// For each dimension, the product of those after it.
-Value strides_of(Value dims) {
-  const Value axes = count_to(shape_of(dims));
-  const Value is_later = less(unsqueeze(axes, 1), axes);
-  return reduce(kReduceProd, select(is_later, dims, scalar_like(dims, 1)), {1});
-}
-
 // The last axis of `indices` holds coordinates along the axes of x from `first` on. They name slices of x.
 struct Coordinates {
   Coordinates(Value x, Value indices, int64_t first) {

@@ -22,12 +22,6 @@ Value for_all(Value condition) {
 
 Value reversed_coordinates(Value places, Value rank) { return gather(places, minus_one(rank) - places_to(rank), -1); }
 
-Value strides_of(Value dims) {
-  const Value axes = places_to(shape_of(dims));
-  const Value later = less(unsqueeze(axes, 1), axes);
-  return reduce(kReduceProd, select(later, dims, scalar_like(dims, 1)), {1});
-}
-
 // Every place in a box, in order.
 Value lattice(Value dims) {
   const Value offsets = unsqueeze(places_to(product_of(dims)), 1);

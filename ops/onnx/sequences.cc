@@ -1,13 +1,11 @@
 // Sequences, which are tapes, and optional values, which are absent when they are empty.
 #include "ops/sequences.h"
 
+#include "ops/onnx/shorthand.h"
 #include "ops/onnx/tables.h"
-#include "ops/shorthand.h"
 
 namespace backflow::onnx {
 namespace {
-
-Value number(Graph& graph, int64_t value) { return constant(graph, Tensor::scalar(value)); }
 
 // How many elements follow the position. Between elements, there is one position more.
 Value elements_after(Value sequence, Value given, bool is_between) {
@@ -47,18 +45,18 @@ void erase(Lowering& op) {
 }
 
 // A vector gives the sizes. A scalar gives the size of every part but the last, which takes what is left.
-Value part_sizes(Value split, Value length) {
-  Graph& graph = split.graph();
+Value part_sizes(Value split_to_sequence, Value length) {
+  Graph& graph = split_to_sequence.graph();
   const Value one = number(graph, 1);
-  const Value given = cast(as_vector(split), DType::kInt64);
-  const Value is_scalar = equal(shape_of(shape_of(split)), number(graph, 0));
+  const Value given = cast(as_vector(split_to_sequence), DType::kInt64);
+  const Value is_scalar = equal(shape_of(shape_of(split_to_sequence)), number(graph, 0));
   const Value step = emit(kMax, {emit(kReduceSum, {given}), one});
   const Value count = select(is_scalar, (length + step - one) / step, shape_of(given));
   const Value left = length - count_to(as_scalar(count)) * step;
   return select(is_scalar, emit(kMin, {given, left}), given);
 }
 
-void split(Lowering& op) {
+void split_to_sequence(Lowering& op) {
   const int64_t axis = op.args.integer("axis", 0);
   const Value length = dimension(op.input(0), axis);
   const Value sizes = op.has_input(1)                  ? part_sizes(op.input(1), length)
@@ -92,7 +90,12 @@ OperatorTable sequence_operators() {
        element_at},
       {"SequenceInsert", "(sequence, x, [position]): with x at the position, or at the end.", {2, 3}, 1, "", insert},
       {"SequenceErase", "(sequence, [position]): without that element, or the last.", {1, 2}, 1, "", erase},
-      {"SplitToSequence", "(x, [split]): the parts of x along `axis`.", {1, 2}, 1, "axis keepdims", split},
+      {"SplitToSequence",
+       "(x, [split_to_sequence]): the parts of x along `axis`.",
+       {1, 2},
+       1,
+       "axis keepdims",
+       split_to_sequence},
       {"ConcatFromSequence", "Joins the elements along `axis`, or a new one.", 1, 1, "axis new_axis", concatenate},
       {"Optional",
        "An optional value, which is empty without an input.",

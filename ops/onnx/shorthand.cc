@@ -45,4 +45,10 @@ Value along(Value vector, Value like, int64_t axis) {
   return emit(kUnsqueeze, {vector, count_from(number(graph, 1), rank - place)});
 }
 
+Value strides_of(Value dims) {
+  const Value axes = count_to(shape_of(dims));
+  const Value is_later = less(unsqueeze(axes, 1), axes);
+  return reduce(kReduceProd, select(is_later, dims, scalar_like(dims, 1)), {1});
+}
+
 }  // namespace backflow::onnx

@@ -33,13 +33,14 @@ inline Value count_from(Value start, Value stop) { return emit(kRange, {start, s
 inline Value less_equal(Value x, Value y) { return emit(kLessEqual, {x, y}); }
 inline Value floored_remainder(Value x, Value y) { return emit(kMod, {x, y}, {{"floored", 1}}); }
 inline Value clamp(Value x, Value low, Value high) { return emit(kMin, {emit(kMax, {x, low}), high}); }
-inline Value gather(Value x, Value indices, int64_t axis = 0) { return emit(kGather, {x, indices}, {{"axis", axis}}); }
 inline Value transpose(Value x, const std::vector<int64_t>& axes) { return emit(kTranspose, {x}, {{"axes", axes}}); }
 
 /// These give vectors of one int64, ready to be joined into a shape.
 inline Value rank_of(Value x) { return shape_of(shape_of(x)); }
 inline Value product_of(Value dims) { return reduce(kReduceProd, dims, {0}, true); }
 
+/// How many elements lie between neighbours along each axis of a tensor with these dimensions.
+Value strides_of(Value dims);
 /// The vector, with axes of one element after it, so that it broadcasts along that axis of `like`.
 Value along(Value vector, Value like, int64_t axis);
 /// Each element's place along an axis of x, in a shape that broadcasts to x's.

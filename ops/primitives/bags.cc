@@ -34,12 +34,12 @@ Shape one_row_per_bag(const Inference& node, Shape table, size_t lengths) {
   return table;
 }
 
-void infer_sum(Inference& node) {
+void infer_bag_sums(Inference& node) {
   require_integer_vector(node, 1, "indices");
   node.set(node.dtype(0), one_row_per_bag(node, node.shape(0), 2));
 }
 
-void infer_scatter(Inference& node) {
+void infer_bag_scatter(Inference& node) {
   require_integer_vector(node, 1, "indices");
   const std::optional<Shape> table = shape_operand(node, 3);
   if (!table) return;
@@ -168,7 +168,7 @@ constinit const Primitive kSumBags{
     .doc = "(table, indices, lengths): for each length, the sum of the rows that the next so many indices name.",
     .inputs = 3,
     .traits = kFallible,
-    .infer = infer_sum,
+    .infer = infer_bag_sums,
     .reference = [](Evaluation& node) { add_rows(node, false); },
     .prepare = prepare_bags<false>,
     .differentiable = 1,
@@ -184,7 +184,7 @@ constinit const Primitive kScatterBags{
         "(rows, indices, lengths, shape): zeros of that shape, with each row added wherever SumBags would read for it.",
     .inputs = 4,
     .traits = kFallible,
-    .infer = infer_scatter,
+    .infer = infer_bag_scatter,
     .reference = [](Evaluation& node) { add_rows(node, true); },
     .prepare = prepare_bags<true>,
     .differentiable = 1,

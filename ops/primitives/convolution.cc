@@ -171,14 +171,14 @@ void weight_gradient_elements(Evaluation& node) {
   if (node.output_count() == 2) node.set(dbias, 1);
 }
 
-std::optional<kernels::Conv> fast_form(const Inference& node, const Shape& x, const Shape& w) {
+std::optional<kernels::Conv> fast_conv(const Inference& node, const Shape& x, const Shape& w) {
   const Convolution conv(node.args, x, w);
   if (node.dtype(0) != DType::kFloat32 || !conv.window.is_planar() || x.size() == 0 || w.size() == 0) return {};
   return kernels::Conv{x[0], x[1], w[0], conv.groups, conv.window.height(), conv.window.width()};
 }
 
 Kernel prepare_conv(const Inference& node) {
-  const auto conv = fast_form(node, node.shape(0), node.shape(1));
+  const auto conv = fast_conv(node, node.shape(0), node.shape(1));
   if (!conv) return {};
   return [conv = *conv, bias = node.input_count() == 3, relu = node.args.flag("relu")](const Operands& data) {
     kernels::conv_forward(conv, data.in(0), data.in(1), bias ? data.in(2) : nullptr, relu, data.out());
@@ -186,14 +186,14 @@ Kernel prepare_conv(const Inference& node) {
 }
 
 Kernel prepare_input_gradient(const Inference& node) {
-  const auto conv = fast_form(node, node.output().shape, node.shape(1));
+  const auto conv = fast_conv(node, node.output().shape, node.shape(1));
   if (!conv) return {};
   return
       [conv = *conv](const Operands& data) { kernels::conv_input_gradient(conv, data.in(0), data.in(1), data.out()); };
 }
 
 Kernel prepare_weight_gradient(const Inference& node) {
-  const auto conv = fast_form(node, node.shape(0), node.output().shape);
+  const auto conv = fast_conv(node, node.shape(0), node.output().shape);
   if (!conv) return {};
   return [conv = *conv, bias = node.output_count() == 2](const Operands& data) {
     kernels::conv_weight_gradient(conv, data.in(0), data.in(1), data.out(), bias ? data.out(1) : nullptr);

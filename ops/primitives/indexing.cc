@@ -83,7 +83,7 @@ void gather(Evaluation& node) {
 }
 
 template <class By>
-void infer_scatter(Inference& node) {
+void infer_scatter_add(Inference& node) {
   require_integer(node, 1, "indices");
   const std::optional<Shape> table = shape_operand(node, 2);
   if (!table) return;
@@ -115,7 +115,7 @@ void gather_gradient(Backward& back) {
 }
 
 template <const Primitive& Gather>
-void scatter_gradient(Backward& back) {
+void scatter_add_gradient(Backward& back) {
   back.give(0, emit(Gather, {back.grad(), back.input(1)}, back.args.all()));
 }
 
@@ -139,10 +139,10 @@ constinit const Primitive kScatterAdd{
     .inputs = 3,
     .arguments = "axis wrap",
     .traits = kFallible,
-    .infer = infer_scatter<BySlices>,
+    .infer = infer_scatter_add<BySlices>,
     .reference = scatter<BySlices>,
     .differentiable = 1,
-    .gradient = scatter_gradient<kGather>,
+    .gradient = scatter_add_gradient<kGather>,
 };
 
 constinit const Primitive kGatherElements{
@@ -163,10 +163,10 @@ constinit const Primitive kScatterAddElements{
     .inputs = 3,
     .arguments = "axis wrap",
     .traits = kFallible,
-    .infer = infer_scatter<ByElements>,
+    .infer = infer_scatter_add<ByElements>,
     .reference = scatter<ByElements>,
     .differentiable = 1,
-    .gradient = scatter_gradient<kGatherElements>,
+    .gradient = scatter_add_gradient<kGatherElements>,
 };
 
 PrimitiveTable indexing_primitives() {

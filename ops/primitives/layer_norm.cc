@@ -41,7 +41,7 @@ void infer_norm(Inference& node) {
   for (size_t i = 1; i < 3; ++i) node.set(node.dtype(0), moment_shape(node.args, node.shape(0)), i);
 }
 
-void infer_gradient(Inference& node) {
+void infer_layer_norm_gradient(Inference& node) {
   require_same_dtype(node, 5);
   const Shape& x = node.shape(1);
   const Shape moments = moment_shape(node.args, x);
@@ -98,7 +98,7 @@ Tensor summed_to(const Shape& part, const Shape& whole, Term term) {
   return sums;
 }
 
-void gradient_elements(Evaluation& node) {
+void layer_norm_gradient_elements(Evaluation& node) {
   const kernels::NormalizedRows rows = rows_of(node.args, node.shape());
   const Elements<double> g(node.input(0));
   const Elements<double> x(node.input(1));
@@ -137,7 +137,7 @@ Kernel prepare_norm(const Inference& node) {
   };
 }
 
-Kernel prepare_gradient(const Inference& node) {
+Kernel prepare_layer_norm_gradient(const Inference& node) {
   if (!is_fast(node, node.shape(2), node.output(node.output_count() - 1).shape)) return {};
   return [rows = rows_of(node.args, node.shape(0)), bias = node.output_count() == 3](const Operands& at) {
     kernels::layer_norm_gradient(rows, {at.in(0), at.in(1), at.in(2), at.in(3), at.in(4)}, at.out(), at.out(1),
@@ -195,7 +195,7 @@ void norm_gradient(Backward& back) {
   if (!terms.empty()) back.give(0, terms.size() == 1 ? terms[0] : emit(kSum, terms));
 }
 
-void gradient_gradient(Backward& back) {
+void layer_norm_second_gradient(Backward& back) {
   const auto [g, x, scale, mean, factor] = back.inputs<5>();
   const std::vector<Value> h = dense_gradients(back, back.node.outputs.size());
   const Rows rows(back.args, x);
@@ -233,7 +233,7 @@ std::vector<Value> decompose_norm(const Node& node, const Inference& /*types*/) 
   return {node.inputs.size() == 3 ? y + node.inputs[2] : y, mean, factor};
 }
 
-std::vector<Value> decompose_gradient(const Node& node, const Inference& /*types*/) {
+std::vector<Value> decompose_layer_norm_gradient(const Node& node, const Inference& /*types*/) {
   const Values& in = node.inputs;
   const Value g = in[0];
   const Value unit = (in[1] - in[3]) * in[4];
@@ -266,12 +266,12 @@ constinit const Primitive kLayerNormGradient{
     .inputs = {5, 6},
     .outputs = {2, 3},
     .arguments = "axis rms",
-    .infer = infer_gradient,
-    .reference = gradient_elements,
-    .prepare = prepare_gradient,
+    .infer = infer_layer_norm_gradient,
+    .reference = layer_norm_gradient_elements,
+    .prepare = prepare_layer_norm_gradient,
     .differentiable = 5,
-    .gradient = gradient_gradient,
-    .decompose = decompose_gradient,
+    .gradient = layer_norm_second_gradient,
+    .decompose = decompose_layer_norm_gradient,
 };
 
 PrimitiveTable layer_norm_primitives() {

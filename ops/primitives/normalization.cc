@@ -24,7 +24,7 @@ void infer_standardize(Inference& node) {
   for (size_t i = 1; i < 3; ++i) node.set(node.dtype(0), {channels}, i);
 }
 
-void infer_gradient(Inference& node) {
+void infer_standardize_gradient(Inference& node) {
   require_same_dtype(node, 3);
   if (!shapes_agree(node.shape(0), node.shape(1))) fail("the gradient must have the shape of the normalised tensor");
   if (!shapes_agree(node.shape(2), {channel_count(node)})) fail("it needs one factor for each channel");
@@ -67,7 +67,7 @@ void standardize_elements(Evaluation& node) {
   node.set(variance, 2);
 }
 
-void gradient_elements(Evaluation& node) {
+void standardize_gradient_elements(Evaluation& node) {
   const Around dims(node.shape(), 1);
   const Elements<double> g(node.input(0));
   const Elements<double> y(node.input(1));
@@ -81,22 +81,22 @@ void gradient_elements(Evaluation& node) {
   node.set(result);
 }
 
-std::optional<kernels::Channels> fast_form(const Inference& node) {
+std::optional<kernels::Channels> fast_standardize(const Inference& node) {
   if (node.dtype(0) != DType::kFloat32 || node.shape(0).size() == 0) return {};
   const Around dims(node.shape(0), 1);
   return kernels::Channels{dims.outer, dims.length, dims.inner};
 }
 
 Kernel prepare_standardize(const Inference& node) {
-  const auto channels = fast_form(node);
+  const auto channels = fast_standardize(node);
   if (!channels) return {};
   return [channels = *channels, epsilon = static_cast<float>(node.args.real("epsilon"))](const Operands& data) {
     kernels::normalize(channels, epsilon, data.in(0), data.out(), data.out(1), data.out(2));
   };
 }
 
-Kernel prepare_gradient(const Inference& node) {
-  const auto channels = fast_form(node);
+Kernel prepare_standardize_gradient(const Inference& node) {
+  const auto channels = fast_standardize(node);
   if (!channels) return {};
   return [channels = *channels](const Operands& data) {
     kernels::normalize_gradient(channels, data.in(0), data.in(1), data.in(2), data.out());
@@ -114,7 +114,7 @@ void standardize_gradient(Backward& back) {
   back.give(0, terms.size() == 1 ? terms[0] : emit(kSum, terms));
 }
 
-void gradient_gradient(Backward& back) {
+void standardize_second_gradient(Backward& back) {
   const auto [g, y, factor] = back.inputs<3>();
   const Value h = back.grad();
   if (back.wants(0)) back.give(0, emit(kStandardizeGradient, {h, y, factor}));
@@ -167,10 +167,10 @@ constinit const Primitive kStandardizeGradient{
     .name = "StandardizeGradient",
     .doc = "(g, y, factor): factor * (g - mean(g) - y * mean(g * y)), with a factor and means for each channel.",
     .inputs = 3,
-    .infer = infer_gradient,
-    .reference = gradient_elements,
-    .prepare = prepare_gradient,
-    .gradient = gradient_gradient,
+    .infer = infer_standardize_gradient,
+    .reference = standardize_gradient_elements,
+    .prepare = prepare_standardize_gradient,
+    .gradient = standardize_second_gradient,
 };
 
 PrimitiveTable normalization_primitives() {

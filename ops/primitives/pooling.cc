@@ -100,20 +100,20 @@ void infer_average_gradient(Inference& node) {
   }
 }
 
-std::optional<kernels::Pool> fast_form(const Inference& node, const Shape& x) {
+std::optional<kernels::Pool> fast_pool(const Inference& node, const Shape& x) {
   const Window window(node.args, x);
   if (node.dtype(0) != DType::kFloat32 || !window.is_planar() || x.size() == 0) return {};
   return kernels::Pool{x[0] * x[1], window.height(), window.width()};
 }
 
 Kernel prepare_max(const Inference& node) {
-  const auto pool = fast_form(node, node.shape(0));
+  const auto pool = fast_pool(node, node.shape(0));
   if (!pool) return {};
   return [pool = *pool](const Operands& data) { kernels::max_pool(pool, data.in(0), data.out()); };
 }
 
 Kernel prepare_max_gradient(const Inference& node) {
-  const auto pool = fast_form(node, node.shape(1));
+  const auto pool = fast_pool(node, node.shape(1));
   if (!pool || node.dtype(1) != DType::kFloat32 || node.args.flag("all_ties")) return {};
   return [pool = *pool, through_relu = node.args.flag("through_relu")](const Operands& data) {
     kernels::max_pool_gradient(pool, data.in(1), data.in(0), data.out(), through_relu);
@@ -122,7 +122,7 @@ Kernel prepare_max_gradient(const Inference& node) {
 
 template <bool Backwards>
 Kernel prepare_average(const Inference& node) {
-  const auto pool = fast_form(node, Backwards ? node.output().shape : node.shape(0));
+  const auto pool = fast_pool(node, Backwards ? node.output().shape : node.shape(0));
   if (!pool) return {};
   return [pool = *pool, count_padding = node.args.flag("count_padding")](const Operands& data) {
     (Backwards ? kernels::average_pool_gradient : kernels::average_pool)(pool, count_padding, data.in(0), data.out());

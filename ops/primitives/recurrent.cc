@@ -63,7 +63,7 @@ void infer_layer(Inference& node) {
   node.set(node.dtype(kX), shapes.records, node.output_count() - 1);
 }
 
-void infer_gradient(Inference& node) {
+void infer_recurrent_gradient(Inference& node) {
   const Form form = Form::of(node.args);
   const size_t count = node.input_count() - form.gradient_extras();
   const std::span<const int64_t> wanted = form.checked_wanted(node.args, count, node.output_count());
@@ -134,7 +134,7 @@ Kernel prepare_layer(const Inference& node) {
   };
 }
 
-Kernel prepare_gradient(const Inference& node) {
+Kernel prepare_recurrent_gradient(const Inference& node) {
   const size_t count = node.input_count() - Form::of(node.args).gradient_extras();
   const Prepared layer(node, count);
   if (!layer.is_fast(node.dtype(kX))) return {};
@@ -272,9 +272,9 @@ constinit const Primitive kRecurrentGradient{
     .outputs = {1, 6},
     .arguments = "cell onnx_order reverse packed peepholes wanted",
     .traits = kFallible,
-    .infer = recurrent::infer_gradient,
+    .infer = recurrent::infer_recurrent_gradient,
     .reference = recurrent::reference_gradient,
-    .prepare = recurrent::prepare_gradient,
+    .prepare = recurrent::prepare_recurrent_gradient,
     // A rule cannot hold a loop, so differentiate() writes the operator out as one beforehand.
     .gradient = [](Backward&) { fail("it can be differentiated only as an operator of a net"); },
 };

@@ -8,7 +8,7 @@ namespace {
 using kernels::CellKind;
 using Reals = std::vector<double>;
 
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 double sigmoid_slope(double y) { return y * (1 - y); }
 double tanh_slope(double y) { return 1 - y * y; }
 
@@ -60,7 +60,7 @@ void advance(const Layer& layer, const double* x, double* record, double* h, dou
   if (cell.is_gru()) {
     double* term = record + cell.reset_term();
     const bool resets_last = cell.kind == CellKind::kGru;
-    for (int64_t row = 0; row < 2 * layer.hidden; ++row) record[row] = sigmoid(sum(row));
+    for (int64_t row = 0; row < 2 * layer.hidden; ++row) record[row] = logistic(sum(row));
     for (int64_t u = 0; u < layer.hidden; ++u) {
       term[u] = resets_last ? from_state(cell.gate(2) + u, before) : record[cell.gate(0) + u] * before[u];
     }
@@ -78,11 +78,11 @@ void advance(const Layer& layer, const double* x, double* record, double* h, dou
       continue;
     }
     const int64_t in = cell.gate(0) + u, forget = cell.gate(1) + u, fresh = cell.gate(2) + u, out = cell.gate(3) + u;
-    record[in] = sigmoid(sum(in) + layer.peep(0, u, c[u]));
-    record[forget] = sigmoid(sum(forget) + layer.peep(2, u, c[u]));
+    record[in] = logistic(sum(in) + layer.peep(0, u, c[u]));
+    record[forget] = logistic(sum(forget) + layer.peep(2, u, c[u]));
     record[fresh] = std::tanh(sum(fresh));
     c[u] = record[forget] * c[u] + record[in] * record[fresh];
-    record[out] = sigmoid(sum(out) + layer.peep(1, u, c[u]));
+    record[out] = logistic(sum(out) + layer.peep(1, u, c[u]));
     h[u] = record[out] * std::tanh(c[u]);
   }
 }
@@ -135,7 +135,7 @@ class Retreat {
     to_state(row, gradient, record_ + cell_.state(0), dh_);
   }
 
-  // For an LSTM's sigmoid gate, which may peep at the memory `c`. Returns what that memory gets.
+  // For an LSTM's logistic gate, which may peep at the memory `c`. Returns what that memory gets.
   double to_gate(int64_t row, double of_gate, int peephole, int64_t unit, double c) {
     const double gradient = of_gate * sigmoid_slope(record_[row]);
     to_sum(row, gradient);

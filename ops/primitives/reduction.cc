@@ -4,6 +4,7 @@
 #include "kernels/reduce.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
+#include "ops/shorthand.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
@@ -117,7 +118,7 @@ void mean_gradient(Backward& back) {
   back.give(0, broadcast(with_reduced_axes(back, share), shape));
 }
 
-void extremum_gradient(Backward& back) {
+void reduced_extremum_gradient(Backward& back) {
   const Value g = with_reduced_axes(back, back.grad());
   const Value wins = equal(back.input(0), with_reduced_axes(back, back.output()));
   back.give(0, select(wins, g / reduce_alike(back, kReduceSum, cast_like(wins, g)), scalar_like(g, 0)));
@@ -217,8 +218,6 @@ void arg_max_elements(Evaluation& node) {
   node.set(places);
 }
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 }  // namespace
 
 constinit const Primitive kSumTo{
@@ -277,7 +276,7 @@ constinit const Primitive kReduceMax{
     .infer = infer_reduction,
     .reference = [](Evaluation& node) { node.set(fold(node, -kInfinity, kLarger)); },
     .differentiable = 1,
-    .gradient = extremum_gradient,
+    .gradient = reduced_extremum_gradient,
 };
 
 constinit const Primitive kReduceMin{
@@ -288,7 +287,7 @@ constinit const Primitive kReduceMin{
     .infer = infer_reduction,
     .reference = [](Evaluation& node) { node.set(fold(node, kInfinity, kSmaller)); },
     .differentiable = 1,
-    .gradient = extremum_gradient,
+    .gradient = reduced_extremum_gradient,
 };
 
 constinit const Primitive kReduceProd{

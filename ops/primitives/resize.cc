@@ -246,7 +246,7 @@ Shape resized_shape(const Inference& node, Shape shape, size_t first) {
   return shape;
 }
 
-void infer_gradient(Inference& node) {
+void infer_resize_gradient(Inference& node) {
   require_float(node, 0);
   const std::optional<Shape> x = shape_operand(node, 1);
   if (!x) return;
@@ -293,7 +293,7 @@ void resize_gradient(Backward& back) {
   back.give(0, emit(kResizeGradient, inputs, back.args.all()));
 }
 
-void gradient_gradient(Backward& back) {
+void resize_second_gradient(Backward& back) {
   std::vector<Value> inputs{back.grad()};
   inputs.insert(inputs.end(), back.node.inputs.begin() + 2, back.node.inputs.end());
   back.give(0, emit(kResize, inputs, without(back.args.all(), "extrapolation_value")));
@@ -313,7 +313,7 @@ Value axis_matrix(const Node& node, const Inference& types, int64_t i, int64_t c
   return emit(kResize, inputs, without(without(node.arguments, "axes"), "extrapolation_value"));
 }
 
-std::vector<Value> decompose_gradient(const Node& node, const Inference& types) {
+std::vector<Value> decompose_resize_gradient(const Node& node, const Inference& types) {
   if (Method(node.args()).policy != "stretch") fail("its gradient with keep_aspect_ratio_policy has no simpler form");
   const int rank = types.rank(0);
   const std::vector<int> axes = resized_axes(node.args(), rank);
@@ -351,12 +351,12 @@ constinit const Primitive kResizeGradient{
     .doc = "(g, shape of x, scales or sizes, [region]): the transpose of Resize.",
     .inputs = {3, 4},
     .arguments = kResizeArguments,
-    .infer = infer_gradient,
+    .infer = infer_resize_gradient,
     .reference = resample_elements<true>,
     .prepare = prepare_resample<true>,
     .differentiable = 1,
-    .gradient = gradient_gradient,
-    .decompose = decompose_gradient,
+    .gradient = resize_second_gradient,
+    .decompose = decompose_resize_gradient,
 };
 
 PrimitiveTable resize_primitives() {

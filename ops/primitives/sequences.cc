@@ -155,7 +155,7 @@ void join_elements(Args args, std::span<Blob> in, std::span<Blob> out) {
   out[0] = std::move(result);
 }
 
-void infer_split(Inference& node) {
+void infer_tape_split(Inference& node) {
   if (!has_kinds(node, Kind::kTensor, Kind::kTensor)) return;
   const Shape& whole = node.shape(0);
   const int axis = checked_axis(node.args.integer("axis", 0), whole.rank());
@@ -166,7 +166,7 @@ void infer_split(Inference& node) {
             .fields = std::make_shared<const std::vector<Type>>(1, Type::tensor(node.dtype(0), element))});
 }
 
-void split_elements(Args args, std::span<Blob> in, std::span<Blob> out) {
+void split_into_tape(Args args, std::span<Blob> in, std::span<Blob> out) {
   out[0] = absent_blob();
   if (is_absent(in[0]) || is_absent(in[1])) return;
   const Tensor& x = in[0].tensor();
@@ -273,8 +273,8 @@ constinit const Primitive kTapeSplit{
     .doc = "(x, sizes): the sequence that TapeJoin, with the same `sizes`, `axis` and `reverse`, would make x of.",
     .inputs = 2,
     .arguments = "axis reverse",
-    .infer = infer_split,
-    .apply = split_elements,
+    .infer = infer_tape_split,
+    .apply = split_into_tape,
     .differentiable = 1,
     .gradient =
         [](Backward& back) {

@@ -75,7 +75,7 @@ void loss_gradient(Backward& back) {
   back.give(0, terms.size() == 1 ? terms[0] : emit(kSum, terms));
 }
 
-void infer_gradient(Inference& node) {
+void infer_loss_gradient(Inference& node) {
   require_same_dtype(node, 2);
   require_labelled_rows(node, 1);
   if (!shapes_agree(node.shape(0), node.shape(2))) fail("the gradient must have the shape of the labels");
@@ -92,7 +92,7 @@ void scaled_errors(int64_t rows, int64_t classes, const T* scales, const T* soft
   }
 }
 
-void gradient_elements(Evaluation& node) {
+void loss_gradient_elements(Evaluation& node) {
   const Tensor scales = node.input(0).cast(DType::kFloat64);
   const Tensor softmax = node.input(1).cast(DType::kFloat64);
   const Tensor labels = node.input(2).cast(DType::kInt64);
@@ -107,7 +107,7 @@ Kernel gradient_kernel(int64_t rows, int64_t classes) {
   return [=](const Operands& at) { scaled_errors(rows, classes, at.in(0), at.in(1), at.in<Label>(2), at.out()); };
 }
 
-void gradient_gradient(Backward& back) {
+void loss_second_gradient(Backward& back) {
   const auto [scales, softmax, labels] = back.inputs<3>();
   const Value h = back.grad();
   const Value second_axis = integers(h.graph(), {1});
@@ -147,11 +147,11 @@ constinit const Primitive kSoftmaxLossGradient{
     .doc = "(g, softmax, labels): each row of the softmax, less 1 at its label, times its element of g.",
     .inputs = 3,
     .traits = kFallible,
-    .infer = infer_gradient,
-    .reference = gradient_elements,
+    .infer = infer_loss_gradient,
+    .reference = loss_gradient_elements,
     .prepare = prepare_by_label_type<1, gradient_kernel<int32_t>, gradient_kernel<int64_t>>,
     .differentiable = 2,
-    .gradient = gradient_gradient,
+    .gradient = loss_second_gradient,
 };
 
 PrimitiveTable softmax_loss_primitives() {

@@ -86,6 +86,7 @@ testing::AssertionResult gradients_hold(const Net& net, const TensorMap& inputs,
   }
   const auto [training, gradients] = differentiate(net, seeded);
   std::vector<std::string> fetch;
+  fetch.reserve(options.losses.size() + gradients.size());
   for (const Loss& loss : options.losses) fetch.push_back(loss.blob);
   for (const Gradient& gradient : gradients) fetch.push_back(gradient.name);
   return plan_agrees(training, fed, fetch, tolerance);
