@@ -3,6 +3,10 @@
 # name in an unnamed namespace must be unique in its folder.
 function(backflow_compile_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${BACKFLOW_UNITY} UNITY_BUILD_MODE GROUP)
+  # g++ takes the included sources for headers, and version 12 sees faults in std::optional and std::string that come and
+  # go with its inlining.
+  target_compile_options(${target} PRIVATE
+                         "$<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage;-Wno-maybe-uninitialized;-Wno-restrict>")
   get_target_property(sources ${target} SOURCES)
   get_target_property(base ${target} SOURCE_DIR)
   list(FILTER sources INCLUDE REGEX "\\.cc$")
@@ -12,9 +16,8 @@ function(backflow_compile_by_folder target)
     cmake_path(IS_PREFIX PROJECT_BINARY_DIR ${source} is_generated)
     cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
     string(MAKE_C_IDENTIFIER "${folder}" group)
-    if(is_generated)
-      set(group generated)
+    if(NOT is_generated)
+      set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${group})
     endif()
-    set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${group})
   endforeach()
 endfunction()

@@ -1,3 +1,6 @@
+# They are short, and spend their time in the library.
+add_compile_options(-O0)
+
 foreach(example gradient_penalty hessian_vector minilm nested_net ode_fit packed_lstm traced_convnet table_to_predictions train_model)
   add_executable(${example} ${example}.cc)
   target_link_libraries(${example} PRIVATE backflow::backflow)

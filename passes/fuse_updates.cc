@@ -177,7 +177,7 @@ std::optional<Rows> clipped_rows(Value gradient) {
   return Rows{scatter->inputs[0], scatter->inputs[1]};
 }
 
-std::optional<Rows> sum_rows(Rewriter& edit, Value dense) {
+std::optional<Rows> summed_rows(Rewriter& edit, Value dense) {
   if (!is_sure(edit.type(dense))) return std::nullopt;
   const Value gradient = perhaps_absent(edit, dense);
   Path path(edit);
@@ -202,7 +202,7 @@ bool fuse_clipping(Rewriter& edit, const Node& node) {
   std::vector<Value> inputs(node.inputs.begin(), node.inputs.end());
   std::vector<Value> indices(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (const std::optional<Rows> sparse = sum_rows(edit, inputs[i])) {
+    if (const std::optional<Rows> sparse = summed_rows(edit, inputs[i])) {
       inputs[i] = sparse->rows;
       indices[i] = sparse->indices;
     }
@@ -238,7 +238,7 @@ bool fuse_step(Rewriter& edit, Node& node) {
   if (!sparse && node.is(kSgdUpdate) && node.args().real("l2", 0) == 0) {
     return edit.replace(node, StepBuilder(edit, node.inputs[2]).step(node.inputs[0], perhaps_absent(edit, gradient)));
   }
-  if (!sparse) sparse = sum_rows(edit, gradient);
+  if (!sparse) sparse = summed_rows(edit, gradient);
   if (!sparse) return false;
   std::vector<Value> inputs(node.inputs.begin(), node.inputs.end());
   inputs[tensors] = sparse->rows;

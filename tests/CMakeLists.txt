@@ -71,7 +71,7 @@ set_tests_properties(bad_leaf PROPERTIES PASS_REGULAR_EXPRESSION "unsupported le
 
 backflow_test(tables jobs_test.cc model_test.cc table_test.cc)
 add_dependencies(tables_test backflow_cli)
-set_source_files_properties(tables/jobs_test.cc PROPERTIES COMPILE_DEFINITIONS
-  "BACKFLOW_BINARY=\"$<TARGET_FILE:backflow_cli>\";BACKFLOW_EXAMPLES=\"${PROJECT_SOURCE_DIR}/examples\"")
+target_compile_definitions(tables_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backflow_cli>"
+                                               BACKFLOW_EXAMPLES="${PROJECT_SOURCE_DIR}/examples")
 
 add_test(NAME layering COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake)

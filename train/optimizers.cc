@@ -32,7 +32,7 @@ Argument below_one(const char* name, double value) {
   return at_least_zero(name, value);
 }
 
-void check_names(const std::vector<Gradient>& gradients, const std::vector<std::string>& lazy) {
+void check_trained_names(const std::vector<Gradient>& gradients, const std::vector<std::string>& lazy) {
   std::set<std::string> updated;
   for (const Gradient& gradient : gradients) {
     if (!updated.insert(gradient.blob).second) fail("{} would be updated twice in each step", quote(gradient.blob));
@@ -51,7 +51,7 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
     net.add(type, std::move(reads), std::move(writes), std::move(arguments)).domain = "backflow";
   };
   const Tensor fixed_rate = Tensor::scalar(std::get<float>(at_least_zero("rate", rate).value));
-  check_names(gradients, options.lazy);
+  check_trained_names(gradients, options.lazy);
   if (gradients.empty()) return net;
 
   // Named after the first weight, so that two optimisers in one net keep apart.
