@@ -38,8 +38,18 @@ install_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >&2
 }
 
+# For checks only: the product needs no Python.
+python=${XDG_CACHE_HOME:-$HOME/.cache}/backflow/python/bin/python
+install_python_packages() {
+  if [[ ! -x ${python%/*}/pip ]]; then
+    install_packages python3-venv
+    /usr/bin/python3 -m venv --clear "${python%/bin/*}"
+  fi
+  "$python" -m pip install --quiet "$@" >&2
+}
+
 # Builds the given targets, or all, in build/release.
 build() {
-  [[ -f build/release/build.ninja ]] || cmake --preset release >&2
+  cmake --preset release --log-level=warning >&2 # every time, so that it finds what has been installed since
   cmake --build --preset release --target "${@:-all}" >&2
 }
