@@ -134,7 +134,19 @@ void export_model(const Job& job, const Datasets& datasets, TensorMap parameters
     const std::string& output = job.flags.output;
     if (!output.empty() && (has_own_loss || std::ranges::count(options.fetch, output) == 0)) options.fetch = {output};
   }
-  export_onnx(in_evaluation_mode(model), path, options);
+  Net exported = in_evaluation_mode(model);
+  // The file spells normalisation out, so a reader would take initializers that hold its statistics for weights.
+  for (const auto& [name, scopes, is_trained] : describe_parameters(exported, options.parameters)) {
+    if (is_trained || !is_float(options.parameters.at(name).dtype())) continue;
+    exported.operators.insert(exported.operators.begin(), {.type = "Constant",
+                                                           .outputs = {name},
+                                                           .arguments = {{"value", options.parameters.at(name)}},
+                                                           .domain = "backflow"});
+    options.parameters.erase(name);
+    exported.initializers.erase(name);
+    std::erase(exported.inputs, name);
+  }
+  export_onnx(std::move(exported), path, options);
 }
 
 // Now, and not when the training is over.
@@ -188,6 +200,10 @@ Datasets load_datasets(Job& job) {
   Datasets datasets;
   for (const Source& source : sources)
     datasets.train[source.blob] = job.read(source, is_to_be_standardized(job, source));
+  // What is saved describes the training rows, and no blob of an earlier task.
+  const std::vector<std::string> inputs = free_inputs(job.net);
+  std::erase_if(job.encodings, [&](const auto& named) { return std::ranges::count(inputs, named.first) == 0; });
+  const Encodings of_training = job.encodings;
   for (const Source& source : test) {
     try {
       datasets.test[source.blob] = job.read(source);
@@ -195,6 +211,7 @@ Datasets load_datasets(Job& job) {
       fail("in the {} rows: {}", flags.holdout > 0 ? "held-out" : "--test", error.what());
     }
   }
+  job.encodings = of_training;
   if (flags.standardize) report_standardizing(job);
   warn_of_target_among_features(job, sources);
   if (file_ending(flags.out) == ".onnx") check_exportable(job, datasets);
@@ -215,6 +232,7 @@ void save_parameters(const Job& job, const Datasets& datasets, const std::vector
   const bool writes_back = ending == ".onnx" && is_onnx_file(job.flags.model);
   TensorMap parameters = current_parameters(job, trained);
   if (writes_back) parameters = onnx_weights(job, std::move(parameters));
+  store_encodings(job.saved_encodings, parameters);  // So that they are replaced, even by none.
   store_encodings(job.encodings, parameters);
   if (writes_back) return save_onnx_weights(job.flags.model, parameters, path);
   if (ending == ".onnx") return export_model(job, datasets, std::move(parameters), path);

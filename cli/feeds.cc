@@ -29,7 +29,10 @@ Encoding adapted(Encoding known, const Source& source, const Table& table) {
     fail("{} was trained on {}, which {} does not match. Leave the columns out, and they are found by name.",
          quote(source.blob), quote(known.list), quote(source.list));
   }
-  if (asked.size() == 1) known.columns = asked;
+  if (asked.size() == 1) {
+    known.columns = asked;
+    known.list = source.list;
+  }
   const std::set<std::string> given(asked.begin(), asked.end());
   const data::Sheet& sheet = data::Sheet::of(table);
   for (const std::string& name : known.columns) {
@@ -78,7 +81,7 @@ Tensor read_source(const Source& source, Encodings& encodings, bool standardize)
     }
     return std::get<Tensor>(source.content);
   }
-  if (known != encodings.end()) return encode(*table, adapted(known->second, source, *table));
+  if (known != encodings.end()) return encode(*table, known->second = adapted(known->second, source, *table));
   return encode(*table, encodings[source.blob] = fit_encoding(*table, source.list, standardize));
 }
 

@@ -117,8 +117,10 @@ void declare_optimizer(Syntax& syntax, Flags& flags) {
   syntax.repeated("--lazy", "BLOB", "Update only those rows of this table that have a gradient",
                   names(flags.training.update.lazy));
   syntax.once("--schedule", "NAME", "How the rate falls over the run: constant (default), cosine, linear or step",
-              choice(flags.training.schedule, {{"constant", Schedule::kConstant}, {"cosine", Schedule::kCosine},
-                                               {"linear", Schedule::kLinear}, {"step", Schedule::kStep}}));
+              choice(flags.training.schedule, {{"constant", Schedule::kConstant},
+                                               {"cosine", Schedule::kCosine},
+                                               {"linear", Schedule::kLinear},
+                                               {"step", Schedule::kStep}}));
   syntax.once("--warmup", "STEPS", "Raise the rate evenly over this many steps first",
               whole_number<int64_t>(flags.training.warmup, 0));
 }

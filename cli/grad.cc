@@ -32,6 +32,10 @@ void grad_command(const Flags& flags) {
   declare_inputs(job.net, job.workspace, exported.fetch);  // A gradient must not take the name of one of these.
   if (!flags.fetch.empty()) job.net.outputs = flags.fetch;
 
+  for (auto& [name, value] : job.net.initializers) {
+    if (job.parameters.contains(name)) value = job.parameters.at(name);
+  }
+
   const Stopwatch stopwatch;
   Differentiated training = differentiate(std::move(job.net), options);
   const double seconds = stopwatch.seconds();

@@ -3,6 +3,8 @@
 #include <backflow/io.h>
 #include <backflow/program.h>
 
+#include <set>
+
 #include "controlflow/dataflow.h"
 #include "controlflow/declared_types.h"
 #include "data/formats.h"
@@ -13,9 +15,28 @@
 namespace backflow::cli {
 namespace {
 
-TensorMap initial_blobs(const std::string& path, Workspace& workspace) {
+// A model with initializers would run on its old weights, as if nothing were wrong.
+void check_weights_are_read(const Net& net, const TensorMap& weights, const std::string& path) {
+  std::set<std::string> read;
+  for_each_operator(net, [&](const Operator& op) { read.insert(op.inputs.begin(), op.inputs.end()); });
+  std::vector<std::string> unread;
+  bool any_is_read = false;
+  for (const auto& [name, tensor] : weights) {
+    if (name.starts_with("backflow/")) continue;
+    read.contains(name) ? void(any_is_read = true) : unread.push_back(name);
+  }
+  if (unread.empty()) return;
+  const std::string fault = fmt::format("{}: the model does not read {}{}.{}", path, quote(unread[0]),
+                                        unread.size() > 1 ? fmt::format(" and {} more", unread.size() - 1) : "",
+                                        did_you_mean(unread[0], std::vector(read.begin(), read.end())));
+  any_is_read ? warn(fault) : fail("{}", fault);
+}
+
+TensorMap initial_blobs(const Net& net, const std::string& path, Workspace& workspace) {
   if (data::holds_named_tensors(path)) {
-    workspace.set(load_tensors(path));
+    const TensorMap weights = load_tensors(path);
+    check_weights_are_read(net, weights, path);
+    workspace.set(weights);
   } else if (!path.empty()) {
     run(load_net(path), workspace);
   }
@@ -34,7 +55,8 @@ void refuse_overwritten_seed(const Net& net, const std::string& seed) {
   });
 }
 
-// The Constant operators whose values the weights replace, or that a word of --wrt names if nothing else fits it.
+// The Constant operators whose values the weights replace, that a word of --wrt names or is the module of, or that it
+// matches if nothing else does.
 std::vector<std::string> constants_used_as_weights(const Net& net, const TensorMap& given,
                                                    const std::vector<std::string>& wrt) {
   const TensorMap constants = float_constants(net);
@@ -42,13 +64,17 @@ std::vector<std::string> constants_used_as_weights(const Net& net, const TensorM
   std::vector<std::string> names;
   TensorMap with_constants = given;
   for (const auto& [name, value] : constants) {
-    if (given.contains(name) || std::ranges::find(wrt, name) != wrt.end()) names.push_back(name);
+    const auto names_it = [&name = name, is_array = value.rank() > 0](const std::string& word) {
+      return word == name ||
+             (is_array && name.starts_with(word.ends_with(".*") ? word.substr(0, word.size() - 1) : word + '.'));
+    };
+    if (given.contains(name) || std::ranges::any_of(wrt, names_it)) names.push_back(name);
     if (value.rank() > 0) with_constants.emplace(name, value);
   }
   for (const std::string& word : wrt) {
     if (constants.contains(word) || names_parameters(net, given, word)) continue;
     for (const std::string& name : choose_parameters(net, with_constants, {word})) {
-      if (constants.contains(name)) names.push_back(name);
+      if (constants.contains(name) && std::ranges::count(names, name) == 0) names.push_back(name);
     }
   }
   return names;
@@ -67,7 +93,7 @@ Job::Job(const Flags& command_flags) : flags(command_flags) {
   validate(net);
   seed_random(workspace, training.seed);
   workspace.set(net.initializers);
-  parameters = initial_blobs(flags.init, workspace);
+  parameters = initial_blobs(net, flags.init, workspace);
   encodings = saved_encodings = stored_encodings(parameters);
   // Backflow's own state, such as that of random operators, is no parameter.
   std::erase_if(parameters, [](const auto& named) { return named.first.starts_with("backflow/"); });
@@ -102,7 +128,11 @@ std::vector<std::string> Job::wrt() const {
   }
   TensorMap candidates = parameters;
   if (!training.wrt.empty()) candidates.insert(fed.begin(), fed.end());
-  std::vector<std::string> names = choose_parameters(net, candidates, training.wrt, flags.freeze);
+  std::vector<std::string> frozen = flags.freeze;
+  if (!frozen.empty())
+    std::erase_if(frozen,
+                  [constants = float_constants(net)](const std::string& word) { return constants.contains(word); });
+  std::vector<std::string> names = choose_parameters(net, candidates, training.wrt, frozen);
   const auto drop = [&](const std::string& name) {
     if (std::ranges::find(training.wrt, name) == training.wrt.end()) std::erase(names, name);
   };

@@ -35,7 +35,9 @@ const MpiModule& load_module() {
     if (module == nullptr) fail("cannot load MPI: {}", ::dlerror());
     return *static_cast<const MpiModule*>(module);
   }
-  fail("this backflow was built without MPI, so it cannot train under mpirun. Install libopenmpi-dev, and build it again.");
+  fail(
+      "this backflow was built without MPI, so it cannot train under mpirun. Install libopenmpi-dev, and build it "
+      "again.");
 }
 
 }  // namespace
@@ -43,7 +45,8 @@ const MpiModule& load_module() {
 Peers join_peers() {
   if (number_in_environment("OMPI_COMM_WORLD_SIZE") < 2) return {};
   started = &load_module();
-  Peers peers{.sum = [](Tensor& tensor) { started->sum(tensor.mutable_bytes(), tensor.size(), size_of(tensor.dtype())); }};
+  Peers peers{
+      .sum = [](Tensor& tensor) { started->sum(tensor.mutable_bytes(), tensor.size(), size_of(tensor.dtype())); }};
   started->start(&peers.rank, &peers.count);
   return peers;
 }

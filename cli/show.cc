@@ -1,3 +1,5 @@
+#include <backflow/io.h>
+
 #include <algorithm>
 
 #include "cli/commands.h"
@@ -72,6 +74,9 @@ TextRows parameter_table(const Job& job) {
   for (const auto& [name, scopes, is_trained] : describe_parameters(job.net, job.parameters)) {
     rows.push_back({printable(name), describe(job.parameters.at(name)), is_trained ? "trained" : "fixed",
                     scopes.empty() ? "" : printable(scopes[0])});
+  }
+  for (const auto& [name, value] : float_constants(job.net)) {
+    if (value.rank() > 0) rows.push_back({printable(name), describe(value), "constant", ""});
   }
   return rows;
 }

@@ -101,6 +101,7 @@ void train_with(const Peers& peers, Flags flags) {
     }
     // With them a checkpoint serves `eval` and `predict`, as the weights from --out do.
     TensorMap encodings;
+    store_encodings(job->saved_encodings, encodings);
     store_encodings(job->encodings, encodings);
     job->workspace.set(encodings);
     options.wrt = job->wrt();

@@ -35,9 +35,10 @@ Encodings from_json(const Json& json) {
 }  // namespace
 
 void store_encodings(const Encodings& encodings, TensorMap& weights) {
-  if (encodings.empty()) return;
+  if (encodings.empty() && !weights.contains(kEncodingsBlob)) return;
   Json json;
   json["version"] = kVersion;
+  json["blobs"] = Json::object();
   for (const auto& [blob, encoding] : encodings) {
     Json& entry = json["blobs"][blob];
     entry["list"] = encoding.list;
@@ -47,7 +48,8 @@ void store_encodings(const Encodings& encodings, TensorMap& weights) {
     entry["deviation"] = encoding.deviation;
   }
   const std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace);
-  weights[std::string(kEncodingsBlob)] = Tensor::from({std::ssize(text)}, std::vector<uint8_t>(text.begin(), text.end()));
+  weights[std::string(kEncodingsBlob)] =
+      Tensor::from({std::ssize(text)}, std::vector<uint8_t>(text.begin(), text.end()));
 }
 
 Encodings stored_encodings(const TensorMap& weights) {

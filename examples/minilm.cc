@@ -1,4 +1,5 @@
-// Differentiates and fine-tunes a pretrained sentence encoder, all-MiniLM-L6-v2. scripts/minilm fetches it and runs this.
+// Differentiates and fine-tunes a pretrained sentence encoder, all-MiniLM-L6-v2. scripts/minilm fetches it and runs
+// this.
 #include <backflow/backflow.h>
 
 #include <cmath>

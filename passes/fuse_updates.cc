@@ -125,7 +125,8 @@ class StepBuilder {
     }
     const Primitive& primitive = *step_for(edit_, maker);
     std::vector<Value> inputs{w, rate_};
-    while (std::ssize(inputs) < primitive.inputs.least) inputs.push_back(path_.bring_out(maker.inputs[inputs.size() - 2]));
+    while (std::ssize(inputs) < primitive.inputs.least)
+      inputs.push_back(path_.bring_out(maker.inputs[inputs.size() - 2]));
     return emit(primitive, inputs, maker.is(kMatMul) ? maker.arguments : Arguments());
   }
 

@@ -40,8 +40,9 @@ void sum_rows(Args args, std::span<Blob> in, std::span<Blob> out) {
   thread_local std::vector<RowTerm> list;
   list.clear();
   for (size_t i = 0; i < in.size(); i += 3) list_rows(in.subspan(i, 3), width, list);
-  std::sort(list.begin(), list.end(),
-            [](const RowTerm& a, const RowTerm& b) { return a.index != b.index ? a.index < b.index : a.order < b.order; });
+  std::sort(list.begin(), list.end(), [](const RowTerm& a, const RowTerm& b) {
+    return a.index != b.index ? a.index < b.index : a.order < b.order;
+  });
 
   const int64_t count = shape[0] = std::ssize(list);
   Tensor rows = Tensor::uninitialized(DType::kFloat32, shape);

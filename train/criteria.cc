@@ -25,7 +25,9 @@ Squashing squashing_by(const Operator& op) {
 
 bool only_reshapes(const Operator& op) {
   constexpr std::string_view kTypes[] = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "ExpandDims", "Transpose"};
-  return is_copy(op) || std::ranges::find(kTypes, op.type) != std::end(kTypes);
+  const bool is_idle_dropout =
+      op.type == "Dropout" && (op.domain == kOnnxDomain ? op.inputs.size() < 3 : Args(op.arguments).flag("is_test"));
+  return is_copy(op) || is_idle_dropout || std::ranges::find(kTypes, op.type) != std::end(kTypes);
 }
 
 // The operators from a model's last softmax or sigmoid to a blob, on every path.
@@ -36,7 +38,7 @@ struct Ending {
 
 // The net must be free of Do.
 Ending ending_of(const Net& net, const std::string& blob) {
-  const Lifted lifted(net, {}, std::span(&blob, 1));
+  const Lifted lifted(net, {}, std::span(&blob, 1), Lifted::PassedOn::kAsCopy);
   const std::vector<std::string> state = state_blobs(net);
   Ending ending;
   std::set<Squashing> kinds;
@@ -66,9 +68,10 @@ Ending ending_of(const Net& net, const std::string& blob) {
     pending.push_back(value);
   }
   if (kinds.size() > 1) {
-    fail("{} comes from a softmax or a sigmoid on some paths only, so it is neither logits nor probabilities. "
-         "Choose an output that holds logits.",
-         quote(blob));
+    fail(
+        "{} comes from a softmax or a sigmoid on some paths only, so it is neither logits nor probabilities. "
+        "Choose an output that holds logits.",
+        quote(blob));
   }
   if (!kinds.empty()) ending.squashing = *kinds.begin();
   return ending;

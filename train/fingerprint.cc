@@ -72,7 +72,8 @@ std::string digest_of_data(const TensorMap& data) {
     digest.add(describe(tensor));
     const size_t rows = tensor.shape()[0];
     const size_t row_bytes = tensor.byte_size() / rows;
-    const size_t stride = tensor.byte_size() <= kMostBytes ? 1 : 1 + std::max(rows / kMostRows, tensor.byte_size() / kMostBytes);
+    const size_t stride =
+        tensor.byte_size() <= kMostBytes ? 1 : 1 + std::max(rows / kMostRows, tensor.byte_size() / kMostBytes);
     for (size_t row = 0; row < rows; row += stride) {
       digest.add_bytes(static_cast<const char*>(tensor.bytes()) + row * row_bytes, row_bytes);
     }

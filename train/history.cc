@@ -29,14 +29,16 @@ std::string visible(const std::string& name) {
                         name.find("\xef\xbf\xbf") == std::string::npos;  // XML has no U+FFFE or U+FFFF.
   for (const char c : name) {
     const auto byte = static_cast<uint8_t>(c);
-    text += byte < 0x20 || byte == 0x7f || (byte > 0x7f && !is_valid) ? fmt::format("\\x{:02x}", byte) : std::string(1, c);
+    text +=
+        byte < 0x20 || byte == 0x7f || (byte > 0x7f && !is_valid) ? fmt::format("\\x{:02x}", byte) : std::string(1, c);
   }
   return text;
 }
 
 std::string xml_text(const std::string& name) {
   std::string text;
-  for (const char c : visible(name)) text += c == '<' || c == '>' || c == '&' ? fmt::format("&#{};", int{c}) : std::string(1, c);
+  for (const char c : visible(name))
+    text += c == '<' || c == '>' || c == '&' ? fmt::format("&#{};", int{c}) : std::string(1, c);
   return text;
 }
 
@@ -68,10 +70,14 @@ constexpr int kWidth = 720, kPanelHeight = 280;
 std::string panel(const std::string& name, std::vector<std::pair<double, double>> points, double last_step, int top) {
   constexpr int kLeft = 72, kRight = kWidth - 32;
   const int upper = top + 40, lower = top + kPanelHeight - 48;
-  std::string svg = fmt::format(R"(<text x="{}" y="{}" font-size="15" font-weight="bold">{}</text>)" "\n", kLeft, upper - 14, xml_text(name));
+  std::string svg = fmt::format(R"(<text x="{}" y="{}" font-size="15" font-weight="bold">{}</text>)"
+                                "\n",
+                                kLeft, upper - 14, xml_text(name));
   std::erase_if(points, [](const auto& point) { return !(std::abs(point.second) < 1e300); });
   if (points.empty()) return svg;
-  svg += fmt::format(R"(<text x="{}" y="{}" text-anchor="end">last: {:.4g}</text>)" "\n", kRight, upper - 14, points.back().second);
+  svg += fmt::format(R"(<text x="{}" y="{}" text-anchor="end">last: {:.4g}</text>)"
+                     "\n",
+                     kRight, upper - 14, points.back().second);
 
   const auto extremes = [&] { return std::ranges::minmax(points, {}, &std::pair<double, double>::second); };
   const bool is_logarithmic = extremes().min.second > 0 && extremes().max.second > 100 * extremes().min.second;
@@ -80,17 +86,24 @@ std::string panel(const std::string& name, std::vector<std::pair<double, double>
   const Axis y(extremes().min.second, extremes().max.second, is_logarithmic ? 1 : 0, lower, upper);
   for (int i = 0; i <= y.count; ++i) {
     const double value = y.tick_value(i);
-    svg += fmt::format(R"(<path d="M{} {:.1f}H{}" stroke="#ddd"/><text x="{}" y="{:.1f}" text-anchor="end">{:.6g}</text>)" "\n",
-                       kLeft, y.place(value), kRight, kLeft - 8, y.place(value) + 4, is_logarithmic ? std::pow(10, value) : value);
+    svg += fmt::format(
+        R"(<path d="M{} {:.1f}H{}" stroke="#ddd"/><text x="{}" y="{:.1f}" text-anchor="end">{:.6g}</text>)"
+        "\n",
+        kLeft, y.place(value), kRight, kLeft - 8, y.place(value) + 4, is_logarithmic ? std::pow(10, value) : value);
   }
   for (int i = 0; i <= x.count; ++i) {
-    svg += fmt::format(R"(<path d="M{0:.1f} {1}v5" stroke="#888"/><text x="{0:.1f}" y="{2}" text-anchor="middle">{3:.0f}</text>)" "\n",
-                       x.place(x.tick_value(i)), lower, lower + 19, x.tick_value(i));
+    svg += fmt::format(
+        R"(<path d="M{0:.1f} {1}v5" stroke="#888"/><text x="{0:.1f}" y="{2}" text-anchor="middle">{3:.0f}</text>)"
+        "\n",
+        x.place(x.tick_value(i)), lower, lower + 19, x.tick_value(i));
   }
-  svg += fmt::format(R"(<text x="{}" y="{}" text-anchor="middle">step</text>)" "\n", (kLeft + kRight) / 2, lower + 37);
+  svg += fmt::format(R"(<text x="{}" y="{}" text-anchor="middle">step</text>)"
+                     "\n",
+                     (kLeft + kRight) / 2, lower + 37);
   svg += R"(<polyline fill="none" stroke="#2e75b6" stroke-width="1.5" stroke-linejoin="round" points=")";
   for (const auto& [step, value] : points) svg += fmt::format("{:.1f},{:.1f} ", x.place(step), y.place(value));
-  return svg + fmt::format(R"("/><circle cx="{:.1f}" cy="{:.1f}" r="3" fill="#2e75b6"/>)" "\n",
+  return svg + fmt::format(R"("/><circle cx="{:.1f}" cy="{:.1f}" r="3" fill="#2e75b6"/>)"
+                           "\n",
                            x.place(points.back().first), y.place(points.back().second));
 }
 
@@ -182,10 +195,13 @@ void History::write(const std::string& path) const {
 }
 
 std::string History::curves() const {
-  std::string svg = fmt::format(
-      R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1}" viewBox="0 0 {0} {1}" )"
-      R"(font-family="sans-serif" font-size="12" fill="#333">)" "\n" R"(<rect width="100%" height="100%" fill="#fff"/>)" "\n",
-      kWidth, kPanelHeight * names_.size());
+  std::string svg =
+      fmt::format(R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1}" viewBox="0 0 {0} {1}" )"
+                  R"(font-family="sans-serif" font-size="12" fill="#333">)"
+                  "\n"
+                  R"(<rect width="100%" height="100%" fill="#fff"/>)"
+                  "\n",
+                  kWidth, kPanelHeight * names_.size());
   for (size_t i = 0; i < names_.size(); ++i) {
     std::vector<std::pair<double, double>> points;
     for (size_t at = 0; at < entries_.size(); at += entry_size()) {

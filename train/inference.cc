@@ -77,7 +77,8 @@ Metrics evaluate(Net net, const Workspace& workspace, const TensorMap& data, con
   const ThreadLimit limit(options.threads);
   std::vector<std::string> names = options.metrics;
   std::erase(names, "loss");
-  const InferenceRun run(in_evaluation_mode(std::move(net)), workspace, data, reported_blobs(options), options.batch, options.per_example);
+  const InferenceRun run(in_evaluation_mode(std::move(net)), workspace, data, reported_blobs(options), options.batch,
+                         options.per_example);
 
   // Kept apart and added in order, so that the threads have no say in the rounding.
   const size_t width = names.size() + 1;

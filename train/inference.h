@@ -17,7 +17,8 @@ struct RowRange {
 
 class InferenceRun {
  public:
-  /// The net must be in evaluation mode. The workspace and the data must outlive the run. With `per_example`, a batch is one row.
+  /// The net must be in evaluation mode. The workspace and the data must outlive the run. With `per_example`, a batch
+  /// is one row.
   InferenceRun(Net net, const Workspace& workspace, const TensorMap& data, std::vector<std::string> fetch,
                int64_t batch, bool per_example);
 

@@ -124,12 +124,17 @@ Net in_evaluation_mode(Net net) {
   return net;
 }
 
-Net in_training_mode(Net net, const std::vector<std::string>& trained) {
+Net in_training_mode(Net net, const std::vector<std::string>& trained, bool per_example) {
   check_nesting(net);
   if (!any_operator(net, is_batch_norm) || any_operator(net, is_gradient_do)) return net;
   inline_do(net);
   const std::vector<std::string> inputs = free_inputs(net);
-  const NameSet stored(inputs.begin(), inputs.end());
+  NameSet stored(inputs.begin(), inputs.end());
+  for_each_operator(net, [&](const Operator& op) {
+    // This is how a trace reads a frozen parameter.
+    if (op.type == "StopGradient" && op.inputs.size() == 1 && stored.contains(op.inputs[0]))
+      stored.insert(op.outputs.begin(), op.outputs.end());
+  });
   NameSet weights;
   for (const auto& [name, tensor] : net.initializers) weights.insert(name);
   weights = reached_from(net, std::move(weights));
@@ -145,10 +150,12 @@ Net in_training_mode(Net net, const std::vector<std::string>& trained) {
   };
   rebuild(net, [&](Operator op, std::vector<Operator>& operators) {
     if (!uses_batch_statistics(op)) return operators.push_back(std::move(op));
-    if (is_frozen(op)) return add_for_evaluation(std::move(op), operators);
+    if (per_example || is_frozen(op)) return add_for_evaluation(std::move(op), operators);
     if (op.domain != kOnnxDomain) return operators.push_back(std::move(op));
     // ONNX gives the new statistics other names, and leaves it to the runtime to store them.
-    const auto statistic = [&](size_t output) { return std::string(original(op.inputs[kFirstStatistic + output - 1])); };
+    const auto statistic = [&](size_t output) {
+      return std::string(original(op.inputs[kFirstStatistic + output - 1]));
+    };
     while (op.outputs.size() < 3) op.outputs.push_back("backflow/next/" + statistic(op.outputs.size()));
     operators.push_back(op);
     for (const size_t output : {1, 2}) operators.push_back(copy_of(op.outputs[output], statistic(output), op));

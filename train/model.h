@@ -43,7 +43,8 @@ void declare_inputs(Net& net, const Workspace& workspace, const std::vector<std:
 Net in_evaluation_mode(Net net);
 
 /// Makes each batch normalisation that is trained keep its running statistics up, and each that is frozen use them.
-Net in_training_mode(Net net, const std::vector<std::string>& trained);
+/// So do all if rows run one at a time, since one row has no statistics to speak of.
+Net in_training_mode(Net net, const std::vector<std::string>& trained, bool per_example = false);
 
 /// Whether the operator only passes its first input on, as exporters do to share equal weights.
 bool is_copy(const Operator& op);

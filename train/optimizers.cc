@@ -112,12 +112,16 @@ Net Sgd::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOpti
 }
 
 Net Momentum::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
-  const Update update{.type = "MomentumUpdate", .states = {"velocity"}, .arguments = {below_one("momentum", momentum)}, .l2 = weight_decay};
+  const Update update{.type = "MomentumUpdate",
+                      .states = {"velocity"},
+                      .arguments = {below_one("momentum", momentum)},
+                      .l2 = weight_decay};
   return append_updates(std::move(net), gradients, rate, options, update);
 }
 
 Net Adagrad::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
-  const Update update{.type = "AdagradUpdate", .states = {"sum"}, .arguments = {at_least_zero("epsilon", epsilon)}, .l2 = weight_decay};
+  const Update update{
+      .type = "AdagradUpdate", .states = {"sum"}, .arguments = {at_least_zero("epsilon", epsilon)}, .l2 = weight_decay};
   return append_updates(std::move(net), gradients, rate, options, update);
 }
 

@@ -144,7 +144,8 @@ void SplitStep::run_part(Lane& lane, const Part& part, bool finds_fault) const {
     add_state(lane, part, finds_fault);
     for (size_t i = 0; i < gradients_.size() && finds_fault; ++i) {
       if (is_finite(lane.sums[i]->tensor())) continue;
-      throw NotFinite(fmt::format("the gradient of {} is not finite at step {}", quote(gradients_[i].name), part.step + 1));
+      throw NotFinite(
+          fmt::format("the gradient of {} is not finite at step {}", quote(gradients_[i].name), part.step + 1));
     }
   } catch (const NotFinite& error) {
     for (const Place& state : state_) lane.workspace.erase(state.name);

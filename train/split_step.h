@@ -53,7 +53,7 @@ class SplitStep {
   std::optional<Program> gradient_program_, update_program_;
   StepRate rate_;
   std::vector<Place> gradients_, state_;
-  std::array<Tensor, 3> totals_;  // float32 gradients, float64 gradients, and the values followed by the state
+  std::array<Tensor, 3> totals_;       // float32 gradients, float64 gradients, and the values followed by the state
   std::array<const void*, 2> lent_{};  // The memory that the workspace's gradients are views of.
   bool has_statistics_ = false;
   std::vector<std::unique_ptr<Lane>> lanes_;

@@ -136,7 +136,7 @@ class Trainer {
     }
     std::ranges::sort(options_.wrt);  // The optimiser names its counter after the first.
     if (!options_.checkpoints.folder.empty() || options_.peers.count > 1) run_ = fingerprint(net_, data_, options_);
-    net_ = in_training_mode(std::move(net_), options_.wrt);
+    net_ = in_training_mode(std::move(net_), options_.wrt, options_.per_example);
     own_state_ = state_blobs(net_);
     std::erase_if(own_state_, [&](const std::string& name) { return data_.contains(name); });
 
@@ -196,7 +196,8 @@ class Trainer {
     for (const auto& [name, tensor] : tensors_named(options_.wrt, workspace_)) {
       const auto then = saved.find(name);
       const std::string was = then == saved.end() ? "missing" : describe(then->second);
-      if (was != describe(tensor)) fail("the model is not the same: {} was {}, and is now {}", quote(name), was, describe(tensor));
+      if (was != describe(tensor))
+        fail("the model is not the same: {} was {}, and is now {}", quote(name), was, describe(tensor));
     }
     for (const auto& [name, tensor] : tensors_named(fixed_, workspace_)) {
       const auto then = saved.find(name);
@@ -288,7 +289,8 @@ class Trainer {
   void after_step() {
     if (whole_ && progress_.seconds >= next_memory_) remember(finite_state(), progress_.step);
     const int64_t every = options_.checkpoints.every;
-    if (folder_ && (every > 0 ? progress_.step % every == 0 : progress_.seconds >= next_checkpoint_)) write_checkpoint();
+    if (folder_ && (every > 0 ? progress_.step % every == 0 : progress_.seconds >= next_checkpoint_))
+      write_checkpoint();
     if (options_.on_step) {
       history_.report(progress_.metrics);
       options_.on_step(progress_);
@@ -406,7 +408,8 @@ class Trainer {
 
 Progress train(Net net, Workspace& workspace, const TensorMap& data, const TrainOptions& options) {
   const Peers& peers = options.peers;
-  if (peers.rank < 0 || peers.rank >= peers.count) fail("there is no rank {} among {} processes", peers.rank, peers.count);
+  if (peers.rank < 0 || peers.rank >= peers.count)
+    fail("there is no rank {} among {} processes", peers.rank, peers.count);
   if (peers.count > 1 && !peers.sum) fail("processes that train together need a function that sums over them");
   const ThreadLimit limit(options.threads);
   std::optional<Trainer> trainer;

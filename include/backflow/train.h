@@ -79,7 +79,7 @@ enum class Schedule : uint8_t {
   kConstant,
   kCosine,  ///< falls from the optimiser's rate towards zero, along half a cosine
   kLinear,  ///< the same, along a straight line
-  kStep,  ///< falls to a tenth half way, and to a hundredth for the last quarter
+  kStep,    ///< falls to a tenth half way, and to a hundredth for the last quarter
 };
 
 /// Means over rows: the total loss under "loss", and each metric under its blob's name.
@@ -127,9 +127,9 @@ struct TrainOptions {
   int64_t epochs = 1;
   /// Runs the net on one row at a time, in parallel, so that each row takes its own branches and trips.
   bool per_example = false;
-  uint64_t seed = 0;                             ///< For the order of the rows, and for random operators.
-  int threads = 0;                               ///< At most this many; 0 for one on each core.
-  std::function<void(const Progress&)> on_step;  ///< Called after every step.
+  uint64_t seed = 0;                                  ///< For the order of the rows, and for random operators.
+  int threads = 0;                                    ///< At most this many; 0 for one on each core.
+  std::function<void(const Progress&)> on_step;       ///< Called after every step.
   std::function<void(const std::string&)> on_notice;  ///< Told of a resumed run, a damaged checkpoint, and the like.
   Checkpoints checkpoints;
   /// Files for the metrics over time: a table if the name ends in `.csv`, and curves if in `.svg`.

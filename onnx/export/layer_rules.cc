@@ -91,6 +91,10 @@ void resize(Translation& node) {
     inputs.insert(inputs.end(), {Wire(), node.list(1)});
   }
   Arguments attributes = node.args.all();
+  for (Argument& attribute : attributes) {
+    const auto* text = std::get_if<std::string>(&attribute.value);
+    if (text != nullptr && *text == "align_rounded_corners") attribute.value = std::string("align_corners");
+  }
   if (node.args.integers("axes").empty()) std::erase_if(attributes, [](const Argument& a) { return a.name == "axes"; });
   node.outputs = node.build.add("Resize", std::move(inputs), std::move(attributes), {node.dtype(0)});
 }

@@ -250,8 +250,9 @@ Types prepare(Graph& graph, const std::vector<Type>& arguments) {
   Types types(graph, arguments);
   do {
     tidy(graph, types);
-  } while (follow_known_sizes(graph, types) || push_packing_past_layers(graph, types) || remove_needless_packing(graph, types) ||
-           write_other_layers_as_loops(graph, types) || expand_nodes(graph, types));
+  } while (follow_known_sizes(graph, types) || push_packing_past_layers(graph, types) ||
+           remove_needless_packing(graph, types) || write_other_layers_as_loops(graph, types) ||
+           expand_nodes(graph, types));
   return types;
 }
 

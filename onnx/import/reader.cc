@@ -83,6 +83,14 @@ TensorType read_type(const pb::TypeProto::Tensor& proto) {
   return type;
 }
 
+// The standard divides by the output's length before it is rounded. PyTorch and ONNX Runtime round it first.
+void align_corners_as_pytorch(Operator& resize) {
+  for (Argument& argument : resize.arguments) {
+    auto* text = std::get_if<std::string>(&argument.value);
+    if (text != nullptr && *text == "align_corners") *text = "align_rounded_corners";
+  }
+}
+
 }  // namespace
 
 const std::string* Frame::find(std::string_view value) const {
@@ -221,6 +229,7 @@ void Reader::add_operator(Call call, Net& net) {
     ++origins_.uses[entry.second.proto];
     if (op.type == "Constant" && !op.outputs.empty()) origins_.by_blob[op.outputs[0]] = entry.second.proto;
   }
+  if (op.type == "Resize" && model_.producer_name() == "pytorch") align_corners_as_pytorch(op);
   std::vector<int64_t> omitted;
   for (int64_t i = 0; i < std::ssize(call.inputs); ++i) {
     call.inputs[i].empty() ? omitted.push_back(i) : op.inputs.push_back(std::move(call.inputs[i]));

@@ -123,7 +123,7 @@ void affine_channel(Pullback& back) {
   bias_like_scale(back);
 }
 
-// Inputs 3 and 4 are read as the batch's mean_gradient and inverse deviation, whatever `is_test` says.
+// Inputs 3 and 4 are read as the batch's mean and inverse deviation, whatever `is_test` says.
 void batch_norm(Pullback& back) {
   Lowering& op = back.op;
   if (op.args.integer("num_batches", 1) != 1) fail("num_batches other than 1 is not supported");

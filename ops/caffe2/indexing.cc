@@ -9,7 +9,7 @@ namespace {
 
 // The axes before `axis` are shared: each of their entries has indices of its own.
 Value gather_matching_outer(Value table, Value indices, int64_t axis, const Arguments& along_axis_one) {
-  if (axis == 0 || axis >= Shape::kMaxRank) fail(R"("match_outer" cannot gather_slices along axis {})", axis);
+  if (axis == 0 || axis >= Shape::kMaxRank) fail(R"("match_outer" cannot gather along axis {})", axis);
   Graph& graph = table.graph();
   const auto size = [](Value dims) { return emit(kReduceProd, {dims}, {{"keep_dims", 1}}); };
   const Value outer = dimensions(table, 0, axis);

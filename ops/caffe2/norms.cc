@@ -53,7 +53,7 @@ void batch_norm(Lowering& op) {
     return kept + latest * (1 - momentum);
   };
   op.set(follow(3, mean), 1);
-  op.set(follow(4, variance * (count / (count + -1.0))), 2);
+  op.set(follow(4, variance * (count / at_least(count + -1.0, 1))), 2);
   op.set(mean, 3);
   op.set(inverse_deviation(variance, epsilon) * any, 4);
 }

@@ -24,7 +24,7 @@ void reduce_axes(Lowering& op) {
   op.set(along_axes(op, Reduction, op.input(0)));
 }
 
-// The root_of_squares of a sum of squares. Where that is 0 the gradient is 0, not NaN.
+// The root of a sum of squares. Where that is 0 the gradient is 0, not NaN.
 Value root_of_squares(Value squares) {
   const Value zero = scalar_like(squares, 0);
   const Value vanishes = equal(squares, zero);

@@ -125,10 +125,17 @@ void attention(Lowering& op) {
   const double cap = op.args.real("softcap", 0);
   stages[1] = cap == 0 ? stages[0] : emit(kTanh, {stages[0] * (1 / cap)}) * cap;
   const Value bias = attention_bias(op, stages[1]);
-  stages[2] = bias ? expect_shape(stages[1] + bias, shape_of(stages[1]), "the masked scores") : stages[1];
-  const Value precise = in_precision(stages[2], op.args, "softmax_precision");
+  stages[2] = bias ? stages[1] + bias : stages[1];
+  // Left padding under a causal mask leaves queries without a key. Their NaN would spread to every weight's gradient.
+  const Value zero = scalar_like(stages[1], 0);
+  const Value is_blind = bias ? equal(reduce(kReduceMax, bias, {-1}, true), scalar_like(bias, -kInfinity)) : Value();
+  const Value scores =
+      bias ? expect_shape(stages[1] + select(is_blind, zero, bias), shape_of(stages[1]), "the masked scores")
+           : stages[1];
+  const Value precise = in_precision(scores, op.args, "softmax_precision");
   stages[3] = emit(kSoftmax, {precise});
-  if (precise != stages[2]) stages[3] = cast_like(stages[3], stages[2]);
+  if (precise != scores) stages[3] = cast_like(stages[3], scores);
+  if (bias) stages[3] = stages[3] * cast_like(emit(kNot, {is_blind}), scores);
   const int64_t shown = op.args.integer("qk_matmul_output_mode", 0);
   if (shown < 0 || shown > 3) fail("qk_matmul_output_mode must be 0 to 3, not {}", shown);
   op.set(stages[shown], 3);

@@ -45,23 +45,35 @@ void erase(Lowering& op) {
 }
 
 // A vector gives the sizes. A scalar gives the size of every part but the last, which takes what is left.
-Value part_sizes(Value split_to_sequence, Value length) {
-  Graph& graph = split_to_sequence.graph();
+Value part_sizes(Value split, Value length) {
+  Graph& graph = split.graph();
   const Value one = number(graph, 1);
-  const Value given = cast(as_vector(split_to_sequence), DType::kInt64);
-  const Value is_scalar = equal(shape_of(shape_of(split_to_sequence)), number(graph, 0));
+  const Value given = cast(as_vector(split), DType::kInt64);
+  const Value is_scalar = equal(shape_of(shape_of(split)), number(graph, 0));
   const Value step = emit(kMax, {emit(kReduceSum, {given}), one});
   const Value count = select(is_scalar, (length + step - one) / step, shape_of(given));
   const Value left = length - count_to(as_scalar(count)) * step;
   return select(is_scalar, emit(kMin, {given, left}), given);
 }
 
+// PyTorch writes `unbind` as a scalar split of 1 without keepdims, and ONNX Runtime then drops the axis.
+Value unbinding_sizes(Value split, Value length) {
+  const Value given = cast(split, DType::kInt64);
+  const Value is_scalar = as_scalar(equal(rank_of(given), scalar_like(given, 0)));
+  const Value fits = emit(kOr, {emit(kNot, {is_scalar}), equal(given, scalar_like(given, 1))});
+  return require(select(is_scalar, as_scalar(length), given), fits, "without keepdims, a scalar split must be 1");
+}
+
 void split_to_sequence(Lowering& op) {
   const int64_t axis = op.args.integer("axis", 0);
   const Value length = dimension(op.input(0), axis);
-  const Value sizes = op.has_input(1)                  ? part_sizes(op.input(1), length)
-                      : op.args.flag("keepdims", true) ? broadcast(number(op.graph, 1), length)
-                                                       : as_scalar(length);
+  const bool keeps_axis = op.args.flag("keepdims", true);
+  Value sizes;
+  if (!op.has_input(1)) {
+    sizes = keeps_axis ? broadcast(number(op.graph, 1), length) : as_scalar(length);
+  } else {
+    sizes = keeps_axis ? part_sizes(op.input(1), length) : unbinding_sizes(op.input(1), length);
+  }
   op.set(emit(kTapeSplit, {op.input(0), sizes}, {{"axis", axis}}));
 }
 
@@ -90,12 +102,7 @@ OperatorTable sequence_operators() {
        element_at},
       {"SequenceInsert", "(sequence, x, [position]): with x at the position, or at the end.", {2, 3}, 1, "", insert},
       {"SequenceErase", "(sequence, [position]): without that element, or the last.", {1, 2}, 1, "", erase},
-      {"SplitToSequence",
-       "(x, [split_to_sequence]): the parts of x along `axis`.",
-       {1, 2},
-       1,
-       "axis keepdims",
-       split_to_sequence},
+      {"SplitToSequence", "(x, [split]): the parts of x along `axis`.", {1, 2}, 1, "axis keepdims", split_to_sequence},
       {"ConcatFromSequence", "Joins the elements along `axis`, or a new one.", 1, 1, "axis new_axis", concatenate},
       {"Optional",
        "An optional value, which is empty without an input.",

@@ -135,7 +135,7 @@ class Retreat {
     to_state(row, gradient, record_ + cell_.state(0), dh_);
   }
 
-  // For an LSTM's logistic gate, which may peep at the memory `c`. Returns what that memory gets.
+  // For an LSTM's sigmoid gate, which may peep at the memory `c`. Returns what that memory gets.
   double to_gate(int64_t row, double of_gate, int peephole, int64_t unit, double c) {
     const double gradient = of_gate * sigmoid_slope(record_[row]);
     to_sum(row, gradient);

@@ -19,8 +19,8 @@ struct Method {
   explicit Method(Args args)
       : mode(chosen(args, "mode", {"nearest", "linear", "cubic"})),
         mapping(chosen(args, "coordinate_transformation_mode",
-                       {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
-                        "tf_half_pixel_for_nn", kCrop})),
+                       {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
+                        "align_rounded_corners", "asymmetric", "tf_half_pixel_for_nn", kCrop})),
         rounding(chosen(args, "nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"})),
         policy(chosen(args, "keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"})),
         cubic(args.real("cubic_coeff_a", -0.75)),
@@ -113,6 +113,8 @@ double source_place(const Method& method, const Axis& axis, double i) {
   if (method.mapping == "asymmetric") return unscaled(i);
   if (method.mapping == "tf_half_pixel_for_nn") return unscaled(i + 0.5);
   if (method.mapping == "align_corners") return axis.length > 1 ? i * last / (axis.length - 1) : 0;
+  if (method.mapping == "align_rounded_corners")
+    return axis.output > 1 ? i * last / static_cast<double>(axis.output - 1) : 0;
   if (method.mapping == kCrop) {
     const double span = (axis.end - axis.start) * last;
     return axis.start * last + (axis.length > 1 ? i * span / (axis.length - 1) : span / 2);
@@ -300,17 +302,24 @@ void resize_second_gradient(Backward& back) {
 }
 
 // The matrix of the i-th of `count` resized axes, as [input, output]. It is what becomes of an identity matrix.
+// That also has an axis that doubles, because ONNX Runtime only copies when no length changes.
 Value axis_matrix(const Node& node, const Inference& types, int64_t i, int64_t count, Value length) {
   Graph& graph = length.graph();
   const Value places = count_to(as_scalar(length));
   const Value identity = cast(equal(unsqueeze(places, 1), places), types.dtype(0));
   const Value unchanged = cast(is_float(types.dtype(2)) ? integers(graph, {1}) : length, types.dtype(2));
-  std::vector<Value> inputs{identity, join({unchanged, emit(kGather, {node.inputs[2], integers(graph, {i})})})};
+  const auto setting = [&](int64_t number) { return cast(integers(graph, {number}), types.dtype(2)); };
+  std::vector<Value> inputs{
+      emit(kUnsqueeze, {identity, integers(graph, {0, 2})}),
+      join({setting(1), unchanged, setting(2), emit(kGather, {node.inputs[2], integers(graph, {i})})})};
   if (node.inputs.size() == 4) {
     const Value bounds = join({node.inputs[3], cast(integers(graph, {0, 1}), types.dtype(3))});
-    inputs.push_back(emit(kGather, {bounds, integers(graph, {2 * count, i, 2 * count + 1, count + i})}));
+    const int64_t zero = 2 * count, one = zero + 1;
+    inputs.push_back(emit(kGather, {bounds, integers(graph, {zero, zero, zero, i, one, one, one, count + i})}));
   }
-  return emit(kResize, inputs, without(without(node.arguments, "axes"), "extrapolation_value"));
+  const Value resized = emit(kResize, inputs, without(without(node.arguments, "axes"), "extrapolation_value"));
+  const Value first = constant(graph, Tensor::scalar(int64_t{0}));
+  return gather(gather(resized, first, 2), first);
 }
 
 std::vector<Value> decompose_resize_gradient(const Node& node, const Inference& types) {

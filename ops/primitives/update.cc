@@ -244,7 +244,9 @@ constinit const Primitive kIncrement{
 
 constinit const Primitive kSgdUpdate{
     .name = "SgdUpdate",
-    .doc = "(w, g, rate): w - rate * g. Every update first adds `l2` * w to g and, if `lazy`, leaves alone the rows in which g was zero.",
+    .doc =
+        "(w, g, rate): w - rate * g. Every update first adds `l2` * w to g and, if `lazy`, leaves alone the rows in "
+        "which g was zero.",
     .inputs = 3,
     .arguments = "l2 lazy",
     .traits = kUpdate,
@@ -318,7 +320,9 @@ constinit const Primitive kClipGradients{
 
 constinit const Primitive kCheckedLoss{
     .name = "CheckedLoss",
-    .doc = "(loss, [seed]): the sum of loss * seed as a float64, which must be finite. With `single` the loss must be one number.",
+    .doc =
+        "(loss, [seed]): the sum of loss * seed as a float64, which must be finite. With `single` the loss must be one "
+        "number.",
     .inputs = {1, 2},
     .arguments = "single",
     .traits = kFallible,
@@ -329,8 +333,8 @@ constinit const Primitive kCheckedLoss{
 };
 
 PrimitiveTable update_primitives() {
-  static constexpr std::array kTable{&kZerosIfUnset,   &kIncrement,     &kSgdUpdate,
-                                     &kMomentumUpdate, &kAdagradUpdate, &kAdamUpdate, &kClipGradients, &kCheckedLoss};
+  static constexpr std::array kTable{&kZerosIfUnset,  &kIncrement,  &kSgdUpdate,     &kMomentumUpdate,
+                                     &kAdagradUpdate, &kAdamUpdate, &kClipGradients, &kCheckedLoss};
   return kTable;
 }
 

@@ -52,6 +52,11 @@ std::vector<Row> flat_rows() {
   const Make x = real({kN, 3});
   const Make key = list({7, 1});
   std::vector<Row> rows{
+      // The first scale changes no length, but still moves the places.
+      {"Resize",
+       {real({1, 1, 3, kWide}), [](int64_t) { return floats({4}, {1, 1, 1.25, 2}); }},
+       {{"mode", "linear"}},
+       1},
       {"Affine", {x}, {{"scale", 2.0}, {"shift", -1.0}}},
       {"Log", {positive({kN})}},
       {"Sqrt", {positive({kN})}},

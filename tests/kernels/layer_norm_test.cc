@@ -34,7 +34,8 @@ void check_rows(const kernels::NormalizedRows& rows, bool has_bias) {
     }
   }
   on_every_target([&] {
-    const Floats fast_y(size), fast_mean(rows.count), fast_factor(rows.count), fast_dx(size), fast_dscale(n), fast_dbias(n);
+    const Floats fast_y(size), fast_mean(rows.count), fast_factor(rows.count), fast_dx(size), fast_dscale(n),
+        fast_dbias(n);
     kernels::layer_norm(rows, kEpsilon, x.data(), scale.data(), has_bias ? bias.data() : nullptr, fast_y.data(),
                         fast_mean.data(), fast_factor.data());
     kernels::layer_norm_gradient(rows, {dy.data(), x.data(), scale.data(), fast_mean.data(), fast_factor.data()},
@@ -49,7 +50,8 @@ void check_rows(const kernels::NormalizedRows& rows, bool has_bias) {
 }
 
 TEST(LayerNorm, AgreesWithArithmeticInFloat64) {
-  for (int64_t width = 1; width < 50; width += 3) check_rows({random_between(1, 20), width, width % 4 != 0}, width % 5 != 0);
+  for (int64_t width = 1; width < 50; width += 3)
+    check_rows({random_between(1, 20), width, width % 4 != 0}, width % 5 != 0);
   check_rows({601, 37, true}, true);    // Several blocks of rows on each of two threads.
   check_rows({5, 4099, false}, false);  // Several blocks of columns.
 }

@@ -165,15 +165,26 @@ TEST(OnnxSequences, EveryWayToSplit) {
   const std::tuple<Text, Text, Tensor> cases[] = {
       {"x", "", floats({1, 1}, {3})},
       {"x", attribute("keepdims", "i: 0"), floats({1}, {3})},
+      {"x one", attribute("keepdims", "i: 0"), floats({1}, {3})},
       {"x two", "", floats({1, 1}, {3})},
       {"x five", "", floats({1, 3}, {1, 2, 3})},
   };
   for (const auto& [inputs, settings, last] : cases) {
-    const Text nodes = integer("two", 2) + integer("five", 5) + integer("back", -1) +
+    const Text nodes = integer("one", 1) + integer("two", 2) + integer("five", 5) + integer("back", -1) +
                        node("SplitToSequence", inputs, "s", attribute("axis", "i: 1") + settings) +
                        node("SequenceAt", "s back", "y");
     expect_results(load_model(graph("x", nodes, "y")), {{"x", floats({1, 3}, {1, 2, 3})}}, {{"y", last}});
   }
+}
+
+TEST(OnnxModels, PyTorchsResizeAlignsTheCornersOfTheRoundedOutput) {
+  const Text nodes =
+      node("Resize", "x - scales", "y",
+           attribute("mode", R"(s: "linear")") + attribute("coordinate_transformation_mode", R"(s: "align_corners")"));
+  const TensorMap fed{{"x", floats({5}, {0, 3, 6, 9, 12})}, {"scales", floats({1}, {0.5})}};
+  expect_results(load_model(graph("x scales", nodes, "y")), fed, {{"y", floats({2}, {0, 8})}});
+  expect_results(load_model(graph("x scales", nodes, "y"), R"(producer_name: "pytorch")"), fed,
+                 {{"y", floats({2}, {0, 12})}});
 }
 
 TEST(OnnxSequences, AnErasedElementThatNothingReadsKeepsItsField) {

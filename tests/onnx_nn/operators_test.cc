@@ -157,6 +157,7 @@ TEST_F(Values, Attention) {
   gives({"Attention", {q, q, column({4, 12}), none(), column({5}), column({2})}, {{"is_causal", 1}}},
         {column({3, 6}), column({5, 0, 0}), v});
   gives({"Attention", {q, v, v, bools(floats({2, 3}, {1, 0, 1, 0, 1, 1}))}}, {column({7, 8})});
+  gives({"Attention", {q, v, v, bools(floats({2, 3}, {0, 0, 0, 0, 1, 1}))}}, {column({0, 8})});
   gives({"Attention", {q, v, v, row({0, std::log(3.0F)})}}, {column({3.5, 3.5})});
   gives({"Attention", {q, v, v, none(), none(), none(), ints({2})}}, {column({3, 3})});
   gives({"Attention", {line({0, 0, 0, 0}), line({1, 1}), line({5, 7})}, {{"q_num_heads", 4}, {"kv_num_heads", 2}}},

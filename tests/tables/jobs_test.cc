@@ -74,7 +74,8 @@ TEST_F(Jobs, EveryFormatKeepsTheClassesAndTheTrainingRowsStatistics) {
   std::string first;
   for (const std::string file : {"w.npz", "w.safetensors", "w.pbtxt", "w.pb", "w.onnx"}) {
     train("--holdout 0.5 --seed 3 --out " + file);
-    const std::string report = output_of(fmt::format("eval {} {}{}", file == "w.onnx" ? "" : "experts.pbtxt --init", file, data));
+    const std::string report =
+        output_of(fmt::format("eval {} {}{}", file == "w.onnx" ? "" : "experts.pbtxt --init", file, data));
     if (first.empty()) first = report;
     EXPECT_EQ(report, first) << file;
   }
@@ -137,7 +138,8 @@ TEST_F(Jobs, AGzippedTableIsReadUpToTheLimit) {
 }
 
 TEST_F(Jobs, AWeightInAConstantIsTrainedByNameAndWrittenBack) {
-  scratch.write("scale.pbtxt", R"(op { type: "ConstantFill" output: "k" arg { name: "shape" ints: [1] } arg { name: "value" f: 3 } }
+  scratch.write("scale.pbtxt",
+                R"(op { type: "ConstantFill" output: "k" arg { name: "shape" ints: [1] } arg { name: "value" f: 3 } }
                                   op { type: "Mul" input: ["x", "k"] output: "y" })");
   scratch.write("pair.csv", "a,b\n1,5\n");
   output_of("export scale.pbtxt --input x=pair.csv:a --out old.onnx");
@@ -145,8 +147,10 @@ TEST_F(Jobs, AWeightInAConstantIsTrainedByNameAndWrittenBack) {
   ASSERT_EQ(constants.size(), 1);
   const std::string& name = constants.begin()->first;
   for (const std::string file : {"new.onnx", "new.npz"}) {
-    output_of(fmt::format("train old.onnx --data x=pair.csv:a --data t=pair.csv:b --criterion mse --target t "
-                          "--optimizer sgd --lr 0.5 --wrt '{}' --out {}", name, file));
+    output_of(
+        fmt::format("train old.onnx --data x=pair.csv:a --data t=pair.csv:b --criterion mse --target t "
+                    "--optimizer sgd --lr 0.5 --wrt '{}' --out {}",
+                    name, file));
   }
   EXPECT_EQ(float_constants(load_net(scratch.path("new.onnx"))).at(name).item<float>(), 5);
   EXPECT_EQ(output_of("run old.onnx --init new.npz --input x=pair.csv"), "y: float32[1, 1] {5}\n");
@@ -180,6 +184,55 @@ TEST_F(Jobs, MistakesAreNamedAndWriteNothing) {
     EXPECT_NE(outcome.err.find(cause), std::string::npos) << words << "\n" << outcome.err;
   }
   EXPECT_EQ(scratch.files(), files);
+}
+
+TEST_F(Jobs, FineTuningSavesWhatDescribesTheNewTask) {
+  train("--out w.npz");
+  const std::string tune = "train experts.pbtxt --data x=days.csv --criterion mse --target t --out w.npz --init w.npz ";
+  output_of(tune + "--data t=days.csv:rain,high,low,wind,wind");
+  EXPECT_FALSE(stored_encodings(load_tensors(scratch.path("w.npz"))).contains("label"));
+
+  scratch.write("one.pbtxt", R"(op { type: "Mul" input: ["x", "w"] output: "y" })");
+  save_tensors({{"w", test::floats({1}, {0})}}, scratch.path("v.npz"));
+  for (const std::string column : {"low", "wind"}) {
+    output_of(
+        "train one.pbtxt --init v.npz --out v.npz --data x=days.csv:rain --criterion mse --target t --data "
+        "t=days.csv:" +
+        column);
+    EXPECT_EQ(stored_encodings(load_tensors(scratch.path("v.npz"))).at("t").columns, Names{column});
+  }
+}
+
+TEST_F(Jobs, WeightsThatAreGivenAreUsedOrNamed) {
+  Net net{.outputs = {"y"}, .initializers = {{"head.bias", test::floats({1}, {1})}}};
+  net.add("Constant", {}, {"head.weight"}, {{"value", test::floats({1}, {2})}}).domain = "onnx";
+  net.add("Mul", {"head.weight", "head.bias"}, {"y"});
+  save_net(net, scratch.path("m.pbtxt"));
+  save_tensors({{"head.bias", test::floats({1}, {5})}}, scratch.path("tuned.npz"));
+  output_of("grad m.pbtxt --init tuned.npz --loss y --out g.pbtxt");
+  EXPECT_EQ(output_of("run g.pbtxt --fetch y"), "y: float32[1] {10}\n");
+  EXPECT_EQ(output_of("run m.pbtxt --loss y --wrt head"),
+            "grad/head.bias: float32[1] {2}\ngrad/head.weight: float32[1] {1}\ny: float32[1] {2}\n");
+  EXPECT_EQ(output_of("run m.pbtxt --loss y --freeze head.weight"),
+            "grad/head.bias: float32[1] {2}\ny: float32[1] {2}\n");
+
+  save_tensors({{"heed.bias", test::floats({1}, {5})}}, scratch.path("stray.npz"));
+  const test::Outcome stray = backflow("run m.pbtxt --init stray.npz");
+  EXPECT_EQ(stray.status, 1);
+  EXPECT_NE(stray.err.find(R"(does not read "heed.bias". Did you mean "head.bias"?)"), std::string::npos) << stray.err;
+}
+
+TEST_F(Jobs, AnExportedModelsStatisticsAreNoWeights) {
+  scratch.write("norm.pbtxt", R"(
+    op { type: "SpatialBN" input: ["x", "scale", "bias", "mean", "variance"] output: ["y", "mean", "variance", "m", "v"] }
+    external_output: "y")");
+  TensorMap weights;
+  for (const char* name : {"scale", "bias", "mean", "variance"}) weights[name] = test::floats({1}, {1});
+  save_tensors(weights, scratch.path("w.npz"));
+  save_tensor(test::random_tensor({4, 1, 2}, 1), scratch.path("x.npy"));
+  output_of("train norm.pbtxt --init w.npz --data x=x.npy --data t=x.npy --criterion mse --target t --out n.onnx");
+  const Net exported = load_net(scratch.path("n.onnx"));
+  EXPECT_EQ(choose_parameters(exported, exported.initializers, {}), (Names{"bias", "scale"}));
 }
 
 }  // namespace

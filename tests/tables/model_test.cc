@@ -22,6 +22,9 @@ using test::is_close;
 
 constexpr const char* kCopy = R"(op { type: "Copy" input: "x" output: "y" })";
 constexpr const char* kSigmoid = R"(op { type: "Sigmoid" input: "x" output: "y" })";
+constexpr const char* kSoftmaxAndDropout = R"(
+  op { type: "Softmax" input: "x" output: "p" }
+  op { type: "Dropout" domain: "onnx" input: "p" output: "y" })";
 // Either branch overwrites its logits, and both run.
 constexpr const char* kSoftmax = R"(
   op { type: "Copy" input: "x" output: "p" }
@@ -41,7 +44,7 @@ TensorMap measured(const char* model, Criterion criterion, const Tensor& x, cons
 
 TEST(Criteria, AreExactEvenWhereProbabilitiesUnderflow) {
   const float third = std::log(3.0F);
-  for (const char* model : {kCopy, kSoftmax}) {
+  for (const char* model : {kCopy, kSoftmax, kSoftmaxAndDropout}) {
     for (const Tensor& labels : {ints({1, 0}), Tensor::from<int32_t>({2, 1}, {1, 0})}) {
       const TensorMap got = measured(model, Criterion::kCrossEntropy, floats({2, 2}, {0, third, -500, 500}), labels);
       EXPECT_NEAR(got.at("loss").item<double>(), (std::log(4.0 / 3) + 1000) / 2, 1e-4);
@@ -166,6 +169,27 @@ TEST(Parameters, StatisticsFollowOnlyInLayersThatAreTrained) {
   }
   const Workspace empty;
   EXPECT_EQ(evaluate(net, empty, data, {}).at("loss"), 20);
+}
+
+TEST(Parameters, StatisticsAreUsedAsStoredByASingleRowAndBehindStopGradient) {
+  const Net net = parse_net(R"(
+    op { type: "Mul" input: ["x", "w"] output: "h" }
+    op { type: "StopGradient" input: "scale" output: "fixed" }
+    op { type: "SpatialBN" input: ["h", "fixed", "bias", "mean", "variance"] output: ["y", "mean", "variance", "m", "v"] }
+    op { type: "AveragedLoss" input: "y" output: "loss" })");
+  for (const bool per_example : {false, true}) {
+    Workspace workspace;
+    for (const char* name : {"w", "scale", "bias", "mean", "variance"}) workspace.set(name, floats({1}, {1}));
+    TrainOptions options{.wrt = {"w"}, .optimizer = Sgd{0.125}};
+    if ((options.per_example = per_example)) options.wrt.emplace_back("bias");
+    train(net, workspace, {{"x", floats({2, 1, 1, 1}, {2, 6})}}, options);
+    EXPECT_NEAR(workspace.tensor("w").item<float>(), 0.5, 1e-4);
+    EXPECT_EQ(workspace.tensor("variance"), floats({1}, {1}));
+  }
+  Workspace workspace;
+  for (const char* name : {"w", "scale", "bias", "mean", "variance"}) workspace.set(name, floats({1}, {1}));
+  train(net, workspace, {{"x", floats({1, 1, 1, 1}, {2})}}, {.wrt = {"bias"}});
+  EXPECT_NEAR(workspace.tensor("variance").item<float>(), 0.9, 1e-6);  // A last batch of one row has no variance.
 }
 
 // y = x if the batch's sum is positive, and else -x. The loss needs labels.

@@ -18,6 +18,7 @@ inline testing::AssertionResult holds(const Array& x, const std::vector<double>&
 
 /// One type for many functions, so that the templates are compiled once.
 using Unary = std::function<Array(const Array&)>;
+inline Unary derivative(Unary f) { return grad(std::move(f)); }
 using Binary = std::function<Array(const Array&, const Array&)>;
 
 struct Fault {

@@ -25,7 +25,6 @@ Pair sweep(const std::function<Pair(const Array&, const Array&)>& step, const Ar
 Array choose(const Array& condition, const std::function<Array()>& yes, const std::function<Array()>& no) {
   return cond(condition, yes, no);
 }
-Unary derivative(Unary f) { return grad(std::move(f)); }
 
 Array power(const Array& x, const Array& n) {
   return loop([&](const Pair& s) { return s.first < n; },

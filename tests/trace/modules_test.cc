@@ -17,7 +17,6 @@ namespace {
 using enum DType;
 
 Array called(const Unary& f, const Array& x) { return jit(f)(x); }
-Unary derivative(Unary f) { return grad(std::move(f)); }
 
 namespace model {
 struct Net : nn::Module<Net> {

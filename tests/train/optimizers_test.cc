@@ -95,7 +95,8 @@ std::string plan_text(const Net& net, const Workspace& workspace) {
 
 TEST(Optimizers, GiveATableNoDenseGradientAndAgreeWithTheInterpreter) {
   const Differentiated training = differentiate(table_net(), {.losses = {"h"}, .wrt = {"table", "w"}});
-  const Optimizer optimizers[] = {Sgd{.rate = 0.1}, Sgd{0.1, 0.5}, Momentum{.rate = 0.1}, Adagrad{.rate = 0.1},
+  const Optimizer optimizers[] = {Sgd{.rate = 0.1},         Sgd{0.1, 0.5},
+                                  Momentum{.rate = 0.1},    Adagrad{.rate = 0.1},
                                   Adagrad{0.1, 1e-10, 0.5}, AdamW{.rate = 0.1}};
   for (const Optimizer& optimizer : optimizers) {
     for (const UpdateOptions& options : {UpdateOptions{}, {.clip_value = 1, .clip_norm = 0.5}, {.lazy = {"table"}}}) {
@@ -104,9 +105,11 @@ TEST(Optimizers, GiveATableNoDenseGradientAndAgreeWithTheInterpreter) {
       const Program program = compile(step, {});
       std::array<Workspace, 2> both{Workspace(), Workspace()};
       for (Workspace& workspace : both) {
-        workspace.set({{"table", random_tensor({9, 5}, 1)}, {"w", random_tensor({5}, 2)}, {"lengths", ints({2, 0, 1})}});
+        workspace.set(
+            {{"table", random_tensor({9, 5}, 1)}, {"w", random_tensor({5}, 2)}, {"lengths", ints({2, 0, 1})}});
         for (const int64_t i : {2, 0, 1, 3}) {
-          workspace.set({{"rows", ints({8 - i, 2 * i, 8 - i})}, {"c", Tensor::scalar(i % 2 == 1)}, {"trips", Tensor::scalar(i)}});
+          workspace.set(
+              {{"rows", ints({8 - i, 2 * i, 8 - i})}, {"c", Tensor::scalar(i % 2 == 1)}, {"trips", Tensor::scalar(i)}});
           &workspace == both.data() ? program.run(workspace) : run(step, workspace);
         }
       }

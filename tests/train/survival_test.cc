@@ -44,7 +44,8 @@ class Survival : public CommandLine {
 
   // By default an epoch has three steps.
   static std::string train(std::string_view flags, std::string_view model = "noisy", int batch = 4) {
-    return fmt::format("train {}.pbtxt --init init.safetensors --data x=x.npy --loss loss --lr 0.01 --batch {} {}", model, batch, flags);
+    return fmt::format("train {}.pbtxt --init init.safetensors --data x=x.npy --loss loss --lr 0.01 --batch {} {}",
+                       model, batch, flags);
   }
 
   void expect_refusal(const std::string& words, std::string_view part) const {
@@ -102,7 +103,9 @@ TEST_F(Survival, ARunThatIsKilledTwentyTimesReachesTheSameWeights) {
   for (int kills = 0; kills < 20; ++kills) {
     const int64_t before = newest_step();
     const pid_t child = start(train("--warmup 50 --epochs 99999999 --checkpoint . --checkpoint-every 2 --resume"));
-    ASSERT_EQ(end_when(child, [&] { return newest_step() > before; }, SIGKILL, random() % 5000), SIGKILL)
+    ASSERT_EQ(end_when(
+                  child, [&] { return newest_step() > before; }, SIGKILL, random() % 5000),
+              SIGKILL)
         << read_file(scratch.path("err"));
   }
   expect_same_as_unbroken("--warmup 50");
@@ -125,7 +128,8 @@ TEST_F(Survival, ASignalWritesACheckpointFirst) {
 }
 
 TEST_F(Survival, TheLibraryResumesWhereItWasCancelled) {
-  const Net net = parse_net(std::string(R"(op { type: "Dropout" input: "x" output: "h" arg { name: "is_test" i: 0 } })") + kLayers);
+  const Net net =
+      parse_net(std::string(R"(op { type: "Dropout" input: "x" output: "h" arg { name: "is_test" i: 0 } })") + kLayers);
   const TensorMap data{{"x", random_tensor({11, 3}, 3)}};
   for (const bool per_example : {false, true}) {
     TrainOptions options{.schedule = Schedule::kCosine, .batch = 4, .epochs = 3, .per_example = per_example};
@@ -177,7 +181,8 @@ TEST_F(Survival, TheOrderOfTheWeightsDoesNotMatterAndInitTakesOnlyWeights) {
   std::erase_if(saved, [](const auto& named) { return named.first.starts_with("backflow/"); });
   save_tensors(saved, scratch.path("bare.safetensors"));
   for (const char* name : {"bare", "checkpoint-000000003"}) {
-    output_of(fmt::format("train plain.pbtxt --init {0}.safetensors --data x=x.npy --loss loss --out from_{0}.safetensors", name));
+    output_of(fmt::format(
+        "train plain.pbtxt --init {0}.safetensors --data x=x.npy --loss loss --out from_{0}.safetensors", name));
   }
   EXPECT_EQ(weights("from_bare"), weights("from_checkpoint-000000003"));
   expect_same_as_unbroken("--wrt b --wrt w");
@@ -209,8 +214,10 @@ TEST_F(Survival, NoCheckpointHoldsWeightsThatAreNotFinite) {
                                  op { type: "Sqrt" input: "square" output: "loss" })");
   save_tensor(floats({1}, {1}), scratch.path("one.npy"));
   save_tensor(floats({1}, {0}), scratch.path("zero.npy"));
-  expect_refusal("train root.pbtxt --input w=zero.npy --data x=one.npy --loss loss --wrt w --optimizer sgd --lr 0.25 "
-                 "--epochs 9 --checkpoint . --checkpoint-every 1", "after step 5");
+  expect_refusal(
+      "train root.pbtxt --input w=zero.npy --data x=one.npy --loss loss --wrt w --optimizer sgd --lr 0.25 "
+      "--epochs 9 --checkpoint . --checkpoint-every 1",
+      "after step 5");
   EXPECT_EQ(newest_step(), 4);
   EXPECT_EQ(weights("checkpoint-000000004").at("w"), floats({1}, {1}));
 }
@@ -223,7 +230,8 @@ TEST_F(Survival, ACheckpointOfFormatOneStillOpens) {
   save_tensor(floats({2}, {1, 1}), scratch.path("ones.npy"));
   save_tensor(floats({1}, {100}), scratch.path("w.npy"));
   const std::string resume =
-      "train line.pbtxt --input w=w.npy --data x=ones.npy --loss loss --wrt w --optimizer momentum --momentum 0.5 --lr 1 "
+      "train line.pbtxt --input w=w.npy --data x=ones.npy --loss loss --wrt w --optimizer momentum --momentum 0.5 --lr "
+      "1 "
       "--batch 1 --epochs 2 --checkpoint . --resume --out w.safetensors";
   EXPECT_TRUE(has(output_of(resume), "train loss: -3.3750"));  // The mean of -2.5 and -4.25.
   EXPECT_EQ(weights("w").at("w"), floats({1}, {-(1 + 1.5 + 1.75 + 1.875)}));
@@ -241,9 +249,12 @@ class Mpi : public Survival {
  protected:
   // `ranks` holds mpirun's own words. All is kept on this machine. Open MPI leaks, which is no fault of the binary.
   Outcome mpirun(const std::string& ranks) const {
-    return shell("ASAN_OPTIONS=detect_leaks=0 '" BACKFLOW_MPIRUN "' --allow-run-as-root --oversubscribe --timeout 120 "
-                 "--mca plm isolated --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader "
-                 "--mca btl_vader_single_copy_mechanism none --mca odls_base_sigkill_timeout 0 --mca mpi_yield_when_idle 1 " + ranks);
+    return shell(
+        "ASAN_OPTIONS=detect_leaks=0 '" BACKFLOW_MPIRUN
+        "' --allow-run-as-root --oversubscribe --timeout 120 "
+        "--mca plm isolated --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader "
+        "--mca btl_vader_single_copy_mechanism none --mca odls_base_sigkill_timeout 0 --mca mpi_yield_when_idle 1 " +
+        ranks);
   }
   static std::string ranks(int count, const std::string& words) {
     return fmt::format("-n {} '{}' {}", count, BACKFLOW_BINARY, words);

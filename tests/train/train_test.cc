@@ -139,7 +139,8 @@ TEST_F(Trainer, AveragesTheGradientsOfRowsThatTakeTheirOwnBranches) {
       [](Net& branch) { branch.add("Mul", {"x", "v"}, {"loss"}); });
   for (const int threads : {1, 2}) {
     workspace.set({{"w", Tensor::scalar(1.0F)}, {"v", Tensor::scalar(2.0F)}, {"limit", Tensor::scalar(5.0F)}});
-    const TrainOptions options{.wrt = {"w", "v"}, .metrics = {"large"}, .optimizer = Sgd{.rate = 1}, .per_example = true, .threads = threads};
+    const TrainOptions options{
+        .wrt = {"w", "v"}, .metrics = {"large"}, .optimizer = Sgd{.rate = 1}, .per_example = true, .threads = threads};
     const Progress result = train(net, workspace, rows_of({1, 8, 3, 16}), options);
     EXPECT_EQ(result.metrics, (Metrics{{"loss", (2 + 8 + 6 + 16) / 4}, {"large", 0.5}}));
     EXPECT_EQ(w(), 1 - (8 + 16) / 4);
@@ -155,8 +156,12 @@ TEST_F(Trainer, RowByRowReachesTheWeightsOfWholeBatches) {
     const auto trained = [&](bool per_example) {
       Workspace own;
       own.set("w", Tensor::zeros(dtype, {}));
-      const TrainOptions options{.losses = {"loss", {"error", "weight"}}, .optimizer = Momentum{.rate = 0.1},
-                                 .schedule = Schedule::kLinear, .batch = 3, .epochs = 2, .per_example = per_example};
+      const TrainOptions options{.losses = {"loss", {"error", "weight"}},
+                                 .optimizer = Momentum{.rate = 0.1},
+                                 .schedule = Schedule::kLinear,
+                                 .batch = 3,
+                                 .epochs = 2,
+                                 .per_example = per_example};
       const double loss = train(distance_net(), own, data, options).metrics.at("loss");
       return Tensor::from<double>({2}, {own.tensor("w").item<double>(), loss});
     };
@@ -185,7 +190,8 @@ TEST_F(Trainer, NamesTheOperatorThatSpoiltTheLossAndKeepsTheWeights) {
   for (const bool per_example : {false, true}) {
     workspace.set({{"w", Tensor::scalar(0.0F)}, {"zero", Tensor::scalar(0.0F)}});
     const TrainOptions options{.wrt = {"w"}, .optimizer = Sgd{.rate = 4}, .epochs = 5, .per_example = per_example};
-    EXPECT_TRUE(fails_with([&] { train(net, workspace, rows_of({1}), options); }, {"NaN at step 2", "Log \"log\" (line 4)"}));
+    EXPECT_TRUE(
+        fails_with([&] { train(net, workspace, rows_of({1}), options); }, {"NaN at step 2", "Log \"log\" (line 4)"}));
     EXPECT_EQ(w(), 4);
   }
 }
@@ -198,7 +204,8 @@ TEST_F(Trainer, FindsTheStepWhoseGradientSpoiltTheWeights) {
   for (const auto& [epochs, per_example] : {std::pair(9, false), {20, false}, {20, true}}) {
     workspace.set("w", Tensor::scalar(0.0F));
     const TrainOptions options{.optimizer = Sgd{.rate = 0.125}, .epochs = epochs, .per_example = per_example};
-    EXPECT_TRUE(fails_with([&] { train(net, workspace, rows_of({1}), options); }, {"\"w\"", "step 9", "\"distance\" (line 3)", "backward"}));
+    EXPECT_TRUE(fails_with([&] { train(net, workspace, rows_of({1}), options); },
+                           {"\"w\"", "step 9", "\"distance\" (line 3)", "backward"}));
     EXPECT_EQ(w(), 1);
   }
 }
@@ -212,7 +219,8 @@ TEST_F(Trainer, LogsMeansWithNamesThatStayText) {
   options.logs = {scratch.path("log.csv"), scratch.path("log.svg")};
   train(net, workspace, rows_of({8}), options);
   const std::string table = read_file(options.logs[0]);
-  for (const char* part : {"step,epoch,seconds,rate,loss,\"'=a,\"\"<b>\"\"\\x0a\"\n2,2,", ",0.25,40,8\n3,3,", ",0.25,4,8\n"}) {
+  for (const char* part :
+       {"step,epoch,seconds,rate,loss,\"'=a,\"\"<b>\"\"\\x0a\"\n2,2,", ",0.25,40,8\n3,3,", ",0.25,4,8\n"}) {
     EXPECT_NE(table.find(part), std::string::npos) << table;
   }
   EXPECT_NE(read_file(options.logs[1]).find(">=a,\"&#60;b&#62;\"\\x0a</text>"), std::string::npos);
