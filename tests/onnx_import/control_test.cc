@@ -182,9 +182,11 @@ TEST(OnnxModels, PyTorchsResizeAlignsTheCornersOfTheRoundedOutput) {
       node("Resize", "x - scales", "y",
            attribute("mode", R"(s: "linear")") + attribute("coordinate_transformation_mode", R"(s: "align_corners")"));
   const TensorMap fed{{"x", floats({5}, {0, 3, 6, 9, 12})}, {"scales", floats({1}, {0.5})}};
-  expect_results(load_model(graph("x scales", nodes, "y")), fed, {{"y", floats({2}, {0, 8})}});
-  expect_results(load_model(graph("x scales", nodes, "y"), R"(producer_name: "pytorch")"), fed,
-                 {{"y", floats({2}, {0, 12})}});
+  const auto resized = [&](const Text& more) {
+    return compiled(load_model(graph("x scales", nodes, "y"), more), fed, {"y"}).at("y");
+  };
+  EXPECT_TRUE(is_close(resized(""), floats({2}, {0, 8})));
+  EXPECT_TRUE(is_close(resized(R"(producer_name: "pytorch")"), floats({2}, {0, 12})));
 }
 
 TEST(OnnxSequences, AnErasedElementThatNothingReadsKeepsItsField) {

@@ -188,8 +188,8 @@ TEST_F(Jobs, MistakesAreNamedAndWriteNothing) {
 
 TEST_F(Jobs, FineTuningSavesWhatDescribesTheNewTask) {
   train("--out w.npz");
-  const std::string tune = "train experts.pbtxt --data x=days.csv --criterion mse --target t --out w.npz --init w.npz ";
-  output_of(tune + "--data t=days.csv:rain,high,low,wind,wind");
+  save_tensor(test::random_tensor({kRows, 5}, 1), scratch.path("t.npy"));
+  output_of("train experts.pbtxt --init w.npz --data x=days.csv --data t=t.npy --criterion mse --target t --out w.npz");
   EXPECT_FALSE(stored_encodings(load_tensors(scratch.path("w.npz"))).contains("label"));
 
   scratch.write("one.pbtxt", R"(op { type: "Mul" input: ["x", "w"] output: "y" })");
@@ -224,7 +224,8 @@ TEST_F(Jobs, WeightsThatAreGivenAreUsedOrNamed) {
 
 TEST_F(Jobs, AnExportedModelsStatisticsAreNoWeights) {
   scratch.write("norm.pbtxt", R"(
-    op { type: "SpatialBN" input: ["x", "scale", "bias", "mean", "variance"] output: ["y", "mean", "variance", "m", "v"] }
+    op { type: "SpatialBN" input: ["x", "scale", "bias", "mean", "variance"] output: ["y", "mean", "variance", "m", "v"]
+         arg { name: "is_test" i: 0 } }
     external_output: "y")");
   TensorMap weights;
   for (const char* name : {"scale", "bias", "mean", "variance"}) weights[name] = test::floats({1}, {1});

@@ -175,7 +175,8 @@ TEST(Parameters, StatisticsAreUsedAsStoredByASingleRowAndBehindStopGradient) {
   const Net net = parse_net(R"(
     op { type: "Mul" input: ["x", "w"] output: "h" }
     op { type: "StopGradient" input: "scale" output: "fixed" }
-    op { type: "SpatialBN" input: ["h", "fixed", "bias", "mean", "variance"] output: ["y", "mean", "variance", "m", "v"] }
+    op { type: "SpatialBN" input: ["h", "fixed", "bias", "mean", "variance"] output: ["y", "mean", "variance", "m", "v"]
+         arg { name: "is_test" i: 0 } }
     op { type: "AveragedLoss" input: "y" output: "loss" })");
   for (const bool per_example : {false, true}) {
     Workspace workspace;

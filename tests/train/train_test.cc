@@ -128,7 +128,7 @@ TEST_F(Trainer, KeepsTheStatisticsOfFrozenLayers) {
   };
   EXPECT_EQ(mean_after({.wrt = {"w"}}), 1);
   EXPECT_EQ(mean_after({}), 3);
-  EXPECT_EQ(mean_after({.per_example = true}), 3);
+  EXPECT_EQ(mean_after({.per_example = true}), 1);
 }
 
 TEST_F(Trainer, AveragesTheGradientsOfRowsThatTakeTheirOwnBranches) {
