@@ -14,8 +14,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
+
+import onnx
 
 Arrays = dict[str, np.ndarray]
 
@@ -89,7 +90,7 @@ def main(build: Path) -> int:
         for path in files:
             try:
                 check_kept_file(path)
-            except Exception as error:  # ONNX Runtime's errors have no common base but this.
+            except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors have no other common base.
                 print(f"FAIL {path.name}: {' '.join(str(error).split())[:400]}", flush=True)
                 failures += 1
         check_command_line(build / "backflow", folder)

@@ -13,16 +13,16 @@ namespace backflow::kernels {
 inline std::optional<std::array<BatchAxis, 2>> merge_batch_axes(std::span<const BatchAxis> batch) {
   std::array<BatchAxis, 2> axes{};
   size_t used = 0;
-  for (auto next = batch.rbegin(); next != batch.rend(); ++next) {
-    if (next->count == 1) continue;
+  for (size_t axis = batch.size(); axis-- > 0;) {
+    const BatchAxis& next = batch[axis];
+    if (next.count == 1) continue;
     BatchAxis& last = axes[used == 2 ? 1 : 0];
-    if (used > 0 && next->a == last.a * last.count && next->b == last.b * last.count &&
-        next->c == last.c * last.count) {
-      last.count *= next->count;
+    if (used > 0 && next.a == last.a * last.count && next.b == last.b * last.count && next.c == last.c * last.count) {
+      last.count *= next.count;
     } else if (used == axes.size()) {
       return {};
     } else {
-      axes[used++] = *next;
+      axes[used++] = next;
     }
   }
   return axes;

@@ -182,7 +182,8 @@ TEST(Parameters, StatisticsAreUsedAsStoredByASingleRowAndBehindStopGradient) {
     Workspace workspace;
     for (const char* name : {"w", "scale", "bias", "mean", "variance"}) workspace.set(name, floats({1}, {1}));
     TrainOptions options{.wrt = {"w"}, .optimizer = Sgd{0.125}};
-    if ((options.per_example = per_example)) options.wrt.emplace_back("bias");
+    options.per_example = per_example;
+    if (per_example) options.wrt.emplace_back("bias");
     train(net, workspace, {{"x", floats({2, 1, 1, 1}, {2, 6})}}, options);
     EXPECT_NEAR(workspace.tensor("w").item<float>(), 0.5, 1e-4);
     EXPECT_EQ(workspace.tensor("variance"), floats({1}, {1}));
