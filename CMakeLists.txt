@@ -15,6 +15,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
                     $<$<BOOL:${BACKFLOW_WERROR}>:-Werror>)
 
+# Code says where it fuses a multiplication with an addition, so every compiler and processor rounds alike.
+add_compile_options(-ffp-contract=off)
+# For code that is not worth the time that full optimisation takes.
+set(BACKFLOW_RUNS_ONCE $<$<CONFIG:Release>:-O1>)
+
 find_package(fmt REQUIRED)
 include(cmake/unity.cmake)
 

@@ -34,6 +34,7 @@ add_executable(backflow_cli
 set_target_properties(backflow_cli PROPERTIES OUTPUT_NAME backflow RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(backflow_cli PRIVATE backflow_internal backflow_parser ${CMAKE_DL_LIBS})
 target_precompile_headers(backflow_cli PRIVATE ${BACKFLOW_COMMON_HEADERS})
+target_compile_options(backflow_cli PRIVATE ${BACKFLOW_RUNS_ONCE})
 backflow_compile_by_folder(backflow_cli)
 
 # Only this module links MPI, and the binary loads it only under mpirun.

@@ -19,9 +19,8 @@ add_library(backflow_kernels OBJECT
 )
 target_include_directories(backflow_kernels PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(backflow_kernels PRIVATE hwy::hwy)
-# Unoptimised SIMD code is too slow even for tests. The kernels say where they fuse a multiplication with an addition,
-# so every compiler rounds alike.
-target_compile_options(backflow_kernels PRIVATE -O2 -ffp-contract=off)
+# Unoptimised SIMD code is too slow even for tests.
+target_compile_options(backflow_kernels PRIVATE -O2)
 
 target_sources(backflow PRIVATE $<TARGET_OBJECTS:backflow_kernels>)
 target_link_libraries(backflow PRIVATE hwy::hwy)

@@ -11,6 +11,7 @@ add_library(backflow_onnx OBJECT
   import/write_back.cc
 )
 add_dependencies(backflow_onnx backflow_proto)
+target_compile_options(backflow_onnx PRIVATE ${BACKFLOW_RUNS_ONCE})
 target_include_directories(backflow_onnx PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include
                                                  ${PROJECT_BINARY_DIR})
 target_link_libraries(backflow_onnx PRIVATE fmt::fmt protobuf::libprotobuf)

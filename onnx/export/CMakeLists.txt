@@ -1,4 +1,4 @@
-target_sources(backflow PRIVATE
+target_sources(backflow_onnx PRIVATE
   builder.cc
   elementwise_rules.cc
   emitter.cc
@@ -18,5 +18,5 @@ target_sources(backflow PRIVATE
   tapes.cc
   window_rules.cc
   wires.cc
+  writer.cc
 )
-target_sources(backflow_onnx PRIVATE writer.cc)
