@@ -11,7 +11,7 @@ set_target_properties(backflow_shared PROPERTIES OUTPUT_NAME backflow EXPORT_NAM
 target_compile_features(backflow_shared INTERFACE cxx_std_20)
 target_link_libraries(backflow_shared PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,backflow>)
 target_link_options(backflow_shared PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map
-                                            LINKER:-Bsymbolic-functions LINKER:--no-undefined)
+                                            LINKER:-Bsymbolic-functions $<$<CONFIG:Release>:LINKER:--no-undefined>)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/backflow)
 install(TARGETS backflow_shared EXPORT backflow INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

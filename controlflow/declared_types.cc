@@ -6,6 +6,7 @@
 #include "controlflow/dataflow.h"
 #include "controlflow/faults.h"
 #include "runtime/fail.h"
+#include "runtime/text.h"
 
 namespace backflow {
 namespace {
@@ -17,8 +18,7 @@ std::string describe_declared(const TensorType& type) {
   for (int axis = 0; axis < type.shape->rank(); ++axis) {
     const int64_t dim = (*type.shape)[axis];
     const bool has_name = axis < std::ssize(type.dim_names) && !type.dim_names[axis].empty();
-    const std::string quoted = quote(has_name ? type.dim_names[axis] : "?");
-    dims += (axis == 0 ? "" : ", ") + (dim >= 0 ? std::to_string(dim) : quoted.substr(1, quoted.size() - 2));
+    dims += (axis == 0 ? "" : ", ") + (dim >= 0 ? std::to_string(dim) : has_name ? visible(type.dim_names[axis]) : "?");
   }
   return fmt::format("{}[{}]", to_string(type.dtype), dims);
 }

@@ -207,6 +207,7 @@ size_t find_header(const Records& records) {
   if (header) return *header;
   // Columns may be called by numbers, and one of two may have no name.
   const auto wide = static_cast<size_t>(std::ranges::find_if(rows, is_wide) - rows.begin());
+  if (wide == rows.size()) return 0;
   const bool is_under_index = wide > 0 && usual == 2 && records.cell(wide - 1, 0).empty();
   return is_under_index ? wide - 1 : wide;
 }

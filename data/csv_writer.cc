@@ -29,19 +29,18 @@ void append_text(std::string& line, std::string_view text) {
 
 // The shortest text that reads back as the same number.
 void append_number(std::string& line, const Tensor& wide, int64_t at) {
-  const auto to = std::back_inserter(line);
   switch (wide.dtype()) {
     case DType::kFloat32:
-      fmt::format_to(to, "{}", wide.data<float>()[at]);
+      line += fmt::format("{}", wide.data<float>()[at]);
       break;
     case DType::kFloat64:
-      fmt::format_to(to, "{}", wide.data<double>()[at]);
+      line += fmt::format("{}", wide.data<double>()[at]);
       break;
     case DType::kUint64:
-      fmt::format_to(to, "{}", wide.data<uint64_t>()[at]);
+      line += fmt::format("{}", wide.data<uint64_t>()[at]);
       break;
     default:
-      fmt::format_to(to, "{}", wide.data<int64_t>()[at]);
+      line += fmt::format("{}", wide.data<int64_t>()[at]);
   }
 }
 

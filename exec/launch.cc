@@ -67,15 +67,13 @@ Launch prepare_chain(std::span<const Node* const> members, ValueList inputs, Val
   std::vector<kernels::Broadcast> broadcasts(inputs.size());
   bool all_full = true;
   for (int i = 0; i < std::ssize(inputs); ++i) {
-    if (!is_read[i]) {
-      broadcasts[i] = kernels::Broadcast({}, dims(result_type.shape));
-    } else if (input_types[i]->shape.size() != count) {
-      broadcasts[i] = kernels::Broadcast(dims(input_types[i]->shape), dims(result_type.shape));
-    } else {
+    if (!is_read[i]) continue;
+    if (input_types[i]->shape.size() == count) {
       for (std::vector<int>& donors : launch.donors) donors.push_back(i);
-      continue;
+    } else {
+      broadcasts[i] = kernels::Broadcast(dims(input_types[i]->shape), dims(result_type.shape));
+      all_full = false;
     }
-    all_full = false;
   }
   if (all_full) broadcasts.clear();
   launch.kernel =

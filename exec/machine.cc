@@ -73,8 +73,10 @@ std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob
 
 void Machine::run(const Routine& routine) {
   for (const int slot : routine.unused_arguments) Access::take(slots_[slot]);
+  std::optional<CancelWhen> committed;
   for (const Step& step : routine.steps) {
-    if (step.may_stop) stop_if_cancelled(*cancellation_);
+    stop_if_cancelled(*cancellation_);
+    if (step.commits) committed.emplace(*(cancellation_ = &kNeverCancelled));
     const Profile::Clock::time_point start = profile_ == nullptr ? Profile::Clock::time_point() : Profile::Clock::now();
     if (step.kind == Step::Kind::kIf) {
       run_if(step);

@@ -147,15 +147,14 @@ class Planner {
   void allow_updates_in_place(const Block& top) {
     std::vector<int> store_of(slots_.size(), -1);
     for (size_t i = 0; i < top.results.size(); ++i) store_of[top.results[i]->id] = static_cast<int>(i);
-    auto unstoppable = plan_.top.steps.rbegin();
-    for (auto step = unstoppable; step != plan_.top.steps.rend() && cannot_fail(*step->node); ++step) {
-      for (; !step->final_stores.empty() && unstoppable != step; ++unstoppable) {
-        unstoppable->may_stop = false;
-      }
+    Step* first_update = nullptr;
+    for (auto step = plan_.top.steps.rbegin(); step != plan_.top.steps.rend() && cannot_fail(*step->node); ++step) {
+      if (!step->final_stores.empty()) first_update = &*step;
       for (size_t i = 0; i < step->final_stores.size(); ++i) {
         step->final_stores[i] = store_of[step->node->inputs[i]->id] = store_of[step->node->outputs[i]->id];
       }
     }
+    if (first_update != nullptr) first_update->commits = true;
   }
 
   Plan& plan_;

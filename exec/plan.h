@@ -50,7 +50,7 @@ struct Step {
   std::vector<int> final_stores;
   /// The regions of an If or a Loop. For a fused chain, its nodes one by one, in case an input is absent.
   std::vector<Routine> regions;
-  bool may_stop = true;  ///< False once a weight has been changed in place.
+  bool commits = false;  ///< The first update that works in place. From its start on, the run is not cancelled.
   int cache = -1;        ///< Of a dynamic step: the number of its list of launches.
 };
 

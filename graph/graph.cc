@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "runtime/bounds.h"
+
 namespace backflow {
 
 namespace {
@@ -56,6 +58,7 @@ Graph::Graph(const Graph& other) : Graph() {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the node takes the arguments.
 Node& Graph::add(const Primitive& primitive, ValueList inputs, Arguments arguments, size_t output_count) {
+  stop_if_cancelled();  // Whatever builds or rewrites a graph comes by here.
   Node& node = nodes_.emplace_back(primitive, std::move(arguments), origin_, *scope_, &arena_);
   node.inputs.assign(inputs.begin(), inputs.end());
   node.outputs.reserve(output_count);

@@ -98,10 +98,45 @@ float* patch_buffer() {
   return scratch.reserve(kChunk * kPanelWidth);
 }
 
+/// With windows of one pixel, an image is the right operand of a plain product, and the weights need no packing.
+bool is_pointwise(const ConvLayout& c) {
+  return c.window == 1 && !c.is_padded() && c.pixels >= 2 * kPanelWidth && c.outputs >= kTileRows;
+}
+
+void pointwise_forward(ConvLayout& c, const float* x, const float* w, const float* bias, bool rectify, float* y) {
+  const bool is_strided = c.pixels != c.plane;
+  if (is_strided) c.index({c.plane, 1});
+  const Gemm product{
+      .m = c.outputs, .n = c.pixels, .k = c.inputs, .activation = rectify ? Activation::kRelu : Activation::kNone};
+  const int64_t images = c.batch * c.groups;
+  for_ranges(images, is_even_split(images) ? work_of(c) : 0, 1, [&](Range range) HWY_ATTR {
+    thread_local Scratch<float> scratch;
+    float* const sampled = is_strided ? scratch.reserve(c.inputs * c.pixels) : nullptr;
+    for (int64_t index = range.begin; index < range.end; ++index) {
+      stop_if_cancelled();
+      const float* const image = x + index * c.inputs * c.plane;
+      for_ranges(is_strided ? c.inputs : 0, c.inputs * c.pixels * 4, 1, [&](Range channels) {
+        for (int64_t i = channels.begin; i < channels.end; ++i) {
+          for (int64_t j = 0; j < c.pixels; ++j) sampled[i * c.pixels + j] = image[i * c.plane + c.pixel_offsets[j]];
+        }
+      });
+      const int64_t channel = index % c.groups * c.outputs;
+      float* const result = y + index * c.outputs * c.pixels;
+      for (int64_t i = 0; bias != nullptr && i < c.outputs; ++i)
+        fill_floats(c.pixels, bias[channel + i], result + i * c.pixels);
+      gemm(product, {.a = w + channel * c.inputs,
+                     .b = is_strided ? sampled : image,
+                     .c = result,
+                     .addend = bias != nullptr ? result : nullptr});
+    }
+  });
+}
+
 void forward(const Conv& conv, const float* x, const float* w, const float* bias, bool rectify, float* y) {
   ConvLayout c(conv);
   if (c.batch * c.outputs * c.pixels == 0) return;
   if (is_narrow(c)) return narrow_forward(c, x, w, bias, rectify, y);
+  if (is_pointwise(c)) return pointwise_forward(c, x, w, bias, rectify, y);
   c.index({c.padded_plane, 1});
   const Patches patches(c);
   for_ranges(patches.size(), work_of(c), 1, [&](Range range) HWY_ATTR {

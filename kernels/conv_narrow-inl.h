@@ -84,6 +84,7 @@ void for_group_lanes(ConvLayout& c, const float* w, const Body& body) {
 inline void correlate(const float* x, const int64_t* rows, int64_t count, const int64_t* depths, int64_t depth,
                       const float* factors, const float* first, int64_t first_stride, float* out) {
   constexpr int kTogether = 4;
+  stop_if_cancelled();
   for (int64_t i = 0; i < count; i += kTogether) {
     const float* starts[kTogether];
     Vector sums[kTogether];

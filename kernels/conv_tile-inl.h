@@ -77,6 +77,7 @@ BACKFLOW_KERNEL void indexed_column(const PanelProduct& p) {
 constexpr int64_t kPanelDepth = 6656 / kPanelWidth;
 
 inline void multiply_panel(const PanelProduct& whole) {
+  stop_if_cancelled();
   const int64_t block = even_block(whole.depth, kPanelDepth);
   PanelProduct p = whole;
   int64_t left = whole.depth;

@@ -16,6 +16,8 @@ namespace {
 using Code = ElementwiseProgram::Code;
 
 constexpr int64_t kTile = 512;
+constexpr int64_t kDistantElements = 32 * 1024;
+
 // The slack takes stores that overshoot, and keeps the buffers out of one another's cache sets.
 constexpr int64_t kBufferStride = kTile + kLineFloats;
 
@@ -142,6 +144,7 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const float* const
     const bool partial = range.end - begin < kLanes;
     count = partial ? range.end - begin : std::min(kTile, (range.end - begin) & -kLanes);
     for (int i = 0; i < code.inputs; ++i) {
+      if (code.last_step[i] < 0) continue;
       float* buffer = slots[i] = buffers + i * kBufferStride;
       if (broadcasts == nullptr || broadcasts[i].is_full()) {
         if (partial) {
@@ -163,7 +166,21 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const float* const
       slots[slot] = buffered ? buffers + slot * kBufferStride : outputs[o] + begin;
       any_buffered |= buffered;
     }
-    for (const Instruction& step : code.steps) run_step(step, slots, count);
+    // Each step streams one tile of an array, too little for the processor to run ahead by itself.
+    int fetched = range.size() >= kDistantElements && begin + 2 * kTile <= range.end ? 0 : code.inputs + code.outputs;
+    const auto fetch_next_tile = [&] {
+      while (fetched < code.inputs &&
+             (code.last_step[fetched] < 0 || (broadcasts != nullptr && !broadcasts[fetched].is_full())))
+        ++fetched;
+      if (fetched == code.inputs + code.outputs) return;
+      const float* tile = (fetched < code.inputs ? inputs[fetched] : outputs[fetched - code.inputs]) + begin + kTile;
+      for (int64_t i = 0; i < kTile; i += kLineFloats) __builtin_prefetch(tile + i);
+      ++fetched;
+    };
+    for (const Instruction& step : code.steps) {
+      fetch_next_tile();
+      run_step(step, slots, count);
+    }
     for (int o = 0; any_buffered && o < code.outputs; ++o) {
       const float* result = slots[code.inputs + o];
       if (result == outputs[o] + begin) continue;

@@ -68,6 +68,7 @@ class ElementwiseProgram {
 
   /// Computes `count` elements of each output. `broadcasts` has an entry for each input, or is null if all are full.
   /// An output may be the same memory as a full input: the result is as if all inputs were read first.
+  /// An input that no instruction reads is not touched.
   void run(int64_t count, const float* const* inputs, const Broadcast* broadcasts, float* const* outputs) const;
 
   /// The program over slots: first the inputs, then the outputs, each written once, then the temporaries.

@@ -23,6 +23,8 @@ namespace {
 constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBlockFloats = 48 * 1024;
 constexpr int64_t kFirstLevelFloats = 6 * 1024;
+/// An operand of more floats is unlikely to be in the second-level cache.
+constexpr int64_t kDistantFloats = 64 * 1024;
 
 /// A product with nothing left implicit.
 struct Product {
@@ -98,8 +100,8 @@ void pack_panels(const Product& p, Range depths, Range columns, float* out) {
   }
 }
 
-/// All rows of one block of C.
-void multiply_block(const Product& p, Range depths, Range columns, Panels b) {
+/// All rows of one block of C. `ahead` is for the next block of B, unless A has more need of it.
+void multiply_block(const Product& p, Range depths, Range columns, Panels b, Lookahead ahead) {
   constexpr int64_t kGathered = 8;
   static_assert(kTileRows <= kGathered);
   HWY_ALIGN float gathered[kBlockDepth * kGathered];
@@ -107,6 +109,7 @@ void multiply_block(const Product& p, Range depths, Range columns, Panels b) {
   // The elements of a transposed strip lie a row apart, where they would evict one another.
   const bool gather =
       p.a.row_stride == 1 && depth * p.a.depth_stride > kFirstLevelFloats && columns.size() > 2 * kPanelWidth;
+  const bool fetches_a = p.a.depth_stride == 1 && p.m * p.k >= kDistantFloats;
   const Destination to = p.to.for_block(depths.begin == 0, depths.end == p.k);
   for (int64_t i = 0, height = 0; i < p.m; i += height) {
     height = next_height(p.m - i, kTileRows);
@@ -122,9 +125,12 @@ void multiply_block(const Product& p, Range depths, Range columns, Panels b) {
         }
       }
       a = {gathered, 1, kGathered};
+    } else if (fetches_a && i + 2 * height <= p.m) {
+      ahead = {a.data + height * a.row_stride, height, depth, a.row_stride, divide_up(columns.size(), kPanelWidth)};
     }
-    with_constant<kTileRows>(
-        height, [&](auto rows) HWY_ATTR { outer_strip<rows>(a, b, depth, to.at(i, columns.begin), columns.size()); });
+    with_constant<kTileRows>(height, [&](auto rows) HWY_ATTR {
+      outer_strip<rows>(a, b, depth, to.at(i, columns.begin), columns.size(), ahead);
+    });
   }
 }
 
@@ -138,14 +144,19 @@ void multiply_blocks(const Product& p, Range columns, int64_t depth_limit, bool 
   for (int64_t j = columns.begin; j < columns.end; j += width) {
     const Range block{j, std::min(columns.end, j + width)};
     for (int64_t d = 0; d < p.k; d += depth) {
+      if (d > 0 || j > columns.begin) stop_if_cancelled();
       const Range depths{d, std::min(p.k, d + depth)};
       Panels b{p.b + d * p.b_depth_stride + j * p.b_column_stride, p.b_depth_stride, kPanelWidth * p.b_column_stride};
+      Lookahead ahead;
       if (!in_place) {
         float* panels = scratch.reserve(depth * round_up(width, kPanelWidth));
         pack_panels(p, depths, block, panels);
         b = {panels, kPanelWidth, kPanelWidth * depths.size()};
+      } else if (!p.packed && p.k * p.b_depth_stride >= kDistantFloats) {
+        ahead = {b.data + depths.size() * b.row_stride, std::min(depth, p.k - depths.end), block.size(), b.row_stride,
+                 divide_up(p.m, kTileRows) * divide_up(block.size(), kPanelWidth)};
       }
-      multiply_block(p, depths, block, b);
+      multiply_block(p, depths, block, b, ahead);
     }
   }
 }
@@ -178,6 +189,7 @@ void multiply_by_dot_products(const Product& p) {
     for (int64_t d = 0; d < p.k; d += depth) {
       const Destination to = p.to.for_block(d == 0, d + depth >= p.k);
       for (int64_t left = 0; left < p.n; left += kColumns) {
+        if (top + d + left > 0) stop_if_cancelled();
         const int64_t columns = std::min(kColumns, p.n - left);
         for (int64_t j = 0; j < columns; j += group) {
           for (int64_t i = 0, strip = 0; i < rows; i += strip) {
@@ -216,10 +228,22 @@ void activate(const Product& p) {
   }
 }
 
+/// Each row of C is a multiple of the one row of B, as when a weight is updated for one example.
+BACKFLOW_KERNEL void multiply_rank_one(const Product& p) {
+  const Destination to = p.to;
+  for (int64_t i = 0; i < p.m; ++i) {
+    const Vector factor = splat(p.a.data[i * p.a.row_stride] * to.alpha);
+    const auto add = [factor](Vector b, Vector addend) HWY_ATTR { return hn::MulAdd(factor, b, addend); };
+    map(p.n, to.c + i * to.ldc, add, p.b, to.addend + i * to.ld_addend);
+  }
+}
+
 void multiply_alone(const Product& p) {
   if (p.k == 0) {
     const float zeros[kLanes] = {};
     for (int64_t j = 0; j < p.n; j += kLanes) write_sums(p.to, 0, j, zeros, 0, p.m, std::min(kLanes, p.n - j));
+  } else if (p.k == 1 && p.b_column_stride == 1 && p.to.addend != nullptr && p.to.bias == nullptr && !p.to.relu) {
+    multiply_rank_one(p);
   } else if (prefers_dot_products(p)) {
     multiply_by_dot_products(p);
   } else {
@@ -231,12 +255,39 @@ void multiply_alone(const Product& p) {
 /// In the unit of kTaskWork. A thin product is bound by reading B or writing C.
 int64_t work_of(int64_t m, int64_t n, int64_t k) { return (m + 4) * n * (k + 4) / kLanes; }
 
+/// For a product that is much deeper than its result is large, as is the gradient of a weight over a batch. Nothing is
+/// packed twice, and each thread reads the rows that it has just made.
+void multiply_in_slices(const Product& p, int64_t tasks) {
+  thread_local Scratch<float> scratch;
+  const int64_t size = round_up(p.m * p.n, kLineFloats);
+  float* const others = scratch.reserve((tasks - 1) * size);
+  parallel_for(tasks, [&](int64_t task) HWY_ATTR {
+    const Range depths = piece(p.k, tasks, task);
+    Product slice = p;
+    slice.k = depths.size();
+    slice.a.data += depths.begin * p.a.depth_stride;
+    slice.b += depths.begin * p.b_depth_stride;
+    if (task > 0) slice.to = {.c = others + (task - 1) * size, .ldc = p.n, .alpha = p.to.alpha};
+    multiply_alone(slice);
+  });
+  for_ranges(p.m, 2 * tasks * size, 1, [&](Range rows) HWY_ATTR {
+    for (int64_t i = rows.begin; i < rows.end; ++i) {
+      float* const row = p.to.c + i * p.to.ldc;
+      for (int64_t task = 1; task < tasks; ++task) {
+        map(p.n, row, [](Vector a, Vector b) HWY_ATTR { return a + b; }, row, others + (task - 1) * size + i * p.n);
+      }
+    }
+  });
+}
+
 void multiply(const Gemm& g, const GemmOperands& operands, bool packed) {
   if (g.m == 0 || g.n == 0) return;
   const Product p = resolve(g, operands, packed);
   const int64_t panels = divide_up(p.n, kPanelWidth), strips = divide_up(p.m, kTileRows);
   const int64_t tasks = task_count(work_of(p.m, p.n, p.k), panels * strips);
   if (tasks == 1) return multiply_alone(p);
+  if (g.transpose_a && g.activation == Activation::kNone && p.k >= tasks * std::max(p.m, p.n))
+    return multiply_in_slices(p, tasks);
 
   // Each thread packs its own columns of B, so cutting rows repeats that work; but it keeps the rows of C, and of a
   // weight that is being updated, with the thread that next reads them.
@@ -253,20 +304,39 @@ void multiply(const Gemm& g, const GemmOperands& operands, bool packed) {
   });
 }
 
+void fetch_operands(const Product& p) {
+  const auto fetch = [](const float* data, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride)
+                         HWY_ATTR {
+                           (column_stride == 1 ? Lookahead(data, rows, columns, row_stride, 1)
+                                               : Lookahead(data, columns, rows, column_stride, 1))
+                               .fetch_some();
+                         };
+  fetch(p.b, p.k, p.n, p.b_depth_stride, p.b_column_stride);
+  fetch(p.a.data, p.m, p.k, p.a.row_stride, p.a.depth_stride);
+  fetch(p.to.c, p.m, p.n, p.to.ldc, 1);
+}
+
 void multiply_batch(const Gemm& g, const GemmOperands& operands, const BatchAxis& outer, const BatchAxis& inner) {
   const int64_t count = outer.count * inner.count;
-  // With few products, the threads are better used inside each.
-  const bool divides = count % thread_count() == 0 || count > 4 * thread_count();
+
   const int64_t each = work_of(g.m, g.n, g.k);
-  for_ranges(count, divides || each < 2 * kTaskWork ? count * each : 0, 1, [&](Range range) HWY_ATTR {
+  const auto operands_at = [&](int64_t index) {
+    const int64_t i = index / inner.count, j = index % inner.count;
+    GemmOperands one = operands;
+    one.a += i * outer.a + j * inner.a;
+    one.b += i * outer.b + j * inner.b;
+    one.c += i * outer.c + j * inner.c;
+    if (one.addend != nullptr) one.addend += i * outer.addend + j * inner.addend;
+    return one;
+  };
+  // A small product ends before the processor has learned where its rows lie.
+  const int64_t floats = g.m * g.k + g.k * g.n + g.m * g.n;
+  const bool fetches = floats < kDistantFloats / 2 && count * floats >= kDistantFloats;
+  for_ranges(count, is_even_split(count) || each < 2 * kTaskWork ? count * each : 0, 1, [&](Range range) HWY_ATTR {
     for (int64_t index = range.begin; index < range.end; ++index) {
-      const int64_t i = index / inner.count, j = index % inner.count;
-      GemmOperands one = operands;
-      one.a += i * outer.a + j * inner.a;
-      one.b += i * outer.b + j * inner.b;
-      one.c += i * outer.c + j * inner.c;
-      if (one.addend != nullptr) one.addend += i * outer.addend + j * inner.addend;
-      multiply(g, one, false);
+      stop_if_cancelled();
+      if (fetches) fetch_operands(resolve(g, operands_at(index), false));
+      multiply(g, operands_at(index), false);
     }
   });
 }

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "kernels/tile-inl.h"
+#include "kernels/work.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
@@ -54,6 +55,40 @@ HWY_NOINLINE inline void write_sums(const Destination& destination, int64_t row,
   }
 }
 
+/// Rows of memory that are needed next. Each tile fetches a few of their cache lines, so that they arrive while the
+/// processor computes.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(const float* data, int64_t rows, int64_t width, int64_t stride, int64_t tiles)
+      : row_(data),
+        width_(width),
+        stride_(stride),
+        left_(rows * divide_up(width, kLineFloats)),
+        each_(divide_up(left_, tiles)) {}
+
+  HWY_INLINE void fetch_some() {
+    if (left_ == 0) return;
+    const int64_t count = std::min(each_, left_);
+    const float* row = row_;
+    int64_t at = at_;
+    for (int64_t i = 0; i < count; ++i) {
+      __builtin_prefetch(row + at, 0, 2);
+      at += kLineFloats;
+      if (at < width_) continue;
+      at = 0;
+      row += stride_;
+    }
+    row_ = row;
+    at_ = at;
+    left_ -= count;
+  }
+
+ private:
+  const float* row_ = nullptr;
+  int64_t width_ = 0, stride_ = 0, left_ = 0, each_ = 0, at_ = 0;
+};
+
 /// A few rows of A, where element (i, p) is data[i * row_stride + p * depth_stride].
 struct Strip {
   const float* data;
@@ -95,19 +130,22 @@ HWY_INLINE void outer_tile(const Strip& a, Panels b, int64_t depth, const Destin
 /// kRows whole rows of a block of C.
 template <int kRows>
 BACKFLOW_KERNEL void outer_strip(const Strip& a, const Panels& panels, int64_t depth, const Destination& to,
-                                 int64_t columns) {
+                                 int64_t columns, Lookahead& ahead) {
   Panels b = panels;
   int64_t j = 0;
   if constexpr (HWY_TARGET != HWY_EMU128 &&
                 kRows * kTileVectors <= 4) {  // Too few sums to hide latency: take two panels.
     for (; j + 2 * kPanelWidth <= columns; j += 2 * kPanelWidth, b.data += 2 * b.panel_stride) {
+      ahead.fetch_some();
       outer_tile<kRows, 2 * kTileVectors>(a, b, depth, to, j, 2 * kPanelWidth);
     }
   }
   for (; columns - j > kPanelWidth - kLanes; j += kPanelWidth, b.data += b.panel_stride) {
+    ahead.fetch_some();
     outer_tile<kRows, kTileVectors>(a, b, depth, to, j, columns - j);
   }
   if (j >= columns) return;
+  ahead.fetch_some();
   with_constant<kTileVectors - 1>((columns - j + kLanes - 1) / kLanes, [&](auto vectors) HWY_ATTR {
     outer_tile<kRows, vectors>(a, b, depth, to, j, columns - j);
   });

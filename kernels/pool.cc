@@ -83,6 +83,7 @@ void for_windows(const Pool& pool, const Planes& planes, const F& f) {
       if (planes.dy != nullptr) to_lanes(count, out, planes.dy + first * out, out, y);
       if (planes.dx != nullptr) fill_floats(in * kLanes, 0, dx);
       for (int64_t i = 0; i < height.output; ++i) {
+        stop_if_cancelled();
         const Reach rows = reach_of(height, i);
         for (int64_t j = 0; j < width.output; ++j) {
           f(Window{rows, columns[j], width.input, height.dilation, width.dilation}, x,

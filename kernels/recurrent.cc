@@ -36,6 +36,7 @@ class StepProduct {
 
   void operator()(int64_t rows, const float* a, int64_t lda, float* c, int64_t ldc, bool adds,
                   const float* bias = nullptr) const {
+    stop_if_cancelled();
     Gemm product = product_;
     product.m = rows;
     product.lda = lda;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <new>
 
+#include "runtime/bounds.h"
 #include "runtime/parallel.h"
 
 namespace backflow::kernels {
@@ -39,6 +40,9 @@ inline int64_t task_count(int64_t work, int64_t items) {
   if (work < 2 * kTaskWork || items < 2) return 1;
   return std::min({work / kTaskWork, items, int64_t{thread_count()}});
 }
+
+/// Whether so many equal items keep all threads busy. If not, the threads are better used inside each item.
+inline bool is_even_split(int64_t items) { return items % thread_count() == 0 || items > 4 * thread_count(); }
 
 /// Calls `body(range)` on pieces of [0, size) that are not empty, on as many threads as `work` deserves.
 template <class Body>

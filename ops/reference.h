@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "graph/primitive.h"
+#include "runtime/bounds.h"
 
 namespace backflow {
 
@@ -29,7 +30,9 @@ template <class Visit>
 void for_each_offset(const Strided& part, Visit visit) {
   std::array<int64_t, Shape::kMaxRank> position{};
   int64_t offset = part.offset;
+  const CancellationPoll poll;
   for (int64_t left = part.shape.size(); left > 0; --left) {
+    poll();
     visit(offset);
     for (int axis = part.shape.rank() - 1; axis >= 0; --axis) {
       offset += part.strides[axis];
@@ -56,17 +59,21 @@ decltype(auto) dispatch_wide(DType dtype, Function&& function) {
   return function(int64_t{});
 }
 
-/// The elements of a tensor, converted to T.
+/// The elements of a tensor, converted to T. Reading them, or those of a Result, is where a slow kernel is cancelled.
 template <class T>
 class Elements {
  public:
   explicit Elements(const Tensor& tensor) : tensor_(tensor.cast(dtype_of<T>())), data_(tensor_.data<T>()) {}
-  T operator[](int64_t i) const { return data_[i]; }
+  T operator[](int64_t i) const {
+    poll_();
+    return data_[i];
+  }
   int64_t size() const { return tensor_.size(); }
 
  private:
   Tensor tensor_;
   const T* data_;
+  CancellationPoll poll_;
 };
 
 /// A result under construction, which starts as zeros.
@@ -75,13 +82,17 @@ class Result {
  public:
   explicit Result(const Shape& shape)
       : tensor_(Tensor::zeros(dtype_of<T>(), shape)), data_(tensor_.mutable_data<T>()) {}
-  T& operator[](int64_t i) { return data_[i]; }
+  T& operator[](int64_t i) {
+    poll_();
+    return data_[i];
+  }
   int64_t size() const { return tensor_.size(); }
   operator const Tensor&() const { return tensor_; }
 
  private:
   Tensor tensor_;
   T* data_;
+  CancellationPoll poll_;
 };
 
 /// Integer arithmetic wraps around, where plain signed arithmetic would be undefined.

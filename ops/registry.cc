@@ -224,6 +224,7 @@ void lower(Graph& graph, const OperatorType& type, const Operator& op, ValueList
   if (type.primitive != nullptr) {
     const bool is_itself = !op.domain.empty() && op.domain != kOnnxDomain;
     const Node& node = graph.add(*type.primitive, inputs, is_itself ? op.arguments : Arguments(), outputs.size());
+    if (node.is(kConstant)) node.args().tensor("value");  // Plans read it even on a path that never runs.
     std::copy(node.outputs.begin(), node.outputs.end(), outputs.begin());
     return;
   }

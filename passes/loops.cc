@@ -52,6 +52,7 @@ bool defer_sums(Rewriter& edit, Node& loop) {
     const Node* term;
     size_t stacked;
     Value initial;
+    std::vector<Value> stacks;
   };
   std::vector<Deferred> deferred;
   for (size_t i = 0; i < loop.inputs.size(); ++i) {
@@ -61,9 +62,19 @@ bool defer_sums(Rewriter& edit, Node& loop) {
   }
   if (deferred.empty()) return false;
 
+  // A bias sums the rows that its weight's product stacks anyway.
+  const auto stacker_for = [&](Deferred& sum) -> Deferred& {
+    const auto stacks_same_rows = [&](const Deferred& other) {
+      return sum.term->is(kSumTo) && other.term->is(kMatMul) && other.term->inputs[0] == sum.term->inputs[0] &&
+             !edit.type(other.term->inputs[1]).partial;
+    };
+    const auto found = std::ranges::find_if(deferred, stacks_same_rows);
+    return found == deferred.end() ? sum : *found;
+  };
+
   // Each such carry becomes a tape of the term's operands.
   Block& body = body_of(loop);
-  for (const Deferred& sum : deferred) {
+  for (Deferred& sum : deferred) {
     loop.inputs[sum.carry] = edit.graph.add(kNewTape, {}).output();
     const Graph::Appending appending(body, *sum.term);
     std::vector<Value> record{body.arguments[sum.carry]};
@@ -72,11 +83,15 @@ bool defer_sums(Rewriter& edit, Node& loop) {
   }
   Block& block = edit.graph.current_block();
   block.nodes.push_back(&loop);
-  for (const Deferred& sum : deferred) {
+  for (Deferred& sum : deferred) {
     const Graph::Appending appending(block, *sum.term);
     const Value tape = loop.outputs[sum.carry];
-    const Values& stacks = edit.graph.add(kStackRecords, {tape}, {}, sum.stacked).outputs;
-    std::vector<Value> inputs(stacks.begin(), stacks.end());
+    Deferred& stacker = stacker_for(sum);
+    if (stacker.stacks.empty()) {
+      const Values& stacks = edit.graph.add(kStackRecords, {loop.outputs[stacker.carry]}, {}, stacker.stacked).outputs;
+      stacker.stacks.assign(stacks.begin(), stacks.end());
+    }
+    std::vector<Value> inputs(stacker.stacks.begin(), stacker.stacks.begin() + sum.stacked);
     if (!sum.term->is(kMatMul)) inputs.push_back(constant(edit.graph, *edit.types.constant(sum.term->inputs.back())));
     const Value total = emit(*sum.term->primitive, inputs, sum.term->arguments);
     edit.replace(tape, sum.initial.made_by(kAbsent) != nullptr ? total : emit(kSum, {sum.initial, total}));

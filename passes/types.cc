@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "controlflow/regions.h"
+#include "runtime/bounds.h"
 
 namespace backflow {
 namespace {
@@ -85,6 +86,7 @@ void Types::infer_loop(const Node& node) {
 }
 
 void Types::infer(const Node& node) {
+  stop_if_cancelled();
   inputs_.clear();
   for (const Value input : node.inputs) inputs_.push_back(&(*this)[input]);
   outputs_.assign(node.outputs.size(), Type::any());

@@ -28,12 +28,25 @@ int checked_size(size_t bytes) {
   return static_cast<int>(bytes);
 }
 
+// Protobuf is not written for exceptions, so a cancelled parser is told that its input has ended.
+class CancellableInput : public pb::io::ZeroCopyInputStream {
+ public:
+  explicit CancellableInput(std::string_view bytes) : blocks_(bytes.data(), checked_size(bytes.size()), 1 << 20) {}
+
+  bool Next(const void** data, int* size) override { return !cancellation_flag() && blocks_.Next(data, size); }
+  void BackUp(int count) override { blocks_.BackUp(count); }
+  bool Skip(int count) override { return blocks_.Skip(count); }
+  int64_t ByteCount() const override { return blocks_.ByteCount(); }
+
+ private:
+  pb::io::ArrayInputStream blocks_;
+};
+
 class FirstError : public pb::io::ErrorCollector {
  public:
   void AddError(int line, pb::io::ColumnNumber /*column*/, const std::string& message) override {
     if (error) return;
-    const std::string escaped = quote(message);  // It may repeat a token of the file.
-    error = SyntaxError{.line = line + 1, .message = escaped.substr(1, escaped.size() - 2)};
+    error = SyntaxError{.line = line + 1, .message = visible(message)};  // It may repeat a token of the file.
   }
 
   std::optional<SyntaxError> error;
@@ -172,12 +185,14 @@ bool parse_binary(std::string_view bytes, Message& message) {
 }
 
 std::optional<SyntaxError> parse_text(std::string_view text, Message& message) {
-  pb::io::ArrayInputStream stream(text.data(), checked_size(text.size()));
+  CancellableInput stream(text);
   FirstError first;
   pb::TextFormat::Parser parser;
   parser.RecordErrorsTo(&first);
   parser.SetRecursionLimit(deepest_message());
-  if (parser.Parse(&stream, &message) && !first.error) return std::nullopt;
+  const bool is_parsed = parser.Parse(&stream, &message);
+  stop_if_cancelled();
+  if (is_parsed && !first.error) return std::nullopt;
   SyntaxError error = first.error.value_or(SyntaxError{.message = "The text cannot be parsed."});
   error.message = with_suggestion(error.message, *message.GetDescriptor()->file()->pool());
   return error;

@@ -195,6 +195,7 @@ Argument take_argument(ArgumentDef& def, Lines& lines, const Operator& op) {
 }
 
 Operator take_operator(OperatorDef& def, Lines& lines) {
+  stop_if_cancelled();
   Operator op{.type = def.type(),
               .inputs = take(*def.mutable_input()),
               .outputs = take(*def.mutable_output()),

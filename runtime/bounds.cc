@@ -11,8 +11,7 @@
 namespace backflow {
 namespace {
 
-constinit const std::atomic<bool> kNever{false};
-thread_local const std::atomic<bool>* current_flag = &kNever;
+thread_local const std::atomic<bool>* current_flag = &kNeverCancelled;
 
 // The system promises more than it has, and kills the process that then touches it.
 int64_t usable_memory() {

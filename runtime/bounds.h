@@ -21,11 +21,26 @@ inline void check_depth(int64_t depth, std::string_view what = "subnets") {
   if (depth > limit(Limit::kNesting)) fail_at_limit(Limit::kNesting, std::string(what) + " are nested too deep");
 }
 
-/// This thread's flag. Without a guard it is one that stays false.
+/// For work that must not stop half way.
+inline constinit const std::atomic<bool> kNeverCancelled{false};
+
+/// This thread's flag, or kNeverCancelled.
 const std::atomic<bool>& cancellation_flag();
 
 inline void stop_if_cancelled(const std::atomic<bool>& flag = cancellation_flag()) {
   if (flag.load(std::memory_order_relaxed)) throw Cancelled();
 }
+
+/// For inner loops: looks at the flag only once in many turns.
+class CancellationPoll {
+ public:
+  void operator()() const {
+    if (++turns_ == 0) [[unlikely]]
+      stop_if_cancelled();
+  }
+
+ private:
+  mutable uint16_t turns_ = 0;
+};
 
 }  // namespace backflow

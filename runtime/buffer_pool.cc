@@ -9,6 +9,15 @@
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
 
+// So that AddressSanitizer sees the true end of a buffer, and a use of one that lies in a pool. Otherwise they do
+// nothing.
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size)
+#endif
+
 namespace backflow {
 namespace {
 
@@ -55,6 +64,7 @@ Header* allocate(size_t bytes, int size_class) {
   }
   bytes_held.fetch_add(size, std::memory_order_relaxed);
   prefer_huge_pages(memory, bytes);
+  ASAN_POISON_MEMORY_REGION(static_cast<Header*>(memory) + 1, capacity_of(size_class));
   return new (memory) Header{.size_class = size_class};
 }
 
@@ -83,6 +93,7 @@ detail::Buffer::Buffer(size_t bytes, void (*destroy)(void*)) {
   } else {
     header_ = allocate(bytes, size_class);
   }
+  ASAN_UNPOISON_MEMORY_REGION(header_ + 1, bytes);
   header_->owners.store(1, std::memory_order_relaxed);
   header_->data = header_ + 1;
   header_->destroy = destroy;
@@ -102,6 +113,7 @@ void detail::Buffer::release(Header* header) noexcept {
   }
   if (header->destroy != nullptr) header->destroy(header + 1);
   if (BufferPool* pool = current_pool) {
+    ASAN_POISON_MEMORY_REGION(header + 1, capacity_of(header->size_class));
     header->next = std::exchange(pool->free_[header->size_class], header);
   } else {
     deallocate(header);

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <vector>
 
+#include "runtime/text.h"
+
 namespace backflow {
 namespace {
 
@@ -31,14 +33,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 void throw_error(fmt::string_view format, fmt::format_args args) { throw Error(fmt::vformat(format, args)); }
 
-std::string quote(std::string_view name) {
-  std::string text = "\"";
-  for (const char c : name) {
-    const auto byte = static_cast<unsigned char>(c);
-    text += byte < 0x20 || byte == 0x7f ? fmt::format("\\x{:02x}", byte) : std::string(1, c);
-  }
-  return text + '"';
-}
+std::string quote(std::string_view name) { return '"' + visible(name) + '"'; }
 
 std::string did_you_mean(std::string_view word, std::span<const std::string> candidates) {
   constexpr size_t kLongestWord = 256;  // The distance is quadratic.

@@ -142,7 +142,12 @@ class Team {
     if (std::cmp_greater_equal(part, tbb::global_control::active_value(tbb::global_control::max_allowed_parallelism)))
       return;
     mailbox(part).expect_worker();
-    arena_.enqueue([mailboxes = mailboxes_, part] { (*mailboxes)[part - 1].attend(); });
+    const auto attend = [mailboxes = mailboxes_, part] { (*mailboxes)[part - 1].attend(); };
+#ifdef __SANITIZE_THREAD__
+    std::thread(attend).detach();  // ThreadSanitizer cannot see how an uninstrumented oneTBB hands a task over.
+#else
+    arena_.enqueue(attend);
+#endif
   }
 
   // Shared, because a worker may outstay the calling thread.

@@ -1,5 +1,7 @@
 #include "runtime/text.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -33,6 +35,26 @@ std::string from_utf16(std::string_view bytes, std::endian order) {
   return text;
 }
 
+struct Character {
+  uint32_t code = 0;
+  size_t size = 0;  // 0 if the bytes are not UTF-8
+};
+
+inline Character first_character(std::string_view bytes) {
+  const auto lead = static_cast<uint8_t>(bytes[0]);
+  if (lead < 0x80) return {lead, 1};
+  const size_t size = std::countl_one(lead);
+  if (size < 2 || size > 4 || size > bytes.size()) return {};
+  uint32_t code = lead & (0x7fU >> size);
+  for (const char c : bytes.substr(1, size - 1)) {
+    if ((c & 0xc0) != 0x80) return {};
+    code = code << 6 | (c & 0x3f);
+  }
+  constexpr uint32_t kLeast[] = {0x80, 0x800, 0x10000};  // A shorter form would do for less.
+  const bool is_valid = code >= kLeast[size - 2] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff);
+  return is_valid ? Character{code, size} : Character();
+}
+
 }  // namespace
 
 std::string to_utf8(std::string bytes) {
@@ -57,13 +79,25 @@ std::string with_line_feeds(std::string text) {
 }
 
 bool is_utf8(std::string_view bytes) {
-  int continuations = 0;
-  for (const char c : bytes) {
-    const int ones = std::countl_one(static_cast<uint8_t>(c));
-    if ((ones == 1) != (continuations > 0) || ones > 4) return false;
-    continuations = ones > 1 ? ones - 1 : continuations - ones;
+  while (!bytes.empty()) {
+    const size_t size = first_character(bytes).size;
+    if (size == 0) return false;
+    bytes.remove_prefix(size);
   }
-  return continuations == 0;
+  return true;
+}
+
+std::string visible(std::string_view bytes) {
+  std::string text;
+  while (!bytes.empty()) {
+    const auto [code, size] = first_character(bytes);
+    const bool is_control = code < ' ' || (code >= 0x7f && code < 0xa0) || code == 0xfffe || code == 0xffff;
+    const bool reorders = (code >= 0x202a && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+    const bool is_plain = size > 0 && !is_control && !reorders;
+    text += is_plain ? bytes.substr(0, size) : fmt::format("\\x{:02x}", static_cast<uint8_t>(bytes[0]));
+    bytes.remove_prefix(is_plain ? size : 1);
+  }
+  return text;
 }
 
 bool is_text(std::string_view bytes) { return std::all_of(bytes.begin(), bytes.end(), is_text_byte); }

@@ -14,6 +14,10 @@ std::string with_line_feeds(std::string text);
 
 bool is_utf8(std::string_view bytes);
 
+/// Spells out, as \x1b, what could drive a terminal or spoil an XML file: control characters, marks that reorder text,
+/// and bytes that are not UTF-8.
+std::string visible(std::string_view bytes);
+
 /// True if no byte is a control character other than white space.
 bool is_text(std::string_view bytes);
 

@@ -8,6 +8,7 @@ build_packages=(
   nlohmann-json3-dev zlib1g-dev
 )
 test_packages=(libopenmpi-dev openmpi-bin graphviz)
+sanitizer_packages=(clang-22 libclang-rt-22-dev llvm-22)
 
 is_debian_12() {
   [[ -r /etc/os-release ]] && (. /etc/os-release && [[ ${ID:-} == debian && ${VERSION_ID:-} == 12 ]])
@@ -48,8 +49,8 @@ install_python_packages() {
   "$python" -m pip install --quiet "$@" >&2
 }
 
-# Builds the given targets, or all, in build/release.
+# Builds the given targets, or all, in build/release or for the `preset`.
 build() {
-  cmake --preset release --log-level=warning >&2 # every time, so that it finds what has been installed since
-  cmake --build --preset release --target "${@:-all}" >&2
+  cmake --preset "${preset:-release}" --log-level=warning >&2 # every time, so that it finds what has been installed since
+  cmake --build --preset "${preset:-release}" --target "${@:-all}" >&2
 }

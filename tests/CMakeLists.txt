@@ -30,7 +30,7 @@ backflow_test(nn layers_test.cc training_test.cc)
 backflow_test(recurrent export_test.cc layers_test.cc stacks.cc ../kernels/harness.cc)
 target_link_libraries(recurrent_test PRIVATE hwy::hwy)
 backflow_test(gradient control_test.cc names_test.cc property_test.cc random_nets.cc)
-backflow_test(plan limits_test.cc passes_test.cc products_test.cc program_test.cc scopes_test.cc)
+backflow_test(plan cancellation_test.cc limits_test.cc passes_test.cc products_test.cc program_test.cc scopes_test.cc)
 backflow_test(proto netdef_test.cc)
 backflow_test(onnx_import control_test.cc files_test.cc linear_attention_test.cc models.cc)
 find_package(Protobuf REQUIRED)
@@ -73,5 +73,24 @@ backflow_test(tables jobs_test.cc model_test.cc table_test.cc)
 add_dependencies(tables_test backflow_cli)
 target_compile_definitions(tables_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backflow_cli>"
                                                BACKFLOW_EXAMPLES="${PROJECT_SOURCE_DIR}/examples")
+
+add_library(fuzz_targets STATIC fuzz/exercise.cc fuzz/mutate_net.cc fuzz/mutate_onnx.cc fuzz/seeds.cc fuzz/targets.cc
+                                gradient/random_nets.cc onnx_import/models.cc)
+target_include_directories(fuzz_targets PRIVATE ${PROJECT_BINARY_DIR})
+target_link_libraries(fuzz_targets PUBLIC test_support protobuf::libprotobuf)
+target_precompile_headers(fuzz_targets REUSE_FROM test_support)
+backflow_compile_by_folder(fuzz_targets)
+backflow_test(fuzz findings_test.cc fuzz_test.cc)
+target_link_libraries(fuzz_test PRIVATE fuzz_targets)
+
+# Every build compiles the driver, but only clang has libFuzzer to link it with.
+option(BACKFLOW_FUZZER "Link the fuzzer" OFF)
+add_library(fuzz_driver OBJECT fuzz/driver.cc)
+target_link_libraries(fuzz_driver PUBLIC fuzz_targets)
+if(BACKFLOW_FUZZER)
+  add_executable(fuzzer)
+  target_link_libraries(fuzzer PRIVATE fuzz_driver)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
 
 add_test(NAME layering COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake)

@@ -22,19 +22,6 @@ constexpr const char* kEpochSums = "backflow/progress/epoch_sums";
 constexpr const char* kStretchSums = "backflow/progress/stretch_sums";
 constexpr const char* kEntries = "backflow/progress/log";
 
-// With control characters, and bytes that are not UTF-8, spelt out.
-std::string visible(const std::string& name) {
-  std::string text;
-  const bool is_valid = is_utf8(name) && name.find("\xef\xbf\xbe") == std::string::npos &&
-                        name.find("\xef\xbf\xbf") == std::string::npos;  // XML has no U+FFFE or U+FFFF.
-  for (const char c : name) {
-    const auto byte = static_cast<uint8_t>(c);
-    text +=
-        byte < 0x20 || byte == 0x7f || (byte > 0x7f && !is_valid) ? fmt::format("\\x{:02x}", byte) : std::string(1, c);
-  }
-  return text;
-}
-
 std::string xml_text(const std::string& name) {
   std::string text;
   for (const char c : visible(name))

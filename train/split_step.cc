@@ -177,9 +177,7 @@ void SplitStep::add_up(const Part& share, bool finds_fault) {
   const int64_t busy = std::min(count, std::ssize(lanes_));
   for (Tensor& total : totals_) clear(total);
   if (busy == 0) return;
-  const std::atomic<bool>& cancelled = cancellation_flag();
   parallel_for(busy, [&](int64_t index) {
-    const CancelWhen guard(cancelled);
     Lane& lane = *lanes_[index];
     clear(lane.numbers);
     for (Blob* sum : lane.sums) clear(*sum);
@@ -238,8 +236,7 @@ void SplitStep::run(int64_t step, std::span<const int64_t> rows, std::span<doubl
   }
   std::copy_n(totals_[kNumbers].data<double>(), values.size(), values.begin());
   // From here on all processes must finish the step.
-  static constinit std::atomic<bool> never = false;
-  const CancelWhen guard(never);
+  const CancelWhen guard(kNeverCancelled);
   store_totals();
   update_program_->run(workspace_);
 }

@@ -13,6 +13,7 @@
 #include "runtime/bounds.h"
 #include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
+#include "runtime/text.h"
 
 namespace backflow::onnx {
 namespace {
@@ -21,18 +22,13 @@ using Opsets = google::protobuf::RepeatedPtrField<pb::OperatorSetIdProto>;
 
 bool is_standard(std::string_view domain) { return domain.empty() || domain == "ai.onnx"; }
 
-std::string unquoted(std::string_view name) {
-  const std::string quoted = quote(name);
-  return quoted.substr(1, quoted.size() - 2);
-}
-
 // Puts the place of a fault before its message.
 template <class Action>
 void at(std::string_view kind, std::string_view name, const Action& action) {
   try {
     action();
   } catch (const Error& error) {
-    fail("{} {}: {}", unquoted(kind), quote(name), error.what());
+    fail("{} {}: {}", visible(kind), quote(name), error.what());
   }
 }
 
@@ -133,9 +129,9 @@ void Reader::survey() {
       if (const pb::FunctionProto* function = function_of(node)) {
         if (called.insert(function).second) pending.emplace_back(&function->node(), true, 0);
       } else if (!is_standard(node.domain())) {
-        unknown.insert(fmt::format("{} (domain {})", unquoted(node.op_type()), unquoted(node.domain())));
+        unknown.insert(fmt::format("{} (domain {})", visible(node.op_type()), visible(node.domain())));
       } else if (!known.contains(node.op_type())) {
-        unknown.insert(node.op_type().empty() ? "one without a type" : unquoted(node.op_type()));
+        unknown.insert(node.op_type().empty() ? "one without a type" : visible(node.op_type()));
       }
     }
   }

@@ -5,15 +5,10 @@
 
 #include "ops/reference.h"
 #include "ops/type_rules.h"
+#include "runtime/text.h"
 
 namespace backflow {
 namespace {
-
-// The words may come from a file, so their control characters are escaped.
-std::string printable(std::string_view words) {
-  const std::string quoted = quote(words);
-  return quoted.substr(1, quoted.size() - 2);
-}
 
 void infer_expected(Inference& node) {
   const std::string_view role = node.args.text("role", "the input");
@@ -22,7 +17,7 @@ void infer_expected(Inference& node) {
   if (dims != nullptr || rank) {
     const Shape wanted = dims != nullptr ? small_integers(*dims) : unknown_shape(*rank);
     if (!shapes_agree(node.shape(0), wanted)) {
-      fail("{} must be {}, not {}", printable(role), to_string(Type::tensor(node.dtype(0), wanted)),
+      fail("{} must be {}, not {}", visible(role), to_string(Type::tensor(node.dtype(0), wanted)),
            to_string(node.input(0)));
     }
   }
@@ -61,7 +56,7 @@ void infer_required(Inference& node) {
 
 void pass_if_true(Evaluation& node) {
   const auto condition = node.input(1).values<bool>();
-  if (std::ranges::find(condition, false) != condition.end()) fail("{}", printable(node.args.text("message")));
+  if (std::ranges::find(condition, false) != condition.end()) fail("{}", visible(node.args.text("message")));
   pass_on(node);
 }
 

@@ -131,7 +131,7 @@ constinit const Primitive kBitCast{
 // Lowerings know no types, so this is how they choose one. On scalars it is folded away.
 constinit const Primitive kWiden{
     .name = "Widen",
-    .doc = "(x, other): x, but as float64 if it holds integers and the other holds floats. It has no gradient.",
+    .doc = "(x, other): x, but as float64 if it holds integers and the other holds floats.",
     .inputs = 2,
     .infer =
         [](Inference& node) {
@@ -139,6 +139,8 @@ constinit const Primitive kWiden{
           node.set(widens ? DType::kFloat64 : node.dtype(0), node.shape(0));
         },
     .reference = pass_on,
+    .differentiable = 1,
+    .gradient = [](Backward& back) { back.give(0, emit(kCastGradient, {back.grad(), back.input(0)})); },
     .decompose = [](const Node& node,
                     const Inference& types) { return std::vector{cast(node.inputs[0], types.output().dtype)}; },
 };

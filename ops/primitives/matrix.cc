@@ -43,10 +43,16 @@ void multiply_add(const Product& product, const T* a, const T* b, T* c) {
   Eigen::Map<Matrix> result(c, product.m, product.n);
   const auto left = view(a, product.m, product.k, product.transpose_a);
   const auto right = view(b, product.k, product.n, product.transpose_b);
-  if constexpr (std::is_floating_point_v<T>) {
-    result.noalias() += left * right;
-  } else {
-    result.noalias() += left.lazyProduct(right);
+  // In bands of rows, so that a large product can be cancelled.
+  const int64_t band = std::max<int64_t>(16, (int64_t{1} << 29) / std::max<int64_t>(right.size(), 1));
+  for (int64_t top = 0; top < product.m; top += band) {
+    stop_if_cancelled();
+    const int64_t rows = std::min(band, product.m - top);
+    if constexpr (std::is_floating_point_v<T>) {
+      result.middleRows(top, rows).noalias() += left.middleRows(top, rows) * right;
+    } else {
+      result.middleRows(top, rows).noalias() += left.middleRows(top, rows).lazyProduct(right);
+    }
   }
 }
 

@@ -98,6 +98,10 @@ std::vector<Axis> measure(Args args, const Shape& x, const Tensor& target, const
   for (Axis& axis : axes) {
     if (!(axis.length < 0x1p40)) fail("the result is too large");
     axis.output = static_cast<int64_t>(std::floor(axis.length + (keeps_aspect ? 0.5 : 0)));
+    constexpr int64_t kTableBytes = 128;  // For each place along an axis, with the taps of a cubic filter.
+    if (axis.output > limit(Limit::kMemoryBytes) / kTableBytes) {
+      fail_at_limit(Limit::kMemoryBytes, fmt::format("axis {} cannot be resized to {}", axis.index, axis.output));
+    }
     if (axis.input == 0 && axis.output > 0) fail("axis {} is empty, so it cannot grow", axis.index);
   }
   return axes;
@@ -211,6 +215,7 @@ class Resampler {
     const int64_t inner = dims.inner;
     kernels::for_ranges(dims.outer, 2 * dims.outer * std::ssize(stage.taps) * inner, 1, [&](kernels::Range range) {
       for (int64_t outer = range.begin; outer < range.end; ++outer) {
+        stop_if_cancelled();
         const T* from = x + outer * dims.length * inner;
         T* to = y + outer * stage.axis.output * inner;
         std::fill_n(to, stage.axis.output * inner, 0);

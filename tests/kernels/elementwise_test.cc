@@ -202,6 +202,18 @@ TEST(Elementwise, RefusesARegisterThatWasNeverWritten) {
   EXPECT_TRUE(fails_with([&] { ElementwiseProgram(1, {}, {&output, 1}); }, {"register 2"}));
 }
 
+TEST(Elementwise, DoesNotTouchAnInputThatNothingReads) {
+  on_every_target([] {
+    const Instruction negate{.opcode = Opcode::kNeg, .destination = 2};
+    const float x = 3;
+    float y = 0;
+    const std::array<const float*, 2> inputs{&x, nullptr};
+    float* const output = &y;
+    ElementwiseProgram(2, {&negate, 1}, {&negate.destination, 1}).run(1, inputs.data(), nullptr, &output);
+    EXPECT_EQ(y, -3);
+  });
+}
+
 TEST(Optimizers, MatchTheirFormulas) {
   const AdamStep s{.rate = 0.1f,
                    .beta1 = 0.9f,

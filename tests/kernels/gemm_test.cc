@@ -88,6 +88,12 @@ TEST(Gemm, MatchesLoopsAcrossBlocksAndThreads) {
   }
 }
 
+// Each has a path of its own, for some of the settings that check_gemm() draws.
+TEST(Gemm, MatchesLoopsForOneExampleAndForADeepBatch) {
+  for (int i = 0; i < 40; ++i) check_gemm(random_between(1, 9), random_between(1, 40), 1, i % 2);
+  for (int i = 0; i < 20; ++i) check_gemm(random_between(30, 40), random_between(30, 40), 600, 1 + i % 2 * 2);
+}
+
 TEST(Gemm, KeepsNanAndInfinityInTheirRowsAndColumns) {
   for (const bool transpose_b : {false, true}) {
     const Gemm g{.m = 3,

@@ -112,6 +112,14 @@ TEST(Conv, MatchesLoopsAcrossBlocksAndThreads) {
   check_conv({3, 37, 37, 37, axis(15, 3, 1, 1), axis(15, 3, 1, 1)});
 }
 
+TEST(Conv, MatchesLoopsWithWindowsOfOnePixel) {
+  for (int i = 0; i < 12; ++i) {
+    const int64_t groups = 1 + i % 2, stride = 1 + i / 6;
+    check_conv(
+        {1 + i % 3, groups * 21, groups * 19, groups, axis(12 * stride, 1, stride), axis(11 * stride, 1, stride)});
+  }
+}
+
 TEST(Conv, KeepsNanInsideItsWindows) {
   check_conv({2, 3, 5, 1, axis(9, 3), axis(9, 3)}, true);
   check_conv({2, 6, 6, 6, axis(9, 3), axis(9, 3)}, true);

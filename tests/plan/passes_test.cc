@@ -214,6 +214,23 @@ TEST(Updates, ALoopsWeightGradientIsOneProductInsideTheStep) {
     EXPECT_NE(text.find(node), std::string::npos) << text;
 }
 
+TEST(Updates, ABiasSumsTheRowsThatItsWeightStacks) {
+  Net net;
+  three_trips(net, [](Net& body) {
+    body.add("FC", {"h", "w", "b"}, {"h"});
+    body.add("Tanh", {"h"}, {"h"});
+  });
+  const Net training = differentiate(net, {.losses = {"h"}, .wrt = {"b", "w"}}).net;
+  const TensorMap inputs{
+      {"b", random_tensor({32}, 1)}, {"h", random_tensor({3, 32}, 2)}, {"w", random_tensor({32, 32}, 3, -0.2, 0.2)}};
+  EXPECT_TRUE(plan_agrees(training, inputs, {"b_grad", "w_grad"}));
+  const PlanSource source{.net = training, .inputs = {"b", "h", "w"}, .stores = {"b_grad", "w_grad"}};
+  const std::string text =
+      to_string(Plan(source, {Type::of(inputs.at("b")), matrix(3, 32), matrix(32, 32)}, verify).graph());
+  EXPECT_NE(text.find("StackRecords"), std::string::npos) << text;
+  EXPECT_EQ(text.find("StackRecords"), text.rfind("StackRecords")) << text;
+}
+
 TEST(Updates, ATableIsUpdatedSparselyFromBranchesAndLoops) {
   const auto look_up = [](Net& net) {
     net.add("Gather", {"w", "rows"}, {"found"});
