@@ -34,6 +34,7 @@ struct Strided {
 template <int kRows, int kVectors, class Offsets>
 HWY_INLINE void multiply_tile(const float* const (&a)[kRows], Offsets offsets, Panels b, int64_t depth,
                               Vector (&sums)[kRows][kVectors]) {
+#pragma GCC unroll 4  // Counting costs little, until another thread shares the core.
   for (int64_t p = 0; p < depth; ++p, b.data += b.row_stride) {
     Vector row[kVectors];
     BACKFLOW_UNROLL

@@ -2,19 +2,20 @@
 
 #include <cstring>
 
+#include "kernels/work.h"
+
 namespace backflow {
 namespace {
 
 // Calls `copy(dense_byte, strided_byte, bytes)` for each run of elements that lie end to end.
 template <class Copy>
-void for_each_run(const Strided& part, size_t element, Copy copy) {
-  if (part.shape.size() == 0) return;
+void walk_runs(const Strided& part, size_t element, size_t dense, Copy copy) {
   int rank = part.shape.rank();
   int64_t run = 1;
   while (rank > 0 && (part.strides[rank - 1] == run || part.shape[rank - 1] == 1)) run *= part.shape[--rank];
   Strided starts = part;
   starts.shape = Shape(std::span(part.shape.begin(), rank));
-  size_t dense = 0;
+
   const auto walk = [&](auto bytes) {
     for_each_offset(starts, [&](int64_t offset) {
       copy(dense, offset * element, bytes);
@@ -23,6 +24,22 @@ void for_each_run(const Strided& part, size_t element, Copy copy) {
   };
   if (run * element == sizeof(float)) return walk(std::integral_constant<size_t, sizeof(float)>());
   walk(run * element);
+}
+
+// The same, with the outermost axis shared among threads.
+template <class Copy>
+void for_each_run(const Strided& part, size_t element, Copy copy) {
+  const int64_t size = part.shape.size();
+  if (size == 0) return;
+  if (size < 2 * kernels::kTaskWork) return walk_runs(part, element, 0, copy);
+  int axis = 0;
+  while (part.shape[axis] == 1) ++axis;
+  kernels::for_ranges(part.shape[axis], size, 1, [&](kernels::Range range) {
+    Strided piece = part;
+    piece.shape[axis] = range.size();
+    piece.offset += range.begin * part.strides[axis];
+    walk_runs(piece, element, range.begin * (size / part.shape[axis]) * element, copy);
+  });
 }
 
 }  // namespace

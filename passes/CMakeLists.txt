@@ -4,6 +4,7 @@ target_sources(backflow PRIVATE
   dead_fields.cc
   fuse_elementwise.cc
   fuse_products.cc
+  fuse_slices.cc
   fuse_updates.cc
   fused.cc
   loops.cc

@@ -25,6 +25,8 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
   tidy();
   fuse_updates(graph, types);
   tidy();
+  fuse_slices(graph, types);
+  checkpoint();
   fuse_products(graph, types);
   tidy();
   hoist_invariants(graph, types);

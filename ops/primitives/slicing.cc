@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "ops/primitives.h"
-#include "ops/reference.h"
+#include "ops/slice.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
@@ -94,9 +94,6 @@ void split_elements(Evaluation& node) {
   }
 }
 
-// Inputs from `first` on are starts, ends, and perhaps axes and steps. Null stands for one that was left out.
-using Bounds = std::array<const Tensor*, 4>;
-
 struct Span {
   int64_t start;
   int64_t count;
@@ -112,7 +109,37 @@ Span clamped_span(int64_t length, int64_t start, int64_t end, int64_t step) {
   return {start, distance <= 0 ? 0 : 1 + (distance - 1) / std::abs(step)};
 }
 
-Strided slice_of(const Shape& whole, const Bounds& bounds) {
+// Inputs from `first` on are the bounds.
+Shape sliced_shape(const Inference& node, const Shape& whole, size_t first) {
+  SliceBounds bounds{};
+  for (size_t i = first; i < node.input_count(); ++i) {
+    list_length(node, i, "bounds");
+    bounds[i - first] = node.value(i);
+  }
+  if (node.complete()) return slice_of(whole, bounds).shape;
+  if (bounds[2] == nullptr) return unknown_shape(whole.rank());
+  Shape shape = whole;
+  for (const int64_t axis : small_integers(*bounds[2])) shape[checked_axis(axis, whole.rank())] = kUnknownDim;
+  return shape;
+}
+
+Strided box_of(const Evaluation& node, const Shape& whole, size_t first) {
+  SliceBounds bounds{};
+  for (size_t i = first; i < node.input_count(); ++i) bounds[i - first] = &node.input(i);
+  return slice_of(whole, bounds);
+}
+
+void infer_unslice(Inference& node) {
+  const std::optional<Shape> whole = shape_operand(node, 1);
+  if (!whole) return;
+  const Shape box = sliced_shape(node, *whole, 2);
+  if (!shapes_agree(box, node.shape(0))) fail("{} does not fill the box {}", to_string(node.input(0)), to_string(box));
+  node.set(node.dtype(0), *whole);
+}
+
+}  // namespace
+
+Strided slice_of(const Shape& whole, const SliceBounds& bounds) {
   Strided part(whole);
   const Shape starts = small_integers(*bounds[0]);
   const Shape ends = small_integers(*bounds[1]);
@@ -134,35 +161,6 @@ Strided slice_of(const Shape& whole, const Bounds& bounds) {
   }
   return part;
 }
-
-Shape sliced_shape(const Inference& node, const Shape& whole, size_t first) {
-  Bounds bounds{};
-  for (size_t i = first; i < node.input_count(); ++i) {
-    list_length(node, i, "bounds");
-    bounds[i - first] = node.value(i);
-  }
-  if (node.complete()) return slice_of(whole, bounds).shape;
-  if (bounds[2] == nullptr) return unknown_shape(whole.rank());
-  Shape shape = whole;
-  for (const int64_t axis : small_integers(*bounds[2])) shape[checked_axis(axis, whole.rank())] = kUnknownDim;
-  return shape;
-}
-
-Strided slice_of(const Evaluation& node, const Shape& whole, size_t first) {
-  Bounds bounds{};
-  for (size_t i = first; i < node.input_count(); ++i) bounds[i - first] = &node.input(i);
-  return slice_of(whole, bounds);
-}
-
-void infer_unslice(Inference& node) {
-  const std::optional<Shape> whole = shape_operand(node, 1);
-  if (!whole) return;
-  const Shape box = sliced_shape(node, *whole, 2);
-  if (!shapes_agree(box, node.shape(0))) fail("{} does not fill the box {}", to_string(node.input(0)), to_string(box));
-  node.set(node.dtype(0), *whole);
-}
-
-}  // namespace
 
 constinit const Primitive kConcat{
     .name = "Concat",
@@ -213,7 +211,7 @@ constinit const Primitive kSlice{
     .inputs = {3, 5},
     .infer = [](Inference& node) { node.set(node.dtype(0), sliced_shape(node, node.shape(0), 1)); },
     .reference =
-        [](Evaluation& node) { node.set(read_strided(node.input(0), slice_of(node, node.input(0).shape(), 1))); },
+        [](Evaluation& node) { node.set(read_strided(node.input(0), box_of(node, node.input(0).shape(), 1))); },
     .differentiable = 1,
     .gradient =
         [](Backward& back) {
@@ -231,7 +229,7 @@ constinit const Primitive kUnslice{
     .reference =
         [](Evaluation& node) {
           Tensor result = Tensor::zeros(node.dtype(), node.shape());
-          write_strided(result, slice_of(node, node.shape(), 2), node.input(0));
+          write_strided(result, box_of(node, node.shape(), 2), node.input(0));
           node.set(result);
         },
     .differentiable = 1,

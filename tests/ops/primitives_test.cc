@@ -1,6 +1,7 @@
 // One table holds every primitive: its fast path against its reference kernel, and its derivatives to third order.
 #include <set>
 
+#include "ops/reference.h"
 #include "ops/registry.h"
 #include "tests/support/errors.h"
 #include "tests/support/nets.h"
@@ -395,6 +396,24 @@ TEST(Primitives, NoneIsLeftOut) {
   }
   for (const OperatorType* type : operator_types(kPrimitiveDomain))
     EXPECT_TRUE(tested.contains(type->name)) << type->name;
+}
+
+TEST(Strided, CopiesThatThreadsShareReachEveryElement) {
+  const Tensor source = random_tensor({1, 301, 500}, 1);
+  Strided odd_rows_backwards(source.shape());
+  odd_rows_backwards.shape[1] = 150;
+  odd_rows_backwards.strides[1] = -1000;
+  odd_rows_backwards.offset = 299 * 500;
+  const Tensor part = read_strided(source, odd_rows_backwards);
+  Tensor written = Tensor::zeros(DType::kFloat32, source.shape());
+  write_strided(written, odd_rows_backwards, part);
+  for (int64_t i = 0; i < source.size(); ++i) {
+    const int64_t row = i / 500;
+    const float value = source.data<float>()[i];
+    ASSERT_EQ(written.data<float>()[i], row % 2 == 1 ? value : 0);
+    if (row % 2 == 0) continue;
+    ASSERT_EQ(part.data<float>()[(299 - row) / 2 * 500 + i % 500], value);
+  }
 }
 
 }  // namespace

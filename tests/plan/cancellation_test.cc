@@ -7,6 +7,7 @@
 #include "kernels/conv.h"
 #include "kernels/gemm.h"
 #include "kernels/pool.h"
+#include "runtime/parallel.h"
 #include "tests/support/nets.h"
 
 namespace backflow::test {
@@ -28,6 +29,7 @@ TEST_F(Cancellation, StopsReadingDifferentiatingAndPlanning) {
 }
 
 TEST_F(Cancellation, StopsInsideAReferenceKernel) {
+  const ThreadLimit alone(1);  // A share of this work would end before its first look.
   for (const std::string type : {"Sin", "Transpose", "MatMul"}) {
     flag = false;
     Net net;

@@ -231,6 +231,43 @@ TEST(Updates, ABiasSumsTheRowsThatItsWeightStacks) {
   EXPECT_EQ(text.find("StackRecords"), text.rfind("StackRecords")) << text;
 }
 
+TEST(Slices, TheirGradientsAreAddedInPlace) {
+  const auto take = [](Net& net, const std::string& start, const std::string& end, const std::string& axis,
+                       const std::string& step) {
+    net.add("Slice", {"w", start, end, axis, step}, {"part"}).domain = "backflow";
+    net.add("Sin", {"part"}, {"part"});
+    net.add("SumElements", {"part"}, {"sum"});
+    net.add("Add", {"h", "sum"}, {"h"});
+    net.add("Sin", {"h"}, {"h"});
+  };
+  Net net;
+  take(net, "0", "2", "0", "1");
+  take(net, "4", "0", "1", "-2");
+  take(net, "2", "2", "1", "1");
+  net.add_if("c", [&](Net& branch) { take(branch, "1", "4", "1", "1"); });
+  net.add("Copy", {"0"}, {"start"});
+  three_trips(net, [&](Net& body) {
+    body.add("Add", {"start", "2"}, {"end"});
+    take(body, "start", "end", "0", "1");
+    body.add("Add", {"start", "1"}, {"start"});
+  });
+  const Net training = differentiate(net, {.losses = {"h"}, .wrt = {"w"}}).net;
+  TensorMap inputs{{"h", Tensor::scalar(1e-3F)}, {"w", random_tensor({4, 5}, 1)}};
+  for (const int64_t number : {-2, 0, 1, 2, 4}) inputs[std::to_string(number)] = ints({number});
+  for (const bool taken : {false, true}) {
+    inputs["c"] = Tensor::scalar(taken);
+    EXPECT_TRUE(plan_agrees(training, inputs, {"w_grad"}));
+  }
+  PlanSource source{.net = training, .stores = {"w_grad"}};
+  std::vector<Type> types;
+  for (const auto& [name, tensor] : inputs) {
+    source.inputs.push_back(name);
+    types.push_back(Type::of(tensor));
+  }
+  const std::string text = to_string(Plan(source, types, verify).graph());
+  EXPECT_EQ(text.find("Unslice"), text.rfind("Unslice")) << "only the branch's has nothing to add to\n" << text;
+}
+
 TEST(Updates, ATableIsUpdatedSparselyFromBranchesAndLoops) {
   const auto look_up = [](Net& net) {
     net.add("Gather", {"w", "rows"}, {"found"});
