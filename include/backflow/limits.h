@@ -24,7 +24,7 @@ class Cancelled : public std::runtime_error {
   Cancelled() : std::runtime_error("the run was cancelled") {}
 };
 
-/// Until the guard ends, a run that this thread starts throws Cancelled at the next operator once `flag` is true.
+/// Until the guard ends, this thread's runs, loads and compilations throw Cancelled soon after `flag` is true.
 /// Another thread or a signal handler may set it. A compiled program then leaves its workspace as it was.
 class CancelWhen {
  public:
