@@ -65,7 +65,7 @@ void a_trip_and_its_reverse(benchmark::State& state) {
 BENCHMARK(an_operator);
 BENCHMARK(an_operator_in_a_branch);
 BENCHMARK(a_trip)->Arg(1'000);
-BENCHMARK(a_trip_and_its_reverse)->RangeMultiplier(10)->Range(100, 10'000);
+BENCHMARK(a_trip_and_its_reverse)->RangeMultiplier(10)->Range(100, 100'000);
 
 }  // namespace
 }  // namespace backflow

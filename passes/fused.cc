@@ -87,30 +87,25 @@ void infer_stack(Inference& node) {
   }
 }
 
-template <class Visit>
-void for_each_whole_record(const Blob& tape, const Visit& visit) {
-  for (std::span<const Blob> record = newest_record(tape); !record.empty(); record = newest_record(record[0])) {
-    if (std::none_of(record.begin() + 1, record.end(), is_absent)) visit(record.subspan(1));
-  }
-}
-
 void stack_records(Args /*args*/, std::span<Blob> in, std::span<Blob> out) {
+  // The list is walked once, since each link may miss the cache.
+  thread_local std::vector<const Blob*> records;
+  records.clear();
+  for (std::span<const Blob> record = newest_record(in[0]); !record.empty(); record = newest_record(record[0])) {
+    if (std::none_of(record.begin() + 1, record.end(), is_absent)) records.push_back(&record[1]);
+  }
+  if (records.empty()) return std::fill(out.begin(), out.end(), absent_blob());
   for (size_t field = 0; field < out.size(); ++field) {
-    const Tensor* example = nullptr;
-    int64_t rows = 0;
-    for_each_whole_record(in[0], [&](std::span<const Blob> fields) {
-      example = &fields[field].tensor();
-      rows += example->shape()[0];
-    });
-    if (example == nullptr) return std::fill(out.begin(), out.end(), absent_blob());
-    Shape shape = example->shape();
-    shape[0] = rows;
-    Tensor stacked = Tensor::uninitialized(example->dtype(), shape);
+    const Tensor& example = records.back()[field].tensor();
+    Shape shape = example.shape();
+    shape[0] = 0;
+    for (const Blob* fields : records) shape[0] += fields[field].tensor().shape()[0];
+    Tensor stacked = Tensor::uninitialized(example.dtype(), shape);
     auto* to = static_cast<char*>(stacked.mutable_bytes());
-    for_each_whole_record(in[0], [&](std::span<const Blob> fields) {
+    for (const Blob* fields : records) {
       const Tensor& part = fields[field].tensor();
       to = std::copy_n(static_cast<const char*>(part.bytes()), part.byte_size(), to);
-    });
+    }
     out[field] = std::move(stacked);
   }
 }

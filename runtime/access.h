@@ -9,6 +9,13 @@ struct Access {
   static const Buffer& buffer(const Tensor& tensor) { return tensor.buffer_; }
   static const Buffer& buffer(const Blob& blob) { return blob.tensor_.buffer_; }
 
+  /// Starts to fetch the blob's buffer into the cache, as far as `bytes` of its contents.
+  static void prefetch(const Blob& blob, size_t bytes) {
+    const Buffer::Header* header = buffer(blob).header_;
+    if (header == nullptr) return;
+    for (size_t line = 0; line * sizeof(*header) < sizeof(*header) + bytes; ++line) __builtin_prefetch(header + line);
+  }
+
   /// A blob of another kind than a tensor.
   static Blob make_blob(Blob::Kind kind, Buffer contents = {}) {
     Blob blob;

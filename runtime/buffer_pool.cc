@@ -90,6 +90,7 @@ detail::Buffer::Buffer(size_t bytes, void (*destroy)(void*)) {
   if (pool != nullptr && pool->free_[size_class] != nullptr) {
     header_ = pool->free_[size_class];
     pool->free_[size_class] = header_->next;
+    __builtin_prefetch(header_->next, 1);  // A growing tape takes buffers that have long been idle.
   } else {
     header_ = allocate(bytes, size_class);
   }

@@ -44,7 +44,12 @@ Blob make_tape(std::span<Blob> record) {
 
 std::span<const Blob> newest_record(const Blob& tape) {
   Record* record = record_of(tape);
-  return record == nullptr ? std::span<const Blob>() : record->blobs();
+  if (record == nullptr) return {};
+  // A long tape has left the cache, and the processor cannot guess where a list goes on.
+  const std::span<const Blob> blobs = record->blobs();
+  Access::prefetch(blobs[0], sizeof(Record) + blobs.size_bytes());
+  for (const Blob& field : blobs.subspan(1)) Access::prefetch(field, 1);
+  return blobs;
 }
 
 int64_t tape_length(const Blob& tape) {

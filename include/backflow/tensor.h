@@ -99,6 +99,8 @@ std::string to_string(const Shape& shape);
 
 namespace detail {
 
+struct Access;
+
 /// A counted reference to memory, which follows its header unless it is borrowed. Not part of the interface.
 class Buffer {
  public:
@@ -134,12 +136,12 @@ class Buffer {
   }
 
  private:
+  friend struct Access;
+
   static void release(Header* header) noexcept;
 
   Header* header_ = nullptr;
 };
-
-struct Access;
 
 }  // namespace detail
 
