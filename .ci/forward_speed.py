@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
 from minilm_agrees import OUTPUT, random_batch
+
+import onnx
 from onnx import helper, numpy_helper
 
 RESNET = Path(__file__).resolve().parents[2] / "shared/cases/caffe2-zoo/resnet50"
@@ -35,8 +36,11 @@ def resnet_inputs() -> dict[str, Any]:
 def translate_resnet(arrays: dict[str, Any]) -> bytes:
     nodes, latest = [], {name: name for name in arrays}
     for index, op in enumerate((RESNET / "predict_net.pbtxt").read_text().split("\nop {")[1:]):
-        [kind], [output] = re.findall(r'^  type: "(.*)"', op, re.M), re.findall(r'^  output: "(.*)"', op, re.M)
-        inputs = [latest[name] for name in re.findall(r'^  input: "(.*)"', op, re.M)]
+        [kind], [output] = (
+            re.findall(r'^  type: "(.*)"', op, re.MULTILINE),
+            re.findall(r'^  output: "(.*)"', op, re.MULTILINE),
+        )
+        inputs = [latest[name] for name in re.findall(r'^  input: "(.*)"', op, re.MULTILINE)]
         numbers = {name: int(value) for name, value in re.findall(r'name: "(\w+)"\s+i: (\d+)', op)}
         attributes: dict[str, Any] = {}
         if "kernel" in numbers:
@@ -52,7 +56,9 @@ def translate_resnet(arrays: dict[str, Any]) -> bytes:
     scores = helper.make_tensor_value_info(SCORES, onnx.TensorProto.FLOAT, None)
     weights = [numpy_helper.from_array(array, name) for name, array in arrays.items() if name != IMAGE]
     graph = helper.make_graph(nodes, "resnet50", [image], [scores], weights)
-    return bytes(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9).SerializeToString())
+    return bytes(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9).SerializeToString()
+    )
 
 
 def compare(title: str, command: list[str], peer_model: str | bytes, feeds: dict[str, Any], fetch: str) -> None:
@@ -60,7 +66,8 @@ def compare(title: str, command: list[str], peer_model: str | bytes, feeds: dict
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(peer_model, options, providers=["CPUExecutionProvider"])
-    binary, *flags = [*command, "--fetch", fetch, "--threads", str(THREADS)]
+    binary = command[0]
+    flags = [*command[1:], "--fetch", fetch, "--threads", str(THREADS)]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([binary, "run", *flags, "--out", f"{folder}/out.npz"], check=True, stdout=subprocess.DEVNULL)
         [expected] = session.run([fetch], feeds)

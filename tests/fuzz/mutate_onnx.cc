@@ -37,7 +37,7 @@ struct Parts {
 void give_value(Message& message, const Field* field, const Parts& donor, Dice& dice) {
   const auto& access = *message.GetReflection();
   const auto put = [&](auto set, auto add, auto value) {
-    (access.*(field->is_repeated() ? add : set))(&message, field, value);
+    (access.*(field->is_repeated() ? add : set))(&message, field, std::move(value));
   };
   using Access = google::protobuf::Reflection;
   switch (field->cpp_type()) {
