@@ -62,10 +62,25 @@ void a_trip_and_its_reverse(benchmark::State& state) {
   measure(state, net, gradients[0].name, state.range());
 }
 
+// Each run has another batch size than the one before, out of so many.
+void changing_shapes(benchmark::State& state) {
+  const auto [net, gradients] = differentiate(counted_loop(), {.losses = {"h"}, .wrt = {"w"}});
+  const Program program = compile(net, {.fetch = {gradients[0].name}});
+  Workspace workspace;
+  workspace.set("w", Tensor::full(DType::kFloat32, {8, 8}, 0.1));
+  workspace.set("trips", Tensor::scalar(10));
+  int64_t turn = 0;
+  for ([[maybe_unused]] const auto iteration : state) {
+    workspace.set("x", Tensor::full(DType::kFloat32, {1 + turn++ % state.range(), 8}, 0.5));
+    program.run(workspace);
+  }
+}
+
 BENCHMARK(an_operator);
 BENCHMARK(an_operator_in_a_branch);
 BENCHMARK(a_trip)->Arg(1'000);
 BENCHMARK(a_trip_and_its_reverse)->RangeMultiplier(10)->Range(100, 100'000);
+BENCHMARK(changing_shapes)->Arg(1)->Arg(16)->Arg(64);
 
 }  // namespace
 }  // namespace backflow

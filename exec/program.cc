@@ -20,7 +20,19 @@
 namespace backflow {
 namespace {
 
-constexpr size_t kPlansKept = 16;
+// Sequences come in hundreds of lengths, and planning costs more than a step. Only a large net's plans are worth
+// forgetting sooner.
+size_t plans_kept(const Plan& plan) {
+  constexpr size_t kValuesKept = 250'000;
+  return std::clamp<size_t>(kValuesKept / (plan.graph().value_count() + 1), 16, 512);
+}
+size_t plans_kept(const std::shared_ptr<const Plan>& plan) { return plans_kept(*plan); }
+size_t plans_kept(const std::unique_ptr<Machine>& machine) { return plans_kept(machine->plan()); }
+
+template <class T>
+bool is_full(const std::vector<T>& items) {
+  return !items.empty() && items.size() >= plans_kept(items.back());
+}
 
 // Finds an item, or else makes one, and moves it to the front. The least recently used goes when there are too many.
 template <class T, class Test, class Make>
@@ -28,7 +40,7 @@ T& most_recent(std::vector<T>& items, const Test& test, const Make& make) {
   auto found = std::find_if(items.begin(), items.end(), test);
   if (found == items.end()) {
     T item = make();
-    if (items.size() == kPlansKept) items.pop_back();
+    if (is_full(items)) items.pop_back();
     found = items.insert(items.end(), std::move(item));
   }
   std::rotate(items.begin(), found, found + 1);
@@ -119,7 +131,7 @@ class Program::Impl {
     if (runner.stamp != WorkspaceBinding::stamp(workspace)) bind(runner, workspace);
     const auto make = [&] {
       // Buffers of sizes that only forgotten plans used would stay for ever.
-      if (runner.machines.size() == kPlansKept) runner.pool.clear();
+      if (is_full(runner.machines)) runner.pool.clear();
       return std::make_unique<Machine>(plan_for(runner.inputs));
     };
     Machine& machine =

@@ -149,7 +149,7 @@ TEST(Program, AFaultEvenAfterTheUpdatesLeavesTheWorkspaceAsItWas) {
   EXPECT_EQ(workspace.tensor("picked").item<float>(), workspace.tensor("b").data<float>()[1]);
 }
 
-TEST(Program, FollowsTheInterpreterThroughMoreShapesThanItKeepsPlansFor) {
+TEST(Program, FollowsTheInterpreterThroughManyShapes) {
   const Net step = training_step(Momentum{});
   const Program program = compile(step, {.fetch = {"loss"}});
   Workspace planned;
@@ -162,6 +162,18 @@ TEST(Program, FollowsTheInterpreterThroughMoreShapesThanItKeepsPlansFor) {
   }
   for (const char* name : {"loss", "filters", "w", "b"})
     EXPECT_TRUE(is_close(planned.tensor(name), interpreted.tensor(name), 1e-4));
+}
+
+TEST(Program, MeetsMoreShapesThanItKeepsPlans) {
+  Net net;
+  net.add("SumElements", {"x"}, {"y"});
+  const Program program = compile(net, {.fetch = {"y"}});
+  Workspace workspace;
+  for (int64_t turn = 0; turn < 700; ++turn) {
+    workspace.set("x", Tensor::full(DType::kFloat32, {turn % 600}, 1));
+    program.run(workspace);
+    ASSERT_EQ(workspace.tensor("y").item<float>(), turn % 600);
+  }
 }
 
 TEST(Program, ThreadsShareItAndRepeatBitForBit) {
