@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "kernels/optimizers.h"
 #include "kernels/work.h"
 
 namespace backflow {
@@ -76,6 +77,20 @@ void write_strided(Tensor& target, const Strided& part, const Tensor& source) {
   const auto* from = static_cast<const char*>(source.bytes());
   for_each_run(part, size_of(source.dtype()),
                [=](size_t dense, size_t strided, auto bytes) { std::memcpy(to + strided, from + dense, bytes); });
+}
+
+void add_strided(Tensor& target, const Strided& part, const Tensor& source) {
+  float* to = target.mutable_data<float>();
+  const float* from = source.data<float>();
+  // With elements of one byte, the walk counts elements.
+  for_each_run(part, 1, [=](size_t dense, size_t strided, size_t count) {
+    if (count == 1) {
+      to[strided] += from[dense];
+    } else {
+      kernels::sgd_update(static_cast<int64_t>(count), -1, from + dense,
+                          to + strided);  // At that rate it is an exact sum.
+    }
+  });
 }
 
 Tensor broadcast_to(const Tensor& source, const Shape& shape) {

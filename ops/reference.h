@@ -23,6 +23,8 @@ struct Strided {
 
 Tensor read_strided(const Tensor& source, const Strided& part);
 void write_strided(Tensor& target, const Strided& part, const Tensor& source);
+/// As write_strided(), but adds. For float32 only.
+void add_strided(Tensor& target, const Strided& part, const Tensor& source);
 Tensor broadcast_to(const Tensor& source, const Shape& shape);
 
 /// Calls `visit(offset)` for each element of `part`, in order.

@@ -1,7 +1,6 @@
 // The gradient of a slice is a whole tensor of mostly zeros. Adding up those of n slices would cost n whole tensors.
 #include <algorithm>
 
-#include "kernels/optimizers.h"
 #include "ops/primitives.h"
 #include "ops/slice.h"
 #include "passes/passes.h"
@@ -10,22 +9,6 @@
 
 namespace backflow {
 namespace {
-
-void add_elements(const float* values, const Strided& box, float* total) {
-  int rank = box.shape.rank();
-  int64_t run = 1;
-  while (rank > 0 && box.strides[rank - 1] == run) run *= box.shape[--rank];
-  Strided starts = box;
-  starts.shape = Shape(std::span(box.shape.begin(), rank));
-  for_each_offset(starts, [&](int64_t offset) {
-    if (run == 1) {
-      total[offset] += *values;
-    } else {
-      kernels::sgd_update(run, -1, values, total + offset);  // At that rate it is an exact sum.
-    }
-    values += run;
-  });
-}
 
 void add_to_slice(Args args, std::span<Blob> in, std::span<Blob> out) {
   out[0] = std::move(in[0]);
@@ -38,7 +21,7 @@ void add_to_slice(Args args, std::span<Blob> in, std::span<Blob> out) {
   if (part.shape() != box.shape) fail("{} does not fill the box {}", to_string(part.shape()), to_string(box.shape));
   Tensor total = is_absent(out[0]) ? Tensor::zeros(DType::kFloat32, whole) : out[0].tensor();
   out[0] = Blob();  // With another owner, it would be copied.
-  if (part.size() > 0) add_elements(part.data<float>(), box, total.mutable_data<float>());
+  add_strided(total, box, part);
   out[0] = std::move(total);
 }
 
