@@ -27,6 +27,7 @@ add_executable(backflow_cli
   progress_display.cc
   readers.cc
   run.cc
+  saving.cc
   show.cc
   signals.cc
   train.cc

@@ -1,4 +1,4 @@
-// The data that `train`, `eval` and `predict` read, and the parameters that `train` writes.
+// The data that `train`, `eval` and `predict` read.
 #pragma once
 
 #include "cli/job.h"
@@ -19,7 +19,5 @@ void declare_datasets(Syntax& syntax, Flags& flags);
 Datasets load_datasets(Job& job);
 /// For commands that use trained weights, whose classes may have had other numbers.
 void warn_of_unsaved_classes(const Job& job);
-
-void save_parameters(const Job& job, const Datasets& datasets, const std::vector<std::string>& trained);
 
 }  // namespace backflow::cli

@@ -85,6 +85,4 @@ Tensor read_source(const Source& source, Encodings& encodings, bool standardize)
   return encode(*table, encodings[source.blob] = fit_encoding(*table, source.list, standardize));
 }
 
-void warn(std::string_view message) { fmt::print(stderr, "backflow: warning: {}\n", message); }
-
 }  // namespace backflow::cli

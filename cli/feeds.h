@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "cli/flags.h"
+#include "cli/messages.h"
 
 namespace backflow::cli {
 
@@ -26,7 +27,5 @@ std::vector<Source> open_feeds(const std::vector<Feed>& feeds);
 
 /// The source's elements. A table goes by the blob's entry in `encodings`, which is fitted first if there is none.
 Tensor read_source(const Source& source, Encodings& encodings, bool standardize = false);
-
-void warn(std::string_view message);
 
 }  // namespace backflow::cli

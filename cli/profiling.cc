@@ -7,6 +7,7 @@
 
 #include "cli/job.h"
 #include "cli/json.h"
+#include "cli/messages.h"
 #include "cli/readers.h"
 #include "exec/profile.h"
 #include "runtime/file.h"
@@ -27,17 +28,17 @@ void print_scopes(const std::vector<Row>& rows, double total) {
       seconds[path][row.is_backward ? 1 : 0] += row.seconds;
     }
   }
-  fmt::print(stderr, " share  forward ms  backward ms  scope\n");
+  say(" share  forward ms  backward ms  scope\n");
   for (const auto& [path, time] : seconds) {
-    fmt::print(stderr, "{:5.1f}% {:11.3f} {:12.3f}  {}{}\n", 100 * (time[0] + time[1]) / total, time[0] * 1e3,
-               time[1] * 1e3, std::string(2 * path.size(), ' '), path.empty() ? "(all)" : printable(path.back()));
+    say("{:5.1f}% {:11.3f} {:12.3f}  {}{}\n", 100 * (time[0] + time[1]) / total, time[0] * 1e3, time[1] * 1e3,
+        std::string(2 * path.size(), ' '), path.empty() ? "(all)" : printable(path.back()));
   }
 }
 
 void print_steps(std::vector<Row> rows, double total) {
   constexpr size_t kMostShown = 60;
   std::sort(rows.begin(), rows.end(), [](const Row& a, const Row& b) { return a.seconds > b.seconds; });
-  fmt::print(stderr, "\n share      calls     us each  kernel, and the operator that it serves\n");
+  say("\n share      calls     us each  kernel, and the operator that it serves\n");
   double rest = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
     const Row& row = rows[i];
@@ -45,19 +46,18 @@ void print_steps(std::vector<Row> rows, double total) {
       rest += row.seconds;
       continue;
     }
-    fmt::print(stderr, "{:5.1f}% {:10} {:11.2f}  {:<44} {}{}{}\n", 100 * row.seconds / total, row.calls,
-               row.seconds / static_cast<double>(row.calls) * 1e6, row.kernel, row.is_backward ? "backward " : "",
-               row.source, row.scope.empty() ? "" : " in " + printable(row.scope));
+    say("{:5.1f}% {:10} {:11.2f}  {:<44} {}{}{}\n", 100 * row.seconds / total, row.calls,
+        row.seconds / static_cast<double>(row.calls) * 1e6, row.kernel, row.is_backward ? "backward " : "", row.source,
+        row.scope.empty() ? "" : " in " + printable(row.scope));
   }
-  if (rows.size() > kMostShown)
-    fmt::print(stderr, "{:5.1f}% in {} more\n", 100 * rest / total, rows.size() - kMostShown);
+  if (rows.size() > kMostShown) say("{:5.1f}% in {} more\n", 100 * rest / total, rows.size() - kMostShown);
 }
 
 void print_profile(std::vector<Row> rows) {
   std::erase_if(rows, [](const Row& row) { return row.holds_steps; });
   double total = 0;
   for (const Row& row : rows) total += row.seconds;
-  if (total == 0) return fmt::print(stderr, "backflow: no compiled program ran, so there is no profile\n");
+  if (total == 0) return say("backflow: no compiled program ran, so there is no profile\n");
   print_scopes(rows, total);
   print_steps(std::move(rows), total);
 }

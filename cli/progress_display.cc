@@ -63,15 +63,14 @@ void ProgressDisplay::update(const Progress& progress) {
   next_update_ = progress.seconds + (on_terminal_ ? kSecondsBetweenBars : kSecondsBetweenLines);
   if (progress.ends_epoch || !on_terminal_) {
     wipe_bar();
-    fmt::print(stderr, "{}  {}\n", epoch_label(progress),
-               progress.ends_epoch ? epoch_summary(progress) : status(progress));
+    cli::say("{}  {}\n", epoch_label(progress), progress.ends_epoch ? epoch_summary(progress) : status(progress));
   }
   if (on_terminal_) draw_bar(progress);
 }
 
 void ProgressDisplay::say(std::string_view line) const {
   wipe_bar();
-  fmt::print(stderr, "{}\n", line);
+  cli::say("{}\n", line);
 }
 
 std::string ProgressDisplay::epoch_label(const Progress& progress) const {
@@ -85,7 +84,7 @@ void ProgressDisplay::draw_bar(const Progress& progress) const {
   const int width = std::clamp(columns - kRoomForText, 0, kWidestBar);
   const std::string done(static_cast<size_t>(width * share_done(progress)), '#');
   const std::string line = fmt::format("{} [{:.<{}}] {}", epoch_label(progress), done, width, status(progress));
-  fmt::print(stderr, "{}{}", kClearLine, line.substr(0, columns));
+  cli::say("{}{}", kClearLine, line.substr(0, columns));
 }
 
 void ProgressDisplay::wipe_bar() const {

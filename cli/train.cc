@@ -6,6 +6,7 @@
 #include "cli/json.h"
 #include "cli/mpi.h"
 #include "cli/progress_display.h"
+#include "cli/saving.h"
 #include "cli/signals.h"
 #include "runtime/fail.h"
 #include "runtime/parallel.h"
@@ -36,7 +37,7 @@ void list_weights(const Workspace& workspace, const std::vector<std::string>& na
     count += tensor.size();
     list += fmt::format("  {} {}\n", printable(name), describe(tensor));
   }
-  fmt::print(stderr, "training {} weights:\n{}", count, list);
+  say("training {} weights:\n{}", count, list);
 }
 
 JsonObject to_json(const Metrics& metrics) {
@@ -94,6 +95,7 @@ void train_with(const Peers& peers, Flags flags) {
   together(peers, [&] {
     if (flags.training.losses.empty()) throw UsageError("train needs --loss or --criterion");
     datasets = load_datasets(job.emplace(flags));
+    check_savable(*job, datasets);
     options = flags.training;
     // A checkpoint that serves as --init gives its weights, and not the state of its optimiser.
     for (const std::string& name : job->workspace.names()) {
