@@ -40,6 +40,17 @@ void check_nesting(const Net& net);
 /// Whether `test` holds for an operator of the net or of a subnet.
 bool any_operator(const Net& net, bool (*test)(const Operator&));
 
+/// Calls `visit` on every operator, in every subnet, parents first.
+template <class AnyNet, class Visit>
+void for_each_operator(AnyNet& net, const Visit& visit) {
+  for (auto& op : net.operators) {
+    visit(op);
+    for (auto& argument : op.arguments) {
+      if (auto* subnet = argument.net()) for_each_operator(*subnet, visit);
+    }
+  }
+}
+
 /// The value of the condition of an If or a While. Throws unless it is a single bool.
 bool condition_value(const Blob& blob, std::string_view name);
 

@@ -100,8 +100,16 @@ void pack_panels(const Product& p, Range depths, Range columns, float* out) {
   }
 }
 
-/// All rows of one block of C. `ahead` is for the next block of B, unless A has more need of it.
-void multiply_block(const Product& p, Range depths, Range columns, Panels b, Lookahead ahead) {
+/// Room for the subtotals of so many rows and columns of C: there, unless it holds the addend.
+Subtotals subtotals_for(const Destination& to, int64_t rows, int64_t columns) {
+  if (to.addend != to.c) return {to.c, to.ldc};
+  thread_local Scratch<float> scratch;
+  const int64_t stride = round_up(columns, kLineFloats);
+  return {scratch.reserve(rows * stride), stride};
+}
+
+/// All rows of one block of C, which starts at `to`. `ahead` is for the next block of B, unless A has more need of it.
+void multiply_block(const Product& p, Range depths, Range columns, Panels b, const Destination& to, Lookahead ahead) {
   constexpr int64_t kGathered = 8;
   static_assert(kTileRows <= kGathered);
   HWY_ALIGN float gathered[kBlockDepth * kGathered];
@@ -110,7 +118,6 @@ void multiply_block(const Product& p, Range depths, Range columns, Panels b, Loo
   const bool gather =
       p.a.row_stride == 1 && depth * p.a.depth_stride > kFirstLevelFloats && columns.size() > 2 * kPanelWidth;
   const bool fetches_a = p.a.depth_stride == 1 && p.m * p.k >= kDistantFloats;
-  const Destination to = p.to.for_block(depths.begin == 0, depths.end == p.k);
   for (int64_t i = 0, height = 0; i < p.m; i += height) {
     height = next_height(p.m - i, kTileRows);
     Strip a = p.a;
@@ -128,9 +135,8 @@ void multiply_block(const Product& p, Range depths, Range columns, Panels b, Loo
     } else if (fetches_a && i + 2 * height <= p.m) {
       ahead = {a.data + height * a.row_stride, height, depth, a.row_stride, divide_up(columns.size(), kPanelWidth)};
     }
-    with_constant<kTileRows>(height, [&](auto rows) HWY_ATTR {
-      outer_strip<rows>(a, b, depth, to.at(i, columns.begin), columns.size(), ahead);
-    });
+    with_constant<kTileRows>(
+        height, [&](auto rows) HWY_ATTR { outer_strip<rows>(a, b, depth, to.at(i, 0), columns.size(), ahead); });
   }
 }
 
@@ -143,6 +149,8 @@ void multiply_blocks(const Product& p, Range columns, int64_t depth_limit, bool 
                             : even_block(columns.size(), kBlockFloats / depth, kPanelWidth);
   for (int64_t j = columns.begin; j < columns.end; j += width) {
     const Range block{j, std::min(columns.end, j + width)};
+    const Destination to = p.to.at(0, j);
+    const Subtotals subtotals = depth < p.k ? subtotals_for(to, p.m, width) : Subtotals();
     for (int64_t d = 0; d < p.k; d += depth) {
       if (d > 0 || j > columns.begin) stop_if_cancelled();
       const Range depths{d, std::min(p.k, d + depth)};
@@ -156,12 +164,19 @@ void multiply_blocks(const Product& p, Range columns, int64_t depth_limit, bool 
         ahead = {b.data + depths.size() * b.row_stride, std::min(depth, p.k - depths.end), block.size(), b.row_stride,
                  divide_up(p.m, kTileRows) * divide_up(block.size(), kPanelWidth)};
       }
-      multiply_block(p, depths, block, b, ahead);
+      multiply_block(p, depths, block, b, to.for_block(d == 0, depths.end == p.k, subtotals), ahead);
     }
   }
 }
 
 void multiply_by_outer_products(const Product& p) {
+  // Bounds the memory for subtotals. B is packed again for each part, which at this height costs little.
+  constexpr int64_t kTallestInPlace = 1536;
+  if (p.m > kTallestInPlace && p.k > kBlockDepth && p.to.addend == p.to.c) {
+    const int64_t parts = divide_up(p.m, kTallestInPlace);
+    for (int64_t i = 0; i < parts; ++i) multiply_by_outer_products(p.part(piece(p.m, parts, i), {0, p.n}));
+    return;
+  }
   if (p.packed) return multiply_blocks(p, {0, p.n}, kBlockDepth, true);
   // Packing pays only if B is large enough to leave the cache and is read often.
   const bool small = p.k * p.b_depth_stride <= kFirstLevelFloats;
@@ -186,8 +201,10 @@ void multiply_by_dot_products(const Product& p) {
                             : std::max<int64_t>(1, kFirstLevelFloats * 2 / 3 / kDotColumns / depth) * kDotColumns;
   for (int64_t top = 0; top < p.m; top += height) {
     const int64_t rows = std::min(height, p.m - top);
+    const Destination band = p.to.at(top, 0);
+    const Subtotals subtotals = depth < p.k ? subtotals_for(band, rows, p.n) : Subtotals();
     for (int64_t d = 0; d < p.k; d += depth) {
-      const Destination to = p.to.for_block(d == 0, d + depth >= p.k);
+      const Destination to = band.for_block(d == 0, d + depth >= p.k, subtotals);
       for (int64_t left = 0; left < p.n; left += kColumns) {
         if (top + d + left > 0) stop_if_cancelled();
         const int64_t columns = std::min(kColumns, p.n - left);
@@ -201,7 +218,7 @@ void multiply_by_dot_products(const Product& p) {
             });
           }
         }
-        write_sums(to, top, left, sums, kColumns, rows, columns);
+        write_sums(to, 0, left, sums, kColumns, rows, columns);
       }
     }
   }
@@ -260,21 +277,22 @@ int64_t work_of(int64_t m, int64_t n, int64_t k) { return (m + 4) * n * (k + 4) 
 void multiply_in_slices(const Product& p, int64_t tasks) {
   thread_local Scratch<float> scratch;
   const int64_t size = round_up(p.m * p.n, kLineFloats);
-  float* const others = scratch.reserve((tasks - 1) * size);
+  float* const sums = scratch.reserve(tasks * size);
   parallel_for(tasks, [&](int64_t task) HWY_ATTR {
     const Range depths = piece(p.k, tasks, task);
     Product slice = p;
     slice.k = depths.size();
     slice.a.data += depths.begin * p.a.depth_stride;
     slice.b += depths.begin * p.b_depth_stride;
-    if (task > 0) slice.to = {.c = others + (task - 1) * size, .ldc = p.n, .alpha = p.to.alpha};
+    slice.to = {.c = sums + task * size, .ldc = p.n, .alpha = 1};
     multiply_alone(slice);
   });
   for_ranges(p.m, 2 * tasks * size, 1, [&](Range rows) HWY_ATTR {
     for (int64_t i = rows.begin; i < rows.end; ++i) {
-      float* const row = p.to.c + i * p.to.ldc;
-      for (int64_t task = 1; task < tasks; ++task) {
-        map(p.n, row, [](Vector a, Vector b) HWY_ATTR { return a + b; }, row, others + (task - 1) * size + i * p.n);
+      for (int64_t j = 0; j < p.n; j += kLanes) {
+        Vector sum = zero();
+        for (int64_t task = 0; task < tasks; ++task) sum += load_up_to(sums + task * size + i * p.n + j, p.n - j);
+        p.to.write(sum, i, j, p.n - j);
       }
     }
   });

@@ -18,7 +18,8 @@ struct Gemm {
   int64_t lda = 0, ldb = 0, ldc = 0, ld_addend = 0;
 };
 
-/// `addend` may be `c` itself, with the same leading dimension. Nothing else may overlap `c`.
+/// `addend` may be `c` itself, with the same leading dimension. Nothing else may overlap `c`. It is added once, to the
+/// whole product.
 struct GemmOperands {
   const float* a = nullptr;
   const float* b = nullptr;

@@ -14,6 +14,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
 
+/// Where the blocks of a product that is cut along k add up.
+struct Subtotals {
+  float* data = nullptr;
+  int64_t stride = 0;
+};
+
 /// Where sums go, and what is done to them on the way.
 struct Destination {
   float* c;
@@ -22,23 +28,28 @@ struct Destination {
   int64_t ldc, ld_addend;
   float alpha;
   bool relu;
+  Subtotals earlier;  ///< If any, they are added first of all.
 
   [[nodiscard]] HWY_INLINE Destination at(int64_t row, int64_t column) const {
     Destination moved = *this;
     moved.c += row * ldc + column;
     if (addend != nullptr) moved.addend += row * ld_addend + column;
     if (bias != nullptr) moved.bias += column;
+    if (earlier.data != nullptr) moved.earlier.data += row * earlier.stride + column;
     return moved;
   }
 
-  /// For one block of a product that is cut along k: later blocks add to what the earlier ones left in C.
-  [[nodiscard]] HWY_INLINE Destination for_block(bool first, bool last) const {
-    return first ? Destination{c, addend, bias, ldc, ld_addend, alpha, relu && last}
-                 : Destination{c, c, nullptr, ldc, ldc, alpha, relu && last};
+  /// For one block of a product that is cut along k. Only the last meets the addend, which may be a weight so large
+  /// that it would round each block away.
+  [[nodiscard]] HWY_INLINE Destination for_block(bool first, bool last, Subtotals subtotals) const {
+    Destination to = last ? *this : Destination{.c = subtotals.data, .ldc = subtotals.stride, .alpha = 1};
+    if (!first) to.earlier = subtotals;
+    return to;
   }
 
   /// Finishes up to a vector of one row.
   HWY_INLINE void write(Vector sum, int64_t row, int64_t column, int64_t count) const {
+    if (earlier.data != nullptr) sum += load_up_to(earlier.data + row * earlier.stride + column, count);
     sum = hn::MulAdd(sum, splat(alpha),
                      addend != nullptr ? load_up_to(addend + row * ld_addend + column, count) : zero());
     if (bias != nullptr) sum += load_up_to(bias + column, count);
@@ -109,6 +120,11 @@ HWY_INLINE void outer_tile(const Strip& a, Panels b, int64_t depth, const Destin
     HWY_ALIGN float spilled[kRows][kVectors * kLanes];
     for_cells(sums, [&](Vector& sum, int i, int j) HWY_ATTR { store(sum, &spilled[i][j * kLanes]); });
     return write_sums(to, 0, column, spilled[0], kVectors * kLanes, kRows, columns);
+  }
+  if (to.earlier.data != nullptr) {
+    const float* earlier = to.earlier.data + column;
+    for_cells(sums,
+              [&](Vector& sum, int i, int j) HWY_ATTR { sum += load(earlier + i * to.earlier.stride + j * kLanes); });
   }
   const Vector alpha = splat(to.alpha);
   if (to.addend != nullptr) {

@@ -1,5 +1,7 @@
 #include "kernels/rows.h"
 
+#include <bit>
+
 #include "kernels/targets.h"
 #include "kernels/work.h"
 
@@ -24,16 +26,14 @@ HWY_INLINE void prefetch_row(const float* row, int64_t width) {
 }
 
 /// The rows that a list of indices names, to be visited in order.
-template <class T>
 struct RowStream {
-  T* table;
+  const float* table;
   int64_t width;
   Indices indices;
 
-  [[nodiscard]] HWY_INLINE T* row(int64_t i) const { return table + indices[i] * width; }
-  [[nodiscard]] HWY_INLINE T* row_and_prefetch(int64_t i) const {
-    if (i + kAhead < indices.size()) prefetch_row(row(i + kAhead), width);
-    return row(i);
+  [[nodiscard]] HWY_INLINE const float* row_and_prefetch(int64_t i) const {
+    if (i + kAhead < indices.size()) prefetch_row(table + indices[i + kAhead] * width, width);
+    return table + indices[i] * width;
   }
 };
 
@@ -43,7 +43,7 @@ int64_t work_of(int64_t rows, int64_t width) { return rows * (width + 64); }
 void gather(int64_t width, const float* table, Indices indices, float* y) {
   if (width == 0) return;
   for_ranges(indices.size(), work_of(indices.size(), width), 1, [&](Range range) HWY_ATTR {
-    const RowStream<const float> stream{table, width, indices};
+    const RowStream stream{table, width, indices};
     for (int64_t i = range.begin; i < range.end; ++i)
       copy_floats(stream.width, stream.row_and_prefetch(i), y + i * stream.width);
   });
@@ -52,7 +52,7 @@ void gather(int64_t width, const float* table, Indices indices, float* y) {
 void sum(int64_t width, const float* table, Indices indices, Indices lengths, float* y) {
   if (width == 0) return;
   for_ranges(lengths.size(), work_of(indices.size(), width), 1, [&](Range bags) HWY_ATTR {
-    const RowStream<const float> stream{table, width, indices};
+    const RowStream stream{table, width, indices};
     int64_t next = 0;
     for (int64_t bag = 0; bag < bags.begin; ++bag) next += lengths[bag];
     for (int64_t bag = bags.begin; bag < bags.end; ++bag) {
@@ -67,15 +67,60 @@ void sum(int64_t width, const float* table, Indices indices, Indices lengths, fl
   });
 }
 
-/// Without `lengths`, each index has a row of its own. Every row of the table belongs to one thread, which adds to it
-/// in order, so the result does not depend on the threads.
+/// Short runs add up in floats and the runs in doubles, so that a long sum does not stall.
+void add_up(int64_t width, std::span<const float* const> rows, float* total) {
+  constexpr size_t kRun = 64;
+  const auto add_run = [&](size_t first) HWY_ATTR {
+    copy_floats(width, rows[first], total);
+    for (size_t i = first + 1; i < std::min(first + kRun, rows.size()); ++i) {
+      map(width, total, [](Vector a, Vector b) HWY_ATTR { return a + b; }, total, rows[i]);
+    }
+  };
+  if (rows.size() <= kRun) return add_run(0);
+  thread_local Scratch<double> scratch;
+  double* const wide = scratch.reserve(width);
+  std::fill_n(wide, width, 0.0);
+  for (size_t first = 0; first < rows.size(); first += kRun) {
+    add_run(first);
+    for (int64_t j = 0; j < width; ++j) wide[j] += total[j];
+  }
+  for (int64_t j = 0; j < width; ++j) total[j] = static_cast<float>(wide[j]);
+}
+
+/// Sets next[i] to the next place that has the same target as place i, or to 0. Lists the places that are the first
+/// with their target, and returns how many they are.
+int64_t link_repeats(const int64_t* targets, int64_t count, int64_t* next, int64_t* firsts) {
+  thread_local Scratch<int64_t> scratch;
+  const int bits = std::bit_width(static_cast<uint64_t>(2 * count + 1));
+  const uint64_t mask = (uint64_t{1} << bits) - 1;
+  int64_t* const latest = scratch.reserve(static_cast<int64_t>(mask) + 1);
+  std::fill_n(latest, mask + 1, -1);
+  int64_t distinct = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    uint64_t slot = static_cast<uint64_t>(targets[i]) * 0x9E3779B97F4A7C15U >> (64 - bits);
+    while (latest[slot] >= 0 && targets[latest[slot]] != targets[i]) slot = (slot + 1) & mask;
+    (latest[slot] >= 0 ? next[latest[slot]] : firsts[distinct++]) = i;
+    latest[slot] = i;
+    next[i] = 0;
+  }
+  return distinct;
+}
+
+/// Without `lengths`, each index has a row of its own. Every row of the table belongs to one thread, which adds up its
+/// terms in order, so the result does not depend on the threads.
 void scatter(int64_t width, float scale, const float* rows, Indices indices, const Indices* lengths, float* table) {
   if (width == 0) return;
   const int64_t count = indices.size(), tasks = task_count(work_of(count, width), count);
   parallel_for(tasks, [&](int64_t task) HWY_ATTR {
-    thread_local Scratch<int64_t> scratch;
-    int64_t* const targets = scratch.reserve(2 * count);
+    thread_local Scratch<int64_t> numbers;
+    thread_local Scratch<const float*> pointers;
+    thread_local Scratch<float> floats;
+    int64_t* const targets = numbers.reserve(4 * count);
     int64_t* const sources = targets + count;
+    int64_t* const next = sources + count;
+    int64_t* const firsts = next + count;
+    const float** const terms = pointers.reserve(count);
+    float* const total = floats.reserve(width);
     int64_t mine = 0;
     for (int64_t source = 0, i = 0; i < count; ++source) {
       for (const int64_t end = i + (lengths != nullptr ? (*lengths)[source] : 1); i < end; ++i) {
@@ -85,13 +130,21 @@ void scatter(int64_t width, float scale, const float* rows, Indices indices, con
         mine += (int64_t{hash} * tasks >> 32) == task ? 1 : 0;
       }
     }
-    const RowStream<float> stream{table, width, {targets, mine}};
+    const int64_t distinct = link_repeats(targets, mine, next, firsts);
     const Vector factor = splat(scale);
-    for (int64_t i = 0; i < mine; ++i) {
-      float* row = stream.row_and_prefetch(i);
-      map(
-          stream.width, row, [&](Vector old, Vector step) HWY_ATTR { return hn::MulAdd(factor, step, old); }, row,
-          rows + sources[i] * stream.width);
+    for (int64_t i = 0; i < distinct; ++i) {
+      if (i + kAhead < distinct) prefetch_row(table + targets[firsts[i + kAhead]] * width, width);
+      const int64_t first = firsts[i];
+      const float* step = rows + sources[first] * width;
+      if (next[first] != 0) {
+        size_t found = 0;
+        terms[found++] = step;
+        for (int64_t at = next[first]; at != 0; at = next[at]) terms[found++] = rows + sources[at] * width;
+        add_up(width, {terms, found}, total);
+        step = total;
+      }
+      float* const row = table + targets[first] * width;
+      map(width, row, [&](Vector old, Vector sum) HWY_ATTR { return hn::MulAdd(factor, sum, old); }, row, step);
     }
   });
 }
@@ -105,6 +158,7 @@ namespace backflow::kernels {
 
 HWY_EXPORT(gather);
 HWY_EXPORT(sum);
+HWY_EXPORT(add_up);
 HWY_EXPORT(scatter);
 
 void gather_rows(int64_t width, const float* table, Indices indices, float* y) {
@@ -113,6 +167,10 @@ void gather_rows(int64_t width, const float* table, Indices indices, float* y) {
 
 void sum_bags(int64_t width, const float* table, Indices indices, Indices lengths, float* y) {
   HWY_DYNAMIC_DISPATCH(sum)(width, table, indices, lengths, y);
+}
+
+void add_up_rows(int64_t width, std::span<const float* const> rows, float* total) {
+  HWY_DYNAMIC_DISPATCH(add_up)(width, rows, total);
 }
 
 void scatter_add_rows(int64_t width, float scale, const float* rows, Indices indices, float* table) {

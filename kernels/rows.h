@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace backflow::kernels {
 
@@ -26,7 +27,10 @@ void gather_rows(int64_t width, const float* table, Indices indices, float* y);
 /// y[b] = the sum of table[i] over bag b, which is the next lengths[b] of the indices.
 void sum_bags(int64_t width, const float* table, Indices indices, Indices lengths, float* y);
 
-/// table[indices[i]] += scale * rows[i]. Repeated indices add up, in order.
+/// The sum of one or more rows. Its error does not grow with their number.
+void add_up_rows(int64_t width, std::span<const float* const> rows, float* total);
+
+/// table[indices[i]] += scale * rows[i]. The rows of a repeated index are summed first, so the table is rounded once.
 void scatter_add_rows(int64_t width, float scale, const float* rows, Indices indices, float* table);
 
 /// table[i] += scale * rows[b] for each index i of bag b: the gradient of sum_bags(), never expanded.

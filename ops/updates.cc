@@ -7,7 +7,7 @@
 
 namespace backflow {
 
-UpdateKernel::UpdateKernel(Rule rule, Args args, const Shape& weight)
+UpdateKernel::UpdateKernel(Rule rule, Args args, const Shape& weight, size_t input_count)
     : rule_(rule),
       beta1_(args.real(rule == Rule::kMomentum ? "momentum" : "beta1", 0.9)),
       beta2_(args.real("beta2", 0.999)),
@@ -16,7 +16,8 @@ UpdateKernel::UpdateKernel(Rule rule, Args args, const Shape& weight)
       l2_(static_cast<float>(args.real("l2", 0))),
       lazy_(args.flag("lazy")),
       rows_(weight.rank() == 0 ? 1 : weight[0]),
-      width_(rows_ == 0 ? 0 : weight.size() / rows_) {}
+      width_(rows_ == 0 ? 0 : weight.size() / rows_),
+      switch_(input_count > update_switch(tensors()) ? update_switch(tensors()) : 0) {}
 
 // The other rules take what they need of Adam's settings.
 kernels::AdamStep UpdateKernel::settings(const Operands& at) const {
@@ -58,6 +59,7 @@ void UpdateKernel::run_without_gradient(const kernels::AdamStep& step, const Ope
 }
 
 void UpdateKernel::operator()(const Operands& at) const {
+  if (is_skipped(at)) return;
   const kernels::AdamStep step = settings(at);
   const float* const g = at.in(tensors());
   if (!lazy_) return run(step, at, 0, rows_ * width_, g);
@@ -68,6 +70,7 @@ void UpdateKernel::operator()(const Operands& at) const {
 
 void UpdateKernel::on_rows(const Operands& at, std::span<const int64_t> rows) const {
   constexpr int64_t kAhead = 8;
+  if (is_skipped(at)) return;
   const kernels::AdamStep step = settings(at);
   const float* const g = at.in(tensors());
   const int64_t row_work = static_cast<int64_t>(tensors()) * width_;

@@ -6,17 +6,21 @@
 
 namespace backflow {
 
-extern const Primitive kClipGradients, kCheckedLoss;
+extern const Primitive kStepCount, kClipGradients, kCheckedLoss;
 
 /// How CheckedLoss begins its refusal of a value.
 inline constexpr std::string_view kLossIsNotFinite = "the loss is not finite";
+
+/// The place of an update's optional last input, which says whether to take the step. Adam alone has three outputs,
+/// and a step count.
+constexpr size_t update_switch(size_t outputs) { return outputs + (outputs == 3 ? 3 : 2); }
 
 /// SgdUpdate, MomentumUpdate, AdagradUpdate or AdamUpdate on float32, with the operands of that primitive.
 class UpdateKernel {
  public:
   enum class Rule : uint8_t { kSgd, kMomentum, kAdagrad, kAdam };
 
-  UpdateKernel(Rule rule, Args args, const Shape& weight);
+  UpdateKernel(Rule rule, Args args, const Shape& weight, size_t input_count);
 
   /// How many tensors it changes. The gradient is the input after them.
   size_t tensors() const { return rule_ == Rule::kSgd ? 1 : rule_ == Rule::kAdam ? 3 : 2; }
@@ -26,6 +30,7 @@ class UpdateKernel {
   void on_rows(const Operands& at, std::span<const int64_t> rows) const;
 
  private:
+  bool is_skipped(const Operands& at) const { return switch_ > 0 && !*at.in<bool>(switch_); }
   kernels::AdamStep settings(const Operands& at) const;
   void run(const kernels::AdamStep& step, const Operands& at, int64_t offset, int64_t count, const float* g) const;
   void run_row(const kernels::AdamStep& step, const Operands& at, int64_t row, const float* g) const;
@@ -36,6 +41,7 @@ class UpdateKernel {
   float l2_;
   bool lazy_;
   int64_t rows_, width_;
+  size_t switch_;  // the input that says whether to step, or 0
 };
 
 }  // namespace backflow

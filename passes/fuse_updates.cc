@@ -43,34 +43,22 @@ const Primitive* step_for(Rewriter& edit, const Node& maker) {
   return maker.is(kScatterAdd) ? &kRowsStep : &kBagsStep;
 }
 
-// Whether taking `gradient` apart spares a dense tensor. A sum is split only for the sake of a sparse term, because
-// each step rounds the weight once more.
-bool leads_to_step(Rewriter& edit, Value gradient, int depth, bool only_sparse = false) {
-  const Node* maker = gradient->node;
-  if (maker == nullptr || edit.uses(gradient) != 1 || depth > kDeepestTerm) return false;
-  const auto either = [&](Value a, Value b, bool sparse) {
-    return leads_to_step(edit, a, depth + 1, sparse) || leads_to_step(edit, b, depth + 1, sparse);
-  };
-  if (maker->is(kSum)) return maker->inputs.size() == 2 && either(maker->inputs[1], maker->inputs[0], true);
-  if (maker->is(kIf)) {
-    return either(maker->regions[0]->results[gradient->index], maker->regions[1]->results[gradient->index],
-                  only_sparse);
-  }
-  const Primitive* step = step_for(edit, *maker);
-  return step != nullptr && !(only_sparse && step == &kProductStep);
+// Gives an If one more output, which is what each branch has made for it.
+Value add_result(Rewriter& edit, Node& branching, const std::array<Value, 2>& results, Type type) {
+  for (size_t side = 0; side < 2; ++side) branching.regions[side]->results.push_back(results[side]);
+  const Value output = edit.graph.add_output(branching, *branching.outputs[0]->block);
+  edit.types.assume(output, std::move(type));
+  return output;
 }
 
-// Gives an If one more output, which is `value` in one branch and absent in the other.
+// The same, for `value` in one branch and nothing in the other.
 Value export_value(Rewriter& edit, Node& branching, size_t side, Value value) {
-  Block& other = *branching.regions[1 - side];
-  const Graph::Appending appending(other, branching);
-  branching.regions[side]->results.push_back(value);
-  other.results.push_back(edit.graph.add(kAbsent, {}).output());
-  const Value output = edit.graph.add_output(branching, *branching.outputs[0]->block);
+  const Graph::Appending appending(*branching.regions[1 - side], branching);
+  std::array results{value, value};
+  results[1 - side] = edit.graph.add(kAbsent, {}).output();
   Type type = edit.types[value];
   type.partial = true;
-  edit.types.assume(output, type);
-  return output;
+  return add_result(edit, branching, results, type);
 }
 
 // The branches that lead to a term of a gradient.
@@ -104,36 +92,6 @@ class Path {
  private:
   Rewriter& edit_;
   std::vector<std::pair<Node*, size_t>> branches_;
-};
-
-// Steps of SGD, one for each term of a gradient.
-class StepBuilder {
- public:
-  StepBuilder(Rewriter& edit, Value rate) : edit_(edit), rate_(rate), path_(edit) {}
-
-  // Steps `w` by each term of `gradient`, which counts only if the branches in `path_` are taken.
-  Value step(Value w, Value gradient, int depth = 0) {
-    if (gradient.made_by(kAbsent) != nullptr) return w;
-    if (!leads_to_step(edit_, gradient, depth) || (gradient->node->is(kIf) && !path_.can_enter(gradient))) {
-      return emit(kDenseStep, {w, rate_, path_.bring_out(gradient)});
-    }
-    const Node& maker = *gradient->node;
-    if (maker.is(kSum)) return step(step(w, maker.inputs[0], depth + 1), maker.inputs[1], depth + 1);
-    if (maker.is(kIf)) {
-      path_.enter(gradient, [&](Value term) { w = step(w, term, depth + 1); });
-      return w;
-    }
-    const Primitive& primitive = *step_for(edit_, maker);
-    std::vector<Value> inputs{w, rate_};
-    while (std::ssize(inputs) < primitive.inputs.least)
-      inputs.push_back(path_.bring_out(maker.inputs[inputs.size() - 2]));
-    return emit(primitive, inputs, maker.is(kMatMul) ? maker.arguments : Arguments());
-  }
-
- private:
-  Rewriter& edit_;
-  const Value rate_;
-  Path path_;
 };
 
 // Calls `visit` on the scatters that a gradient is the sum of. Returns false if it has a term of another kind.
@@ -178,24 +136,75 @@ std::optional<Rows> clipped_rows(Value gradient) {
   return Rows{scatter->inputs[0], scatter->inputs[1]};
 }
 
-std::optional<Rows> summed_rows(Rewriter& edit, Value dense) {
-  if (!is_sure(edit.type(dense))) return std::nullopt;
-  const Value gradient = perhaps_absent(edit, dense);
-  Path path(edit);
+bool is_sparse(Rewriter& edit, Path& path, Value gradient, int depth) {
   int count = 0;
-  const bool is_sparse = for_each_scatter(edit, path, gradient, 0, [&](const Node&) { ++count; });
-  if (!is_sparse || count == 0) return std::nullopt;
+  return for_each_scatter(edit, path, gradient, depth, [&](const Node&) { ++count; }) && count > 0;
+}
+
+// For a gradient that is_sparse().
+Rows sum_rows(Rewriter& edit, Path& path, Value gradient, int depth, const Shape& shape) {
   std::vector<Value> terms;
   const Value absent = edit.graph.add(kAbsent, {}).output();
-  for_each_scatter(edit, path, gradient, 0, [&](const Node& scatter) {
+  for_each_scatter(edit, path, gradient, depth, [&](const Node& scatter) {
     for (size_t i = 0; i < 3; ++i) {
       terms.push_back(i < 2 || scatter.is(kScatterBags) ? path.bring_out(scatter.inputs[i]) : absent);
     }
   });
-  const Shape shape = edit.type(dense).shape;
   const Node& sum = edit.graph.add(kSumRows, terms, {{"shape", std::vector(shape.begin(), shape.end())}}, 2);
-  return Rows{sum.outputs[0], sum.outputs[1]};
+  return {sum.outputs[0], sum.outputs[1]};
 }
+
+std::optional<Rows> summed_rows(Rewriter& edit, Value dense) {
+  if (!is_sure(edit.type(dense))) return std::nullopt;
+  const Value gradient = perhaps_absent(edit, dense);
+  Path path(edit);
+  if (!is_sparse(edit, path, gradient, 0)) return std::nullopt;
+  return sum_rows(edit, path, gradient, 0, Shape(edit.type(dense).shape));
+}
+
+// Steps of SGD, one for each path through the branches that make a gradient. Only one of them runs: a weight that took
+// each term of a sum by itself could round them all away.
+class StepBuilder {
+ public:
+  StepBuilder(Rewriter& edit, Value rate) : edit_(edit), rate_(rate), path_(edit) {}
+
+  // Steps `w` by `gradient`, if the branches in `path_` are taken.
+  Value step(Value w, Value gradient, int depth = 0) {
+    if (gradient.made_by(kAbsent) != nullptr) return w;
+    if (!spares_dense_tensor(gradient, depth)) return emit(kDenseStep, {w, rate_, path_.bring_out(gradient)});
+    const Node& maker = *gradient->node;
+    if (maker.is(kIf)) {
+      path_.enter(gradient, [&](Value term) { w = step(w, term, depth + 1); });
+      return w;
+    }
+    const Primitive* primitive = step_for(edit_, maker);
+    if (primitive == nullptr) {
+      const Rows sum = sum_rows(edit_, path_, gradient, depth, Shape(edit_.type(w).shape));
+      return emit(kSparseStep, {w, sum.rows, rate_, sum.indices},
+                  {{"rule", static_cast<int>(UpdateKernel::Rule::kSgd)}});
+    }
+    std::vector<Value> inputs{w, rate_};
+    while (std::ssize(inputs) < primitive->inputs.least)
+      inputs.push_back(path_.bring_out(maker.inputs[inputs.size() - 2]));
+    return emit(*primitive, inputs, maker.is(kMatMul) ? maker.arguments : Arguments());
+  }
+
+ private:
+  bool spares_dense_tensor(Value gradient, int depth) {
+    const Node* maker = gradient->node;
+    if (maker == nullptr || edit_.uses(gradient) != 1 || depth > kDeepestTerm) return false;
+    if (!maker->is(kIf)) return step_for(edit_, *maker) != nullptr || is_sparse(edit_, path_, gradient, depth);
+    bool spares = false;
+    if (path_.can_enter(gradient)) {
+      path_.enter(gradient, [&](Value term) { spares = spares || spares_dense_tensor(term, depth + 1); });
+    }
+    return spares;
+  }
+
+  Rewriter& edit_;
+  const Value rate_;
+  Path path_;
+};
 
 // Clipping leaves zeros as they are, so it needs only the rows that have a gradient.
 bool fuse_clipping(Rewriter& edit, const Node& node) {
@@ -232,11 +241,12 @@ bool fuse_step(Rewriter& edit, Node& node) {
   if (!rule || !edit.types.is_static(node)) return false;
   const size_t tensors = node.outputs.size();
   for (size_t i = 0; i < node.inputs.size(); ++i) {
-    if (!is_sure(edit.type(node.inputs[i]), i < tensors + 2 ? DType::kFloat32 : DType::kInt64)) return false;
+    const DType dtype = i == update_switch(tensors) ? DType::kBool : i < tensors + 2 ? DType::kFloat32 : DType::kInt64;
+    if (!is_sure(edit.type(node.inputs[i]), dtype)) return false;
   }
   const Value gradient = node.inputs[tensors];
   std::optional<Rows> sparse = clipped_rows(gradient);
-  if (!sparse && node.is(kSgdUpdate) && node.args().real("l2", 0) == 0) {
+  if (!sparse && node.is(kSgdUpdate) && node.args().real("l2", 0) == 0 && node.inputs.size() == 3) {
     return edit.replace(node, StepBuilder(edit, node.inputs[2]).step(node.inputs[0], perhaps_absent(edit, gradient)));
   }
   if (!sparse) sparse = summed_rows(edit, gradient);
@@ -249,6 +259,37 @@ bool fuse_step(Rewriter& edit, Node& node) {
   const Node& step = edit.graph.add(kSparseStep, inputs, std::move(arguments), tensors);
   for (size_t i = 0; i < tensors; ++i) edit.replace(node.outputs[i], step.outputs[i]);
   return true;
+}
+
+// Whether a gradient is there, told from the operands of what would make it.
+Value presence(Rewriter& edit, Value gradient, int depth) {
+  const bool is_nothing = gradient.made_by(kAbsent) != nullptr;
+  if (is_nothing || !edit.types[gradient].partial) return constant(edit.graph, Tensor::scalar(!is_nothing));
+  Node* maker = gradient->node;
+  if (maker == nullptr || edit.uses(gradient) != 1 || depth > kDeepestTerm) return emit(kIsPresent, {gradient});
+  if (maker->is(kIf)) {
+    std::array<Value, 2> results;
+    for (size_t side = 0; side < 2; ++side) {
+      const Graph::Appending appending(*maker->regions[side], *maker);
+      results[side] = presence(edit, maker->regions[side]->results[gradient->index], depth + 1);
+    }
+    return add_result(edit, *maker, results, Type::tensor(DType::kBool, {}));
+  }
+  const bool is_sum = maker->is(kSum) || maker->is(kIdentity);
+  if (!is_sum && step_for(edit, *maker) == nullptr) return emit(kIsPresent, {gradient});
+  Value present;
+  for (const Value input : maker->inputs) {
+    if (!is_sum && !edit.types[input].partial) continue;
+    const Value one = is_sum ? presence(edit, input, depth + 1) : emit(kIsPresent, {input});
+    present = present ? emit(is_sum ? kOr : kAnd, {present, one}) : one;
+  }
+  return present;
+}
+
+// Once its step is fused, a gradient must not be made only to see whether it is there.
+bool tell_presence_apart(Rewriter& edit, Node& node) {
+  if (!node.is(kGradientOf) || node.outputs.size() < 2 || edit.uses(node.outputs[0]) > 0) return false;
+  return edit.replace(node.outputs[1], presence(edit, node.inputs[0], 0));
 }
 
 // Only the updates after the last node that can fail work in place, so they go last, with what depends on them.
@@ -283,6 +324,9 @@ void fuse_updates(Graph& graph, Types& types) {
   Rewriter::run(graph, types, check_indices_apart);
   remove_dead_code(graph);
   Rewriter::run(graph, types, fuse_step);
+  remove_dead_code(graph);
+  types.infer_all();
+  Rewriter::run(graph, types, tell_presence_apart);
   delay_updates(graph);
 }
 

@@ -216,6 +216,13 @@ constinit const Primitive kBagsStep{
     .prepare = prepare_bags_step,
 };
 
+constinit const Primitive kIsPresent{
+    .name = "IsPresent",
+    .infer = [](Inference& node) { node.set(DType::kBool, {}); },
+    .apply = [](Args, std::span<Blob> in,
+                std::span<Blob> out) { out[0] = Tensor::full(DType::kBool, {}, is_absent(in[0]) ? 0 : 1); },
+};
+
 constinit const Primitive kStackRecords{
     .name = "StackRecords",
     .outputs = {1, 2},

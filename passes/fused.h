@@ -36,6 +36,9 @@ extern const Primitive kProductStep;  ///< (a, b), as for MatMul
 extern const Primitive kRowsStep;     ///< (rows, indices), as for ScatterAdd along axis 0
 extern const Primitive kBagsStep;     ///< (rows, indices, lengths), as for ScatterBags
 
+/// IsPresent(x): whether x is other than an absent gradient.
+extern const Primitive kIsPresent;
+
 /// StackRecords(tape): for each field, the tensors of all records joined along axis 0. Records with an absent field
 /// are left out, and without any record the outputs are absent.
 extern const Primitive kStackRecords;

@@ -113,7 +113,7 @@ bool simplify_node(Rewriter& edit, Node& node) {
   const bool is_there = !edit.type(first).partial;
   if (node.is(kAlias) || (is_there && (node.is(kIdentity) || node.is(kZerosIfUnset)))) return edit.replace(node, first);
   if (node.is(kGradientOf) && is_there && same_static_type(edit.type(first), edit.type(node.output()))) {
-    return edit.replace(node, first);
+    return edit.replace(node.outputs[0], first);  // Any other output is a constant.
   }
   if (node.is(kSum)) return simplify_sum(edit, node);
   if (node.is(kMatMul)) return absorb_transpose(edit, node);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/optimizers.h"
+#include "kernels/rows.h"
 #include "ops/updates.h"
 #include "runtime/fail.h"
 
@@ -50,13 +50,12 @@ void sum_rows(Args args, std::span<Blob> in, std::span<Blob> out) {
   auto* const sums = rows.mutable_data<float>();
   auto* const distinct = indices.mutable_data<int64_t>();
   int64_t used = 0;
-  for (const RowTerm& term : list) {
-    if (used > 0 && distinct[used - 1] == term.index) {
-      kernels::sgd_update(width, -1, term.row, sums + (used - 1) * width);
-    } else {
-      std::copy_n(term.row, width, sums + used * width);
-      distinct[used++] = term.index;
-    }
+  thread_local std::vector<const float*> repeats;
+  for (auto term = list.begin(); term != list.end(); ++used) {
+    distinct[used] = term->index;
+    repeats.clear();
+    for (; term != list.end() && term->index == distinct[used]; ++term) repeats.push_back(term->row);
+    kernels::add_up_rows(width, repeats, sums + used * width);
   }
   std::fill(sums + used * width, sums + count * width, 0.0F);
   if (used > 0) std::fill(distinct + used, distinct + count, distinct[used - 1]);
@@ -65,8 +64,8 @@ void sum_rows(Args args, std::span<Blob> in, std::span<Blob> out) {
 }
 
 Kernel prepare_sparse_step(const Inference& node) {
-  const UpdateKernel update(static_cast<UpdateKernel::Rule>(node.args.integer("rule")), node.args, node.shape(0));
   const size_t last = node.input_count() - 1;
+  const UpdateKernel update(static_cast<UpdateKernel::Rule>(node.args.integer("rule")), node.args, node.shape(0), last);
   return [update, last, count = node.shape(last)[0]](const Operands& at) {
     const auto* const indices = at.in<int64_t>(last);
     const int64_t* const repeat = std::adjacent_find(indices, indices + count);
@@ -86,7 +85,7 @@ constinit const Primitive kSumRows{
 
 constinit const Primitive kSparseStep{
     .name = "SparseStep",
-    .inputs = {4, 7},
+    .inputs = {4, 8},
     .outputs = {1, 3},
     .traits = kUpdate,
     .infer =

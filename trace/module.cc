@@ -3,7 +3,9 @@
 #include <backflow/program.h>
 #include <cxxabi.h>
 
+#include "gradient/presence.h"
 #include "runtime/fail.h"
+#include "runtime/no_gradient.h"
 #include "trace/tracer.h"
 
 namespace backflow {
@@ -170,10 +172,14 @@ void Updater::operator()(const NamedArrays& gradients) {
     names.push_back(name);
     impl_->state.set(name, found->second.tensor());
     impl_->state.set('%' + name, gradient.tensor());
+    impl_->state.set("%%" + name, Tensor::scalar(!is_no_gradient(gradient.tensor())));
   }
   if (!impl_->programs.contains(names)) {
-    Net net;  // One at a time, so that each parameter counts its own steps.
-    for (const std::string& name : names) net = impl_->step(std::move(net), {name, '%' + name});
+    Net net;
+    for (const std::string& name : names) {
+      const Gradient gradient = gradient_if(net, "%%" + name, '%' + name, name);
+      net = impl_->step(std::move(net), gradient);
+    }
     impl_->programs.emplace(names, compile(std::move(net), {}));
   }
   impl_->programs.at(names).run(impl_->state);

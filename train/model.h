@@ -8,18 +8,9 @@
 #include <unordered_map>
 #include <vector>
 
-namespace backflow {
+#include "controlflow/constructs.h"
 
-/// Calls `visit` on every operator, in every subnet, parents first.
-template <class AnyNet, class Visit>
-void for_each_operator(AnyNet& net, const Visit& visit) {
-  for (auto& op : net.operators) {
-    visit(op);
-    for (auto& argument : op.arguments) {
-      if (auto* subnet = argument.net()) for_each_operator(*subnet, visit);
-    }
-  }
-}
+namespace backflow {
 
 struct ParameterUse {
   std::string name;

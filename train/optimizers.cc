@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "gradient/presence.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -11,7 +12,7 @@ namespace {
 
 constexpr std::string_view kPrefix = "backflow/optimizer/";
 
-// How one kind of optimiser calls its primitive: TYPE(weight, states..., gradient, rate[, step]) -> weight, states...
+// How one kind of optimiser calls its primitive: TYPE(weight, states..., gradient, rate[, step][, present])
 struct Update {
   const char* type;
   std::vector<const char*> states;
@@ -63,8 +64,20 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
     rate_blob = name_for("rate", gradients.front());
     add("Constant", {}, {rate_blob}, {{"value", fixed_rate}});
   }
-  const std::string step = name_for("step", gradients.front());
-  if (update.counts_steps) add("Increment", {step}, {step});
+  // To plain SGD no gradient is the same as zeros.
+  const bool moves_without_gradient = !update.states.empty() || update.l2 != 0;
+  const std::vector<std::string> present =
+      moves_without_gradient ? note_presence(net, gradients) : std::vector<std::string>(gradients.size());
+  const auto if_present = [&](std::vector<std::string> reads, size_t i) {
+    if (!present[i].empty()) reads.push_back(present[i]);
+    return reads;
+  };
+  // The first goes last, since in stored state its count may be that of all.
+  for (size_t i = gradients.size(); update.counts_steps && i-- > 0;) {
+    const std::string count = name_for("step", gradients[i]);
+    add("StepCount", if_present({count, name_for(update.states[0], gradients[i]), name_for("step", gradients[0])}, i),
+        {count});
+  }
 
   std::vector<std::string> names;
   names.reserve(gradients.size());
@@ -87,11 +100,11 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
     }
     std::vector<std::string> reads = writes;
     reads.insert(reads.end(), {names[i], rate_blob});
-    if (update.counts_steps) reads.push_back(step);
+    if (update.counts_steps) reads.push_back(name_for("step", gradient));
     Arguments arguments = update.arguments;
     if (update.l2 != 0) arguments.emplace_back("l2", at_least_zero("weight_decay", update.l2).value);
     if (std::ranges::count(options.lazy, gradient.blob) > 0) arguments.emplace_back("lazy", 1);
-    add(update.type, std::move(reads), std::move(writes), std::move(arguments));
+    add(update.type, if_present(std::move(reads), i), std::move(writes), std::move(arguments));
   }
   return net;
 }

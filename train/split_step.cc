@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "gradient/presence.h"
 #include "kernels/optimizers.h"
 #include "ops/registry.h"
 #include "runtime/bounds.h"
@@ -21,6 +22,8 @@ constexpr const char* kMinusShare = "backflow/step/minus_share";
 constexpr const char* kInverseShare = "backflow/step/inverse_share";
 
 std::string sum_blob(const std::string& weight) { return "backflow/step/gradient/" + weight; }
+
+std::string any_present_blob(const std::string& weight) { return "backflow/step/is_present/" + weight; }
 
 // A loss that is seeded row by row is a sum over the batch, not a mean. Its seed makes up for the part's share.
 std::vector<Loss> with_scaled_seeds(Net& net, std::vector<Loss> losses, const TensorMap& data) {
@@ -65,6 +68,7 @@ struct SplitStep::Lane {
   FedBlob inverse_share{workspace, kInverseShare};
   FedBlob random{workspace, kRandomState};
   std::vector<Blob*> sums;
+  std::vector<const Blob*> present;
   Tensor numbers;
 };
 
@@ -84,11 +88,16 @@ SplitStep::SplitStep(Net net, Workspace& workspace, const TensorMap& data, const
   const auto place = [&](const std::string& name, size_t total) {
     return Place{name, total, std::exchange(sizes[total], sizes[total] + workspace.tensor(name).size())};
   };
-  std::vector<Gradient> sums;
+  const std::vector<std::string> present = note_presence(adding, training_.gradients);
+  fetch.insert(fetch.end(), present.begin(), present.end());
+  users_ = std::exchange(sizes[kNumbers], sizes[kNumbers] + std::ssize(present));
+  Net updating;
+  std::vector<Gradient> totals;
   for (const auto& [weight, gradient] : training_.gradients) {
     const std::string sum = fetch.emplace_back(sum_blob(weight));
     adding.add("SgdUpdate", {sum, gradient, kMinusShare}, {sum}).domain = "backflow";
-    sums.push_back({weight, sum});
+    totals.push_back(gradient_if(updating, any_present_blob(weight), sum, weight));
+    any_present_.emplace_back(workspace, any_present_blob(weight));
     gradients_.push_back(place(weight, workspace.tensor(weight).dtype() == DType::kFloat32 ? 0 : 1));
   }
   for (const std::string& name : state) {
@@ -101,13 +110,15 @@ SplitStep::SplitStep(Net net, Workspace& workspace, const TensorMap& data, const
     totals_[i] = Tensor::zeros(i == 0 ? DType::kFloat32 : DType::kFloat64, {sizes[i]});
   }
   gradient_program_ = compile(std::move(adding), {.fetch = fetch, .keep_state = false});
-  update_program_ = compile(with_updates({}, sums, options), {});
+  update_program_ = compile(with_updates(std::move(updating), totals, options), {});
 
   lanes_.resize(options.per_example ? std::min<int64_t>(thread_count(), options.batch) : 1);
   for (std::unique_ptr<Lane>& lane : lanes_) {
     lane = std::make_unique<Lane>(workspace, data, options);
     lane->numbers = totals_[kNumbers];
-    for (const auto& [weight, sum] : sums) {
+    for (const std::string& flag : present) lane->present.push_back(&WorkspaceBinding::entry(lane->workspace, flag));
+    for (const auto& [weight, total] : totals) {
+      const std::string sum = sum_blob(weight);
       lane->workspace.set(sum, Tensor::zeros(workspace.tensor(weight).dtype(), workspace.tensor(weight).shape()));
       lane->sums.push_back(&WorkspaceBinding::entry(lane->workspace, sum));
     }
@@ -140,7 +151,10 @@ void SplitStep::run_part(Lane& lane, const Part& part, bool finds_fault) const {
   key[1] = 0;
   try {
     run_checked(*gradient_program_, lane.workspace, part.step);
-    lane.gauges.add_to({lane.numbers.mutable_data<double>(), static_cast<size_t>(lane.numbers.size())}, share);
+    const std::span numbers(lane.numbers.mutable_data<double>(), lane.numbers.size());
+    lane.gauges.add_to(numbers, share);
+    for (size_t i = 0; i < gradients_.size(); ++i)
+      numbers[users_ + i] += *lane.present[i]->tensor().data<bool>() ? 1 : 0;
     add_state(lane, part, finds_fault);
     for (size_t i = 0; i < gradients_.size() && finds_fault; ++i) {
       if (is_finite(lane.sums[i]->tensor())) continue;
@@ -214,6 +228,7 @@ void SplitStep::store_totals() {
     std::copy_n(totals_[kNumbers].data<double>() + state.offset, after.size(), after.mutable_data<double>());
     workspace_.set(state.name, after.cast(before.dtype()));
   }
+  for (size_t i = 0; i < gradients_.size(); ++i) any_present_[i].set(totals_[kNumbers].data<double>()[users_ + i] > 0);
   const std::array memory{totals_[0].bytes(), totals_[1].bytes()};
   if (std::exchange(lent_, memory) == memory) return;
   for (const Place& gradient : gradients_) {

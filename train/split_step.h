@@ -53,7 +53,10 @@ class SplitStep {
   std::optional<Program> gradient_program_, update_program_;
   StepRate rate_;
   std::vector<Place> gradients_, state_;
-  std::array<Tensor, 3> totals_;       // float32 gradients, float64 gradients, and the values followed by the state
+  // float32 gradients, float64 gradients, and other numbers: the values, how many parts used each weight, and the state
+  std::array<Tensor, 3> totals_;
+  int64_t users_ = 0;  // where those counts start
+  std::deque<FedBlob> any_present_;
   std::array<const void*, 2> lent_{};  // The memory that the workspace's gradients are views of.
   bool has_statistics_ = false;
   std::vector<std::unique_ptr<Lane>> lanes_;

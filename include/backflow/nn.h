@@ -238,7 +238,8 @@ class Updater {
       : impl_(make(parameters,
                    [optimizer](Net net, const Gradient& one) { return optimizer.apply(std::move(net), {one}); })) {}
 
-  /// Takes one step for each parameter that is named. Not for use inside a trace.
+  /// Takes one step for each parameter that is named, unless grad() found that the loss did not use it, as in a branch
+  /// that was not taken. Not for use inside a trace.
   void operator()(const NamedArrays& gradients);
 
  private:

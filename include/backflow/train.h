@@ -26,7 +26,8 @@ struct UpdateOptions {
 
 // An optimiser's apply() appends operators that update, in place, each blob that has a gradient. Its state starts at
 // zero and lives in the workspace, under names that begin with "backflow/optimizer/". Except in AdamW, `weight_decay`
-// times the weight is added to the clipped gradient.
+// times the weight is added to the clipped gradient. A weight that a run did not use, as in a branch that was not
+// taken, is skipped with its state and its count of steps, unless operators of yours have changed its gradient.
 
 struct Sgd {
   Net apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options = {}) const;

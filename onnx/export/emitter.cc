@@ -8,7 +8,7 @@
 #include "onnx/export/refusals.h"
 #include "onnx/export/rules.h"
 #include "onnx/export/sequences.h"
-#include "ops/primitives.h"
+#include "ops/updates.h"
 #include "passes/rewriter.h"
 #include "runtime/fail.h"
 
@@ -73,6 +73,7 @@ class Emitter {
         {&kRequireSet, &Emitter::emit_require_set},
         {&kZerosIfUnset, &Emitter::emit_zeros_if_unset},
         {&kIncrement, &Emitter::emit_increment},
+        {&kStepCount, &Emitter::emit_step_count},
         {&kSum, &Emitter::emit_sum},
         {&kSumFields, &Emitter::emit_sum},
         {&kGradientOf, &Emitter::emit_gradient_of},
@@ -209,6 +210,12 @@ class Emitter {
     bind(node.output(), {{is_nothing(counter) ? build_.integer(1) : as_int64(as_scalar(tensor(counter))) + 1}});
   }
 
+  void emit_step_count(const Node& node) {
+    const Value counter = node.inputs[is_nothing(node.inputs[0]) && !is_nothing(node.inputs[1]) ? 2 : 0];
+    const Wire added = node.inputs.size() > 3 ? as_int64(condition(node.inputs[3])) : build_.integer(1);
+    bind(node.output(), {{is_nothing(counter) ? added : as_int64(as_scalar(tensor(counter))) + added}});
+  }
+
   std::vector<Held> those_that_exist(ValueList values) {
     std::vector<Held> all;
     for (const Value value : values) {
@@ -233,6 +240,10 @@ class Emitter {
     if (is_nothing(node.inputs[1])) return;
     const Wire blob = tensor(node.inputs[1]);
     const Held& gradient = fetch(node.inputs[0]);
+    if (node.outputs.size() > 1) {
+      bind(node.outputs[1],
+           {{gradient.present ? gradient.present : build_.constant(Tensor::scalar(!gradient.wires.empty()))}});
+    }
     if (gradient.wires.empty()) return bind(node.output(), {{filled(blob->dtype, shape_of(blob))}});
     bind(node.output(), {{gradient.present ? expand(gradient.wires[0], shape_of(blob)) : gradient.wires[0]}});
   }

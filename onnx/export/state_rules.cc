@@ -107,9 +107,15 @@ void update(Translation& node) {
   const Wire g = node.input(node.output_count());
   const double l2 = node.args.real("l2", 0);
   Step(node, l2 == 0 ? g : g + node.input(0) * l2);
-  if (!node.args.flag("lazy")) return;
-  const Wire rests = equal(reduce("ReduceSum", op("Abs", {g}), axes_between(1, node.rank(0)), true), 0);
-  for (size_t i = 0; i < node.output_count(); ++i) node.set(where(rests, node.input(i), node.outputs[i]), i);
+  const auto keep_where = [&](Wire rests) {
+    for (size_t i = 0; i < node.output_count(); ++i) node.set(where(rests, node.input(i), node.outputs[i]), i);
+  };
+  if (node.args.flag("lazy")) {
+    keep_where(equal(reduce("ReduceSum", op("Abs", {g}), axes_between(1, node.rank(0)), true), 0));
+  }
+  if (const size_t last = update_switch(node.output_count()); last < node.input_count()) {
+    keep_where(op("Not", {node.single(last)}));
+  }
 }
 
 Wire total(Wire x) { return reduce("ReduceSum", as_vector(x), {0}); }

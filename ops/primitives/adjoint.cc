@@ -5,6 +5,7 @@
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
+#include "runtime/no_gradient.h"
 #include "runtime/tape.h"
 
 namespace backflow {
@@ -81,6 +82,9 @@ void infer_seed(Inference& node) {
 }
 
 void infer_gradient_of(Inference& node) {
+  if (node.output_count() > 1) {
+    node.set(node.input(0).partial ? Type::tensor(DType::kBool, {}) : Type::constant(Tensor::scalar(true)), 1);
+  }
   const Type& blob = node.input(1);
   if (!blob.is_tensor()) return;
   if (!is_float(blob.dtype)) fail("only floats have gradients, not {}", to_string(blob));
@@ -92,7 +96,8 @@ void infer_gradient_of(Inference& node) {
 void gradient_of(Args /*args*/, std::span<Blob> in, std::span<Blob> out) {
   const Tensor& blob = in[1].tensor();
   if (!is_float(blob.dtype())) fail("only floats have gradients, not {}", describe(blob));
-  out[0] = is_absent(in[0]) ? Tensor::zeros(blob.dtype(), blob.shape()) : std::move(in[0]);
+  if (out.size() > 1) out[1] = Tensor::full(DType::kBool, {}, is_absent(in[0]) ? 0 : 1);
+  out[0] = is_absent(in[0]) ? no_gradient(blob.dtype(), blob.shape()) : std::move(in[0]);
   require_alike(Type::of(out[0].tensor()), Type::of(blob), "the gradient does not fit its blob");
 }
 
@@ -232,8 +237,11 @@ constinit const Primitive kSeed{
 
 constinit const Primitive kGradientOf{
     .name = "GradientOf",
-    .doc = "(gradient, blob): the gradient or, if it is absent, zeros like the blob.",
+    .doc =
+        "(gradient, blob): the gradient or, if it is absent, zeros like the blob. A second output says whether it was "
+        "there.",
     .inputs = 2,
+    .outputs = {1, 2},
     .infer = infer_gradient_of,
     .apply = gradient_of,
     .differentiable = 1,

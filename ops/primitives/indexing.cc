@@ -105,7 +105,9 @@ void scatter(Evaluation& node) {
     node.set(result);
   };
   // A table may be too large to hold a second time in doubles.
-  if (node.dtype() == DType::kFloat32) return add_up(float{});
+  constexpr int64_t kLargeTable = int64_t{1} << 20;
+  if (node.dtype() == DType::kFloat32 && node.shape().size() > std::max(kLargeTable, node.input(0).size()))
+    return add_up(float{});
   dispatch_wide(node.dtype(), add_up);
 }
 

@@ -22,6 +22,9 @@ void infer_update(Inference& node) {
            to_string(node.input(i)));
     }
   }
+  if (const size_t last = update_switch(updated); last < node.input_count() && node.dtype(last) != DType::kBool) {
+    fail("input {} must be a bool, but is {}", last, to_string(node.input(last)));
+  }
   for (size_t i = 0; i < updated; ++i) node.set(node.dtype(i), node.shape(i), i);
 }
 
@@ -38,7 +41,8 @@ void update_elements(Evaluation& node, Step step) {
   const double l2 = node.args.real("l2", 0);
   const bool lazy = node.args.flag("lazy");
   const int64_t width = product(node.shape(), std::min(1, node.shape().rank()), node.shape().rank());
-  for (int64_t row = 0; row < gradient.size(); row += width) {
+  const bool steps = node.input_count() <= update_switch(N) || node.input(update_switch(N)).template item<bool>();
+  for (int64_t row = 0; row < gradient.size() && steps; row += width) {
     bool rests = lazy;
     for (int64_t i = row; i < row + width && rests; ++i) rests = gradient[i] == 0;
     for (int64_t i = row; i < row + width && !rests; ++i) {
@@ -99,7 +103,7 @@ using Rule = UpdateKernel::Rule;
 
 template <Rule Chosen>
 Kernel prepare_update(const Inference& node) {
-  const UpdateKernel kernel(Chosen, node.args, node.shape(0));
+  const UpdateKernel kernel(Chosen, node.args, node.shape(0), node.input_count());
   if (!is_float32(node, kernel.tensors() + 2) || (Chosen == Rule::kAdam && node.dtype(5) != DType::kInt64)) return {};
   return kernel;
 }
@@ -213,6 +217,15 @@ void infer_zeros_if_unset(Inference& node) {
   node.set(type);
 }
 
+// State that was stored with one count for all weights has none of its own.
+void count_step(Args /*args*/, std::span<Blob> in, std::span<Blob> out) {
+  const Blob& count = in[0].is_set() || !in[1].is_set() ? in[0] : in[2];
+  const int64_t added = in.size() < 4 || in[3].tensor().item<bool>() ? 1 : 0;
+  Result<int64_t> next({});
+  next[0] = kWrappingAdd(count.is_set() ? count.tensor().item<int64_t>() : 0, added);
+  out[0] = Tensor(next);
+}
+
 }  // namespace
 
 constinit const Primitive kZerosIfUnset{
@@ -242,12 +255,23 @@ constinit const Primitive kIncrement{
         },
 };
 
+constinit const Primitive kStepCount{
+    .name = "StepCount",
+    .doc =
+        "(count, state, shared, [steps]): a weight's count of steps, plus 1 unless `steps` is false. An unset count is "
+        "0 or, if the weight already has a `state`, the `shared` count.",
+    .inputs = {3, 4},
+    .traits = kTakesUnset,
+    .infer = [](Inference& node) { node.set(DType::kInt64, {}); },
+    .apply = count_step,
+};
+
 constinit const Primitive kSgdUpdate{
     .name = "SgdUpdate",
     .doc =
         "(w, g, rate): w - rate * g. Every update first adds `l2` * w to g and, if `lazy`, leaves alone the rows in "
-        "which g was zero.",
-    .inputs = 3,
+        "which g was zero. Each may have a bool as one more input, and changes nothing if that is false.",
+    .inputs = {3, 4},
     .arguments = "l2 lazy",
     .traits = kUpdate,
     .infer = infer_update,
@@ -255,7 +279,7 @@ constinit const Primitive kSgdUpdate{
     .prepare = prepare_update<Rule::kSgd>,
     .gradient =
         [](Backward& back) {
-          if (back.args.real("l2", 0) != 0 || back.args.flag("lazy")) refuse_gradient(back);
+          if (back.args.real("l2", 0) != 0 || back.args.flag("lazy") || back.input_count() > 3) refuse_gradient(back);
           const auto [w, g, rate] = back.inputs<3>();
           const Value h = back.grad();
           if (back.wants(0)) back.give(0, h);
@@ -267,7 +291,7 @@ constinit const Primitive kSgdUpdate{
 constinit const Primitive kMomentumUpdate{
     .name = "MomentumUpdate",
     .doc = "(w, velocity, g, rate) -> (w, velocity): velocity = momentum * velocity + g; w -= rate * velocity",
-    .inputs = 4,
+    .inputs = {4, 5},
     .outputs = 2,
     .arguments = "momentum l2 lazy",
     .traits = kUpdate,
@@ -280,7 +304,7 @@ constinit const Primitive kMomentumUpdate{
 constinit const Primitive kAdagradUpdate{
     .name = "AdagradUpdate",
     .doc = "(w, squares, g, rate) -> (w, squares): squares += g * g; w -= rate * g / (sqrt(squares) + epsilon)",
-    .inputs = 4,
+    .inputs = {4, 5},
     .outputs = 2,
     .arguments = "epsilon l2 lazy",
     .traits = kUpdate,
@@ -295,7 +319,7 @@ constinit const Primitive kAdamUpdate{
     .doc =
         "(w, mean, squares, g, rate, step) -> (w, mean, squares): Adam, with decoupled weight decay. Steps count from "
         "1.",
-    .inputs = 6,
+    .inputs = {6, 7},
     .outputs = 3,
     .arguments = "beta1 beta2 epsilon weight_decay l2 lazy",
     .traits = kUpdate,
@@ -333,7 +357,7 @@ constinit const Primitive kCheckedLoss{
 };
 
 PrimitiveTable update_primitives() {
-  static constexpr std::array kTable{&kZerosIfUnset,  &kIncrement,  &kSgdUpdate,     &kMomentumUpdate,
+  static constexpr std::array kTable{&kZerosIfUnset,  &kIncrement,  &kStepCount,     &kSgdUpdate,  &kMomentumUpdate,
                                      &kAdagradUpdate, &kAdamUpdate, &kClipGradients, &kCheckedLoss};
   return kTable;
 }

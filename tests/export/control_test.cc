@@ -1,4 +1,6 @@
 // Branches, loops, tapes and sequences, and what a model shows of itself.
+#include <backflow/train.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -61,6 +63,17 @@ TensorMap loop_feed(int64_t rows, int64_t outer, int64_t inner = 0, bool flag = 
 void add_step(Net& net) {
   net.add("Mul", {"h", "w"}, {"t"});
   net.add("Cos", {"t"}, {"h"});
+}
+
+TEST(Optimizers, AStepSkipsAWeightThatWasNotUsed) {
+  Net net;
+  net.add_if("c", [](Net& branch) { branch.add("Mul", {"h", "w"}, {"h"}); });
+  const Differentiated training = differentiate(net, {.losses = {"h"}, .wrt = {"w"}});
+  const Net step = AdamW{.rate = 0.1, .weight_decay = 0.5}.apply(training.net, training.gradients);
+  const auto feed = [](bool taken) {
+    return TensorMap{{"h", random_tensor({2}, 1)}, {"w", random_tensor({2}, 2)}, {"c", Tensor::scalar(taken)}};
+  };
+  EXPECT_TRUE(survives_export(step, {"w", "backflow/optimizer/step/w"}, {feed(true), feed(false)}));
 }
 
 TEST(Loops, NestsToThirdOrder) {

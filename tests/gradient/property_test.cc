@@ -1,4 +1,7 @@
 // BACKFLOW_SEEDS=5000 asks for more programs, and BACKFLOW_FIRST_SEED for others.
+#include <backflow/train.h>
+#include <fmt/core.h>
+
 #include <backflow/io.h>
 
 #include <algorithm>
@@ -71,7 +74,10 @@ void compare_runs(const Net& net, const Net& planned, const TensorMap& inputs, c
   for (const auto& [name, tensor] : inputs) {
     source.inputs.push_back(name);
     types.push_back(Type::of(Blob(tensor)));
-    if (std::ranges::count(state, name) > std::ranges::count(names, name)) source.stores.push_back(name);
+  }
+  for (const std::string& name : state) {
+    const bool is_kept = inputs.contains(name) || name.starts_with("backflow/optimizer/");
+    if (is_kept && std::ranges::count(names, name) == 0) source.stores.push_back(name);
   }
   const Plan verified(source, types, verify);
 
@@ -95,6 +101,29 @@ void compare_runs(const Net& net, const Net& planned, const TensorMap& inputs, c
       const Tensor exact = in_float64(net, inputs, runs, name).cast(wanted.dtype());
       if (!is_close(in_units_of(size, wanted), in_units_of(size, exact), 1e-5)) throw Unsuitable();
       throw Error("run " + std::to_string(runs) + ", '" + name + "': " + same.message());
+    }
+  }
+}
+
+// A step of a few units in the last place shows a weight that is rounded more than once.
+void compare_movements(const Net& training, const std::vector<Gradient>& gradients, TensorMap inputs) {
+  constexpr double kRate = 0x1p-22;
+  const Names state = state_blobs(training);
+  Workspace exact;
+  exact.set(inputs);
+  run_reference(training, exact);
+  Workspace stepped;
+  stepped.set(inputs);
+  compile(Sgd{.rate = kRate}.apply(training, gradients), {.threads = 1}).run(stepped);
+  for (const auto& [blob, name] : gradients) {
+    if (std::ranges::count(state, blob) > 0) continue;
+    const std::vector<double> before = inputs[blob].to_vector<double>(), slope = exact.tensor(name).to_vector<double>();
+    const std::vector<float> after = stepped.tensor(blob).to_vector<float>();
+    const double error_of_slope = 2e-4 * (1 + largest(exact.tensor(name)));
+    for (size_t i = 0; i < after.size(); ++i) {
+      const double spacing = std::nextafter(std::abs(after[i]), INFINITY) - std::abs(after[i]);
+      if (std::abs(after[i] - before[i] + kRate * slope[i]) <= spacing / 2 + kRate * error_of_slope) continue;
+      throw Error(fmt::format("'{}' moved by {}, not {}", blob, after[i] - before[i], -kRate * slope[i]));
     }
   }
 }
@@ -150,10 +179,17 @@ void hold_properties(const Net& net, const RandomProgram& program, unsigned seed
 
   stage = "a training step";
   Net step = training;
-  for (const auto& [blob, name] : gradients) {
-    if (blob != "rows" && blob != "spread") step.add("SgdUpdate", {blob, name, "rate"}, {blob}).domain = "backflow";
-  }
+  std::vector<Gradient> trained = gradients;
+  std::erase_if(trained, [](const Gradient& one) { return one.blob == "rows" || one.blob == "spread"; });
+  for (const auto& [blob, name] : trained) step.add("SgdUpdate", {blob, name, "rate"}, {blob}).domain = "backflow";
   compare_runs(step, step, inputs, {});
+
+  stage = "how far a small step moves the weights";
+  compare_movements(training, trained, inputs);
+
+  stage = "a step that skips the weights without a gradient";
+  const Net coasting = Momentum{.rate = 0.01, .weight_decay = 1}.apply(training, trained);
+  compare_runs(coasting, coasting, inputs, {});
 
   stage = "second-order gradients";
   Net penalized = reloaded;

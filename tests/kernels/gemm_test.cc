@@ -94,6 +94,29 @@ TEST(Gemm, MatchesLoopsForOneExampleAndForADeepBatch) {
   for (int i = 0; i < 20; ++i) check_gemm(random_between(30, 40), random_between(30, 40), 600, 1 + i % 2 * 2);
 }
 
+// Each block of the depth is less than half the spacing of floats near the addend, and all are exact in binary.
+TEST(Gemm, AddsTheAddendOnceToTheWholeProduct) {
+  constexpr int64_t kDepth = 4096;
+  for (const auto& [m, n] : {std::pair(1, 1), {2, 128}, {40, 70}}) {
+    for (int transposes = 0; transposes < 4; ++transposes) {
+      const Gemm g{m, n, kDepth, (transposes & 1) != 0, (transposes & 2) != 0, 0x1p-35F};
+      const Floats a(std::vector<float>(m * kDepth, 1)), b(std::vector<float>(n * kDepth, 1));
+      const Floats ones(std::vector<float>(g.m * g.n, 1));
+      on_every_target([&] {
+        for (const bool in_place : {false, true}) {
+          const Floats c = ones.copy();
+          gemm(g, {.a = a.data(), .b = b.data(), .c = c.data(), .addend = in_place ? c.data() : ones.data()});
+          EXPECT_TRUE(close_to(c, std::vector(c.size(), 1 + 0x1p-23), 0)) << m << "x" << n << ", " << transposes;
+        }
+      });
+    }
+  }
+}
+
+TEST(Gemm, MatchesLoopsOnATallProduct) {
+  for (int i = 0; i < 6; ++i) check_gemm(1540, 3, 260, i % 2);
+}
+
 TEST(Gemm, KeepsNanAndInfinityInTheirRowsAndColumns) {
   for (const bool transpose_b : {false, true}) {
     const Gemm g{.m = 3,

@@ -123,6 +123,11 @@ std::vector<Case> core_cases() {
       {"RandomNormal", {ints({7, 1}), ints({3, 5}), one(0)}},
       {"Densify", {any({2}), any({3}), ints({2}), ints({3})}, {}, 2},
       {"Increment", {Tensor::scalar<int64_t>(4)}, {}, 1, Tensor::scalar<int64_t>(5)},
+      {"StepCount",
+       {Tensor::scalar<int64_t>(4), one(0), Tensor::scalar<int64_t>(9)},
+       {},
+       1,
+       Tensor::scalar<int64_t>(5)},
       {"SgdUpdate", {counting({2}), counting({2}), one(0.5)}, {}, 1, floats({2}, {0.5, 1})},
   };
   cases.insert(cases.end(), others.begin(), others.end());
@@ -282,6 +287,7 @@ std::vector<Case> update_cases() {
       {"CheckedLoss", {counting({3}), counting({3})}, {}, 1, Tensor::scalar(14.0)},
       {"AdagradUpdate", {any({37}), positive({37}), any({37}), one(0.1F)}, {{"l2", 0.5}}, 2},
       {"AdagradUpdate", {one(1), one(9), one(4), one(0.5)}, {}, 2, one(0.6F)},
+      {"AdagradUpdate", {one(1), one(9), one(4), one(0.5), Tensor::scalar(false)}, {}, 2, one(1)},
       {"AdamUpdate",
        {one(1), one(0), one(0), one(7), one(0.25), Tensor::scalar<int64_t>(1)},
        {{"weight_decay", 1}},

@@ -282,7 +282,7 @@ TEST(Updates, ATableIsUpdatedSparselyFromBranchesAndLoops) {
                                                 {"w", random_tensor({50, 5}, 2)},
                                                 {"rows", ints({7, -1, 7})},
                                                 {"c", Tensor::scalar(taken)}});
-    EXPECT_NE(text.find("RowsStep"), std::string::npos) << text;
+    EXPECT_NE(text.find("SparseStep"), std::string::npos) << text;
     for (const char* dense : {"ScatterAdd", "GradientOf", "DenseStep"})
       EXPECT_EQ(text.find(dense), std::string::npos) << text;
   }
