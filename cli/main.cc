@@ -33,7 +33,7 @@ void obey(int argc, const char* const* argv) {
     command->declare(syntax, flags);
     profiling.declare(syntax);
     syntax.repeated("--limit", "NAME=N", "Change a limit, such as loop-trips or memory-bytes", read_limit);
-    syntax.once("--threads", "N", "Use at most N threads (default: one for each core)",
+    syntax.once("--threads", "N", "Use at most N threads (default: one for each core, within any CPU quota)",
                 whole_number(flags.training.threads, 1));
   }
   if (const std::optional<size_t> chosen = parse(argc, argv, syntaxes)) {

@@ -3,9 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 
+#include "runtime/cgroups.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -15,17 +14,8 @@ thread_local const std::atomic<bool>* current_flag = &kNeverCancelled;
 
 // The system promises more than it has, and kills the process that then touches it.
 int64_t usable_memory() {
-  int64_t bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
-  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (std::FILE* file = std::fopen(path, "re")) {
-      std::array<char, 32> text{};
-      const int64_t allowed =
-          std::fgets(text.data(), text.size(), file) == nullptr ? 0 : std::strtoll(text.data(), nullptr, 10);
-      if (allowed > 0) bytes = std::min(bytes, allowed);
-      std::fclose(file);
-    }
-  }
-  return bytes / 5 * 4;
+  const int64_t installed = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  return std::min(installed, cgroup_memory_bytes().value_or(installed)) / 5 * 4;
 }
 
 std::atomic<int64_t>& setting(Limit which) {

@@ -12,11 +12,13 @@
 #include <chrono>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "runtime/bounds.h"
+#include "runtime/cgroups.h"
 
 namespace backflow {
 namespace {
@@ -31,6 +33,12 @@ thread_local int cap = 0;
 int core_count() {
   static const int cores = tbb::info::default_concurrency();
   return cores;
+}
+
+// oneTBB counts the cores that the process may run on. Under a quota, threads on all of them would spend it spinning.
+int default_thread_count() {
+  static const auto threads = static_cast<int>(std::min<int64_t>(core_count(), cgroup_cores().value_or(core_count())));
+  return threads;
 }
 
 /// Spins for some microseconds. Whether `ready()` came true.
@@ -146,13 +154,15 @@ class Team {
 #ifdef __SANITIZE_THREAD__
     std::thread(attend).detach();  // ThreadSanitizer cannot see how an uninstrumented oneTBB hands a task over.
 #else
-    arena_.enqueue(attend);
+    // oneTBB wakes a worker for every place in an arena, so it has no more places than are wanted.
+    if (!arena_ || arena_->max_concurrency() < thread_count()) arena_.emplace(thread_count());
+    arena_->enqueue(attend);
 #endif
   }
 
   // Shared, because a worker may outstay the calling thread.
   std::shared_ptr<std::vector<Mailbox>> mailboxes_ = std::make_shared<std::vector<Mailbox>>(core_count() - 1);
-  tbb::task_arena arena_{core_count()};
+  std::optional<tbb::task_arena> arena_;
 };
 
 }  // namespace
@@ -163,7 +173,7 @@ ThreadLimit::ThreadLimit(int threads) : previous_(cap) {
 
 ThreadLimit::~ThreadLimit() { cap = previous_; }
 
-int thread_count() { return cap > 0 ? std::min(cap, core_count()) : core_count(); }
+int thread_count() { return cap > 0 ? std::min(cap, core_count()) : default_thread_count(); }
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   const Share all{task, context, 0, count, &cancellation_flag()};

@@ -17,7 +17,8 @@ class ThreadLimit {
   int previous_;
 };
 
-/// How many threads parallel_for() may use here: 1 inside one of its tasks.
+/// How many threads parallel_for() may use here: 1 inside one of its tasks. Without a cap, one for each core that the
+/// process may run on and that its quota pays for.
 int thread_count();
 
 void run_tasks(int64_t count, void (*task)(const void* context, int64_t index), const void* context);

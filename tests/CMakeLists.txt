@@ -19,7 +19,7 @@ function(backflow_test name)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 
-backflow_test(runtime runtime_test.cc)
+backflow_test(runtime cgroups_test.cc runtime_test.cc)
 backflow_test(kernels arrays_test.cc elementwise_test.cc gemm_test.cc harness.cc layer_norm_test.cc window_test.cc)
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
 backflow_test(ops primitives_test.cc)
