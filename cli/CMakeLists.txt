@@ -18,6 +18,7 @@ add_executable(backflow_cli
   grad.cc
   job.cc
   json.cc
+  launcher.cc
   main.cc
   mpi.cc
   ops.cc

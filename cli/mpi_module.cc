@@ -7,6 +7,12 @@
 
 namespace {
 
+#ifdef OPEN_MPI
+constexpr bool kIsOpenMpi = true;
+#else
+constexpr bool kIsOpenMpi = false;
+#endif
+
 void start(int* rank, int* count) {
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
@@ -25,4 +31,4 @@ void sum(void* elements, size_t count, size_t element_size) {
 
 }  // namespace
 
-extern "C" const backflow::cli::MpiModule backflow_mpi{start, sum, [] { MPI_Finalize(); }};
+extern "C" const backflow::cli::MpiModule backflow_mpi{kIsOpenMpi, start, sum, [] { MPI_Finalize(); }};

@@ -243,6 +243,23 @@ TEST_F(Survival, ACheckpointOfFormatOneStillOpens) {
   expect_refusal(resume, "format version 2");
 }
 
+TEST_F(Survival, RanksThatAreNotJoinedSaySo) {
+  const auto errors = [&](const std::string& variables) {
+    const Outcome outcome = shell(fmt::format("{} '{}' {}", variables, BACKFLOW_BINARY, train("")));
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    return outcome.err;
+  };
+  for (const char* variables : {"PMI_SIZE=3 PMI_RANK=1", "SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=3 SLURM_PROCID=0",
+                                "SLURM_NTASKS=3 SLURM_PROCID=2", "MV2_COMM_WORLD_SIZE=3"}) {
+    EXPECT_TRUE(has(errors(variables), "started 3 processes, but their ranks are not joined")) << variables;
+  }
+  // A batch script, a step of one task, and one process of mpirun's inside a larger step.
+  for (const char* variables : {"SLURM_NTASKS=3 SLURM_PROCID=0", "SLURM_NTASKS=3 SLURM_STEP_NUM_TASKS=1",
+                                "OMPI_COMM_WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=3", "PMI_SIZE=1"}) {
+    EXPECT_FALSE(has(errors(variables), "not joined")) << variables;
+  }
+}
+
 #ifdef BACKFLOW_MPIRUN
 
 class Mpi : public Survival {
@@ -272,6 +289,14 @@ TEST_F(Mpi, TwoRanksReachTheWeightsOfOneProcessAndResume) {
   EXPECT_EQ(outcome.out.substr(outcome.out.find('\n')), alone.substr(alone.find('\n')));
   const TensorMap two = weights("two");
   for (const auto& [name, expected] : weights("one")) EXPECT_TRUE(is_close(two.at(name), expected, 1e-4)) << name;
+}
+
+// mpirun stands in for srun --mpi=pmix: it serves PMIx too, and its own variables are replaced by Slurm's.
+TEST_F(Mpi, TasksOfSrunAreJoinedThroughPmix) {
+  const Outcome outcome = mpirun(fmt::format("-n 2 env -u OMPI_COMM_WORLD_SIZE SLURM_STEP_NUM_TASKS=2 '{}' {}",
+                                             BACKFLOW_BINARY, train("--checkpoint run")));
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_TRUE(has(backflow(train("--checkpoint run --resume")).err, "the number of processes was \"2\""));
 }
 
 // Each rank has one row. The large one is halved three times; the other takes the other branch.
