@@ -7,7 +7,6 @@
 #include "data/numbers.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
-#include "runtime/file.h"
 #include "runtime/text.h"
 
 namespace backflow::data {
@@ -62,21 +61,10 @@ std::string with_joined_accents(std::string text) {
 }
 
 std::string decoded(std::string bytes) {
-  if (bytes.starts_with("PK\x03\x04") || bytes.starts_with("\xd0\xcf\x11\xe0")) {
-    fail(
-        "a table or one array is needed, but the file is a workbook or an archive. Save a sheet as CSV, or an array as "
-        ".npy.");
-  }
   if (bytes.starts_with("\xff\xfe\0\0"sv) || bytes.starts_with("\0\0\xfe\xff"sv)) {
     fail("the text is UTF-32. Save it as UTF-8.");
   }
-  if (bytes.size() > 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5) {
-    fail("the file is a Python pickle, which is never loaded. Save an array as .npy, or a table as CSV.");
-  }
   std::string text = to_utf8(std::move(bytes));
-  if (const std::string_view kind = recognise_file(text); !kind.empty()) {
-    fail("a table or one array is needed, but the file is {}", kind);
-  }
   if (text.ends_with('\x1a')) text.pop_back();  // DOS marked the end so.
   if (const size_t zero = text.find('\0'); zero != std::string::npos) {
     fail("a table or one array is needed, but the file is neither: line {} holds a zero byte, which is no text",

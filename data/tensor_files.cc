@@ -5,6 +5,8 @@
 #include "data/formats.h"
 #include "data/sheet.h"
 #include "runtime/fail.h"
+#include "runtime/file_kinds.h"
+#include "runtime/text.h"
 
 namespace backflow {
 namespace {
@@ -19,9 +21,29 @@ auto read_with(const std::string& path, const Read& read) {
   }
 }
 
-[[noreturn]] void wrong_format(std::string_view wanted, std::string_view start) {
-  const std::string_view kind = recognise_file(start);
+std::string_view kind_of_file(data::Stream& stream) {
+  const std::string_view start = stream.peek(kBytesToRecognise);
+  return data::is_idx(start) ? "an IDX array" : recognise_file(to_utf8(std::string(start)));
+}
+
+[[noreturn]] void wrong_format(std::string_view wanted, std::string_view kind) {
   fail("{} is needed, but the file is {}", wanted, kind.empty() ? "neither" : kind);
+}
+
+Table read_table(const std::string& path, data::Stream& stream, std::string_view wanted) {
+  if (const std::string_view kind = kind_of_file(stream); !kind.empty()) wrong_format(wanted, kind);
+  return data::Sheet::read(path, stream.read_rest());
+}
+
+// Workbooks and PyTorch's files are zip archives too.
+TensorMap read_archive(const std::string& path, data::Stream& stream, std::string_view wanted) {
+  try {
+    return data::read_npz(path);
+  } catch (const Error&) {
+    const std::string_view kind = kind_of_file(stream);
+    if (kind.empty() || kind == kNpzKind || kind == kZipKind) throw;
+    wrong_format(wanted, kind);
+  }
 }
 
 }  // namespace
@@ -39,7 +61,7 @@ Tensor load_tensor(const std::string& path) {
       return mapped ? *mapped : data::read_npy(stream);
     }
     if (data::is_idx(start)) return data::read_idx(stream);
-    wrong_format("one array (.npy or IDX)", start);
+    wrong_format("one array (.npy or IDX)", kind_of_file(stream));
   });
 }
 
@@ -47,13 +69,12 @@ std::variant<Tensor, Table> data::load_array_or_table(const std::string& path) {
   return read_with(path, [&](Stream& stream, std::string_view start) -> std::variant<Tensor, Table> {
     if (is_npy(start)) return read_npy(stream);
     if (is_idx(start)) return read_idx(stream);
-    return Sheet::read(path, stream.read_rest());
+    return read_table(path, stream, "a table or one array");
   });
 }
 
 Table load_table(const std::string& path) {
-  return read_with(path,
-                   [&](data::Stream& stream, std::string_view) { return data::Sheet::read(path, stream.read_rest()); });
+  return read_with(path, [&](data::Stream& stream, std::string_view) { return read_table(path, stream, "a table"); });
 }
 
 void save_tensor(const Tensor& tensor, const std::string& path) {
@@ -66,9 +87,10 @@ void save_tensor(const Tensor& tensor, const std::string& path) {
 
 TensorMap load_tensors(const std::string& path) {
   return read_with(path, [&](data::Stream& stream, std::string_view start) {
-    if (data::is_npz(start)) return data::read_npz(path);
+    constexpr std::string_view kWanted = "a file of named arrays (.npz or safetensors)";
+    if (data::is_npz(start)) return read_archive(path, stream, kWanted);
     if (data::is_safetensors(start)) return data::read_safetensors(stream);
-    wrong_format("a file of named arrays (.npz or safetensors)", start);
+    wrong_format(kWanted, kind_of_file(stream));
   });
 }
 

@@ -5,6 +5,7 @@
 #include "proto/netdef.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
+#include "runtime/file_kinds.h"
 #include "runtime/text.h"
 
 namespace backflow {
@@ -18,7 +19,7 @@ bool is_text_netdef(std::string_view bytes) { return is_text(bytes.starts_with('
 
 Net load_net(const std::string& path) {
   std::string bytes = to_utf8(read_file(path));
-  if (const std::string_view kind = recognise_file(bytes); !kind.empty()) {
+  if (const std::string_view kind = recognise_file(bytes); !kind.empty() && kind != kOnnxKind && kind != kNetDefKind) {
     fail("{}: a model is needed, but the file is {}", path, kind);
   }
   if (is_text_netdef(bytes)) return proto::read_text_netdef(with_line_feeds(std::move(bytes)), path);

@@ -12,6 +12,7 @@
 
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
+#include "runtime/file_kinds.h"
 #include "runtime/text.h"
 
 namespace backflow::proto {
@@ -62,6 +63,9 @@ std::string with_suggestion(const std::string& complaint, const pb::DescriptorPo
   if (type == nullptr) return complaint;
   const size_t begin = middle + kMiddle.size();
   const std::string name = complaint.substr(begin, complaint.rfind('"') - begin);
+  if (const std::string_view kind = recognise_text_field(name); type->name() == "NetDef" && !kind.empty()) {
+    return fmt::format("NetDef has no field {}, so the file seems to be {}", quote(name), kind);
+  }
   std::vector<std::string> fields(type->field_count());
   for (int i = 0; i < type->field_count(); ++i) fields[i] = type->field(i)->name();
   return fmt::format("{} has no field {}.{}", type->name(), quote(name), did_you_mean(name, fields));

@@ -62,27 +62,6 @@ std::string file_ending(std::string_view path) {
   return ending;
 }
 
-std::string_view recognise_file(std::string_view start) {
-  static constexpr std::pair<std::string_view, std::string_view> kSignatures[] = {
-      {"version https://git-lfs", "a Git LFS pointer (`git lfs pull` fetches the real file)"},
-      {"\x89PNG", "a PNG image"},
-      {"\xff\xd8\xff", "a JPEG image"},
-      {"%PDF-", "a PDF document"},
-      {"<!DOCTYPE", "a web page"},
-      {"<!doctype", "a web page"},
-      {"<html", "a web page"},
-      {"PK\x03\x04", "a zip archive"},
-      {"\x1f\x8b", "compressed with gzip"},
-      {"\x89HDF", "an HDF5 file"},
-      {"\x93NUMPY", "a NumPy array"},
-  };
-  if (start.empty()) return "empty";
-  for (const auto& [signature, kind] : kSignatures) {
-    if (start.starts_with(signature)) return kind;
-  }
-  return {};
-}
-
 OutputFile::OutputFile(std::string path) : path_(std::move(path)), target_(path_) {
   struct stat older{};
   const bool exists = ::stat(path_.c_str(), &older) == 0;

@@ -14,10 +14,6 @@ std::string read_file(const std::string& path);
 /// The end of a file's name from its last dot, in lower case: ".npz".
 std::string file_ending(std::string_view path);
 
-/// What a file that starts with these bytes is, such as "a PNG image", or nothing. For telling a user what was given
-/// in place of a model or an array.
-std::string_view recognise_file(std::string_view start);
-
 /// A file that appears whole or not at all: it is written under another name, synced, and renamed by commit().
 class OutputFile {
  public:

@@ -98,7 +98,7 @@ TEST_F(Tables, FaultsHaveTheirCauseRowAndColumn) {
       {"a,b\n1,x\n2,\n", "b@class", "row 3, column \"b\": the cell is empty"},
       {"a,b\n1,1\n2,1.0\n", "b@class", "same number"},
       {"a,b\n1,2\n", "a,b@class", "one column"},
-      {"PK\x03\x04 workbook", "a", "Save a sheet as CSV"},
+      {"PK\x03\x04 xl/workbook.xml", "a", "save the sheet as CSV"},
       {"\x80\x04\x95", "a", "pickle"},
       {"a\n\0\1\2"s, "a", "zero byte"},
   };
