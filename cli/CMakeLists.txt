@@ -23,6 +23,7 @@ add_executable(backflow_cli
   mpi.cc
   ops.cc
   outline.cc
+  outputs.cc
   profiling.cc
   predict.cc
   progress_display.cc

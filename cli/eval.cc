@@ -11,7 +11,9 @@ void eval_command(const Flags& flags) {
   Job job(flags);
   const TensorMap data = load_datasets(job).train;
   warn_of_unsaved_classes(job);
-  const Metrics metrics = evaluate(std::move(job.net), job.workspace, data, flags.training);
+  TrainOptions options = flags.training;
+  options.on_warning = warn;
+  const Metrics metrics = evaluate(std::move(job.net), job.workspace, data, options);
 
   std::vector<std::string> order = flags.training.metrics;
   std::erase(order, "loss");

@@ -46,6 +46,8 @@ Encoding adapted(Encoding known, const Source& source, const Table& table) {
 
 }  // namespace
 
+std::string path_of(const Feed& feed) { return feed.file.substr(0, end_of_path(feed.file)); }
+
 int64_t Source::rows() const {
   return table() != nullptr ? table()->rows() : count_rows({{blob, std::get<Tensor>(content)}});
 }

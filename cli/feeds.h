@@ -22,6 +22,9 @@ struct Source {
   std::variant<Tensor, Table> content;
 };
 
+/// FILE without its COLUMNS.
+std::string path_of(const Feed& feed);
+
 /// Reads each file once, however many feeds name it.
 std::vector<Source> open_feeds(const std::vector<Feed>& feeds);
 

@@ -31,6 +31,8 @@ struct Flags {
   std::string output;
   std::string target;
   std::vector<std::string> freeze;
+  std::vector<std::string> untie;
+  bool for_inference = false;
   std::vector<std::string> keep;
   std::vector<std::string> fetch;
   std::string out;

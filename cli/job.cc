@@ -10,7 +10,9 @@
 #include "data/formats.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
+#include "runtime/provenance.h"
 #include "train/model.h"
+#include "train/ties.h"
 
 namespace backflow::cli {
 namespace {
@@ -80,6 +82,20 @@ std::vector<std::string> constants_used_as_weights(const Net& net, const TensorM
   return names;
 }
 
+// Also for each alias that the weights have a value for, which the model would otherwise overwrite.
+void untie_aliases(Net& net, std::vector<std::string> words, TensorMap& parameters, Workspace& workspace) {
+  const std::map<std::string, std::string> aliases = aliases_of_initializers(net);
+  for (const auto& [alias, original] : aliases) {
+    if (parameters.contains(alias)) words.push_back(alias);
+  }
+  if (words.empty()) return;
+  untie(net, words);
+  for (const auto& [alias, original] : aliases) {
+    if (net.initializers.contains(alias))
+      workspace.set(alias, parameters.emplace(alias, parameters.at(original)).first->second);
+  }
+}
+
 }  // namespace
 
 Job::Job(const Flags& command_flags) : flags(command_flags) {
@@ -90,6 +106,9 @@ Job::Job(const Flags& command_flags) : flags(command_flags) {
   if (!flags.out.empty()) check_writable(flags.out);
 
   net = load_net(flags.model);
+  if (std::error_code ignored; net.provenance != nullptr && std::filesystem::is_regular_file(flags.model, ignored)) {
+    onnx_file = {std::filesystem::last_write_time(flags.model), provenance_of(net).given};
+  }
   validate(net);
   seed_random(workspace, training.seed);
   workspace.set(net.initializers);
@@ -97,6 +116,7 @@ Job::Job(const Flags& command_flags) : flags(command_flags) {
   encodings = saved_encodings = stored_encodings(parameters);
   // Backflow's own state, such as that of random operators, is no parameter.
   std::erase_if(parameters, [](const auto& named) { return named.first.starts_with("backflow/"); });
+  untie_aliases(net, flags.untie, parameters, workspace);
 
   for (const std::string& archive : flags.archives) {
     for (auto& [name, tensor] : load_tensors(archive)) fed[name] = read({.blob = name, .content = std::move(tensor)});

@@ -4,11 +4,18 @@
 #include <backflow/train.h>
 
 #include <chrono>
+#include <filesystem>
 
 #include "cli/feeds.h"
 #include "cli/flags.h"
 
 namespace backflow::cli {
+
+/// As it was when it was read.
+struct OnnxFile {
+  std::filesystem::file_time_type changed;
+  std::string digest;
+};
 
 /// The model, in a workspace with its parameters and the fed blobs.
 struct Job {
@@ -23,8 +30,9 @@ struct Job {
   Tensor read(const Source& source, bool standardize = false);
 
   const Flags& flags;
-  Net net;                       ///< With the --criterion, if any.
-  std::optional<Net> plain_net;  ///< Without it, if there is one.
+  Net net;                            ///< With the --criterion, if any.
+  std::optional<Net> plain_net;       ///< Without it, if there is one.
+  std::optional<OnnxFile> onnx_file;  ///< If the model came from one, and not through a pipe.
   Workspace workspace;
   TensorMap parameters;       ///< The initializers and what --init made, with their first values.
   TensorMap fed;              ///< By --inputs and --input.

@@ -1,8 +1,12 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <csignal>
 #include <cstdio>
 #include <new>
 
 #include "cli/commands.h"
+#include "cli/outputs.h"
 #include "cli/profiling.h"
 #include "runtime/bounds.h"
 #include "runtime/file.h"
@@ -24,6 +28,14 @@ void read_limit(const std::string& word) {
   set_limit(static_cast<Limit>(name - kLimitNames.begin()), value);
 }
 
+// Otherwise the next file to be opened would take the place of a closed one, and messages would be written into it.
+// Opened for reading, they still refuse all writes.
+void occupy_standard_descriptors() {
+  int spare = ::open("/dev/null", O_RDONLY);
+  while (spare >= 0 && spare <= STDERR_FILENO) spare = ::open("/dev/null", O_RDONLY);
+  if (spare >= 0) ::close(spare);
+}
+
 void obey(int argc, const char* const* argv) {
   Flags flags;
   Profiling profiling;
@@ -37,6 +49,7 @@ void obey(int argc, const char* const* argv) {
                 whole_number(flags.training.threads, 1));
   }
   if (const std::optional<size_t> chosen = parse(argc, argv, syntaxes)) {
+    refuse_replacing_inputs(kCommands[*chosen]->name, flags, profiling.trace_file);
     const ThreadLimit limit(flags.training.threads);
     profiling.around([&] { kCommands[*chosen]->run(flags); });
   }
@@ -51,6 +64,7 @@ int main(int argc, char** argv) {
   constexpr int kWrongUsage = 2;
   // A write past the limit on file size then fails like any other, and its temporary file is removed.
   std::signal(SIGXFSZ, SIG_IGN);
+  cli::occupy_standard_descriptors();
   try {
     cli::obey(argc, argv);
     if (std::fflush(stdout) != 0) fail_on_file("standard output", "write");

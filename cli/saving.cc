@@ -2,30 +2,18 @@
 
 #include <backflow/io.h>
 #include <backflow/onnx.h>
+#include <unistd.h>
 
 #include <filesystem>
 
 #include "controlflow/dataflow.h"
-#include "data/stream.h"
-#include "onnx/import/import.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
+#include "runtime/provenance.h"
 #include "train/model.h"
 
 namespace backflow::cli {
 namespace {
-
-bool is_onnx_file(const std::string& path) {
-  std::error_code ignored;
-  return std::filesystem::is_regular_file(path, ignored) && onnx::is_model(data::FileStream(path).peek(3));
-}
-
-TensorMap current_parameters(const Job& job, const std::vector<std::string>& trained) {
-  TensorMap parameters;
-  for (const auto& [name, initial] : job.parameters) parameters[name] = job.workspace.tensor(name);
-  for (const std::string& name : trained) parameters[name] = job.workspace.tensor(name);
-  return parameters;
-}
 
 // Those of the parameters that the ONNX file has a place for. Throws if the model reads one of the others.
 TensorMap onnx_weights(const Job& job, TensorMap parameters) {
@@ -55,7 +43,7 @@ void export_model(const Job& job, const Datasets& datasets, TensorMap parameters
   }
   Net exported = in_evaluation_mode(model);
   // The file spells normalisation out, so a reader would take initializers that hold its statistics for weights.
-  for (const auto& [name, scopes, is_trained] : describe_parameters(exported, options.parameters)) {
+  for (const auto& [name, scopes, is_trained, is_buffer] : describe_parameters(exported, options.parameters)) {
     if (is_trained || !is_float(options.parameters.at(name).dtype())) continue;
     exported.operators.insert(exported.operators.begin(), {.type = "Constant",
                                                            .outputs = {name},
@@ -70,27 +58,88 @@ void export_model(const Job& job, const Datasets& datasets, TensorMap parameters
 
 }  // namespace
 
-void check_savable(const Job& job, const Datasets& datasets) {
-  if (file_ending(job.flags.out) != ".onnx") return;
-  TensorMap parameters = current_parameters(job, job.wrt());
-  if (is_onnx_file(job.flags.model)) {
-    onnx_weights(job, std::move(parameters));
-  } else {
-    export_model(job, datasets, std::move(parameters), "/dev/null");
+Saver::Saver(const Job& job, const Datasets& datasets)
+    : job_(job),
+      datasets_(datasets),
+      trained_(job.wrt()),
+      ending_(file_ending(job.flags.out)),
+      writes_back_(ending_ == ".onnx" && job.onnx_file.has_value()) {
+  if (ending_ != ".onnx") return;
+  if (!writes_back_) {
+    export_model(job, datasets, parameters(), "/dev/null");
+    return;
+  }
+  onnx_weights(job, parameters());
+  if (!job.flags.for_inference && is_in_training_mode(job.net)) {
+    warn(fmt::format(
+        "{} will be in training mode, as {} is: other runtimes will use dropout or each batch's own statistics, and "
+        "disagree with `predict`. To serve it, add --for-inference.",
+        job.flags.out, job.flags.model));
   }
 }
 
-void save_parameters(const Job& job, const Datasets& datasets, const std::vector<std::string>& trained) {
-  const std::string& path = job.flags.out;
-  const std::string ending = file_ending(path);
-  const bool writes_back = ending == ".onnx" && is_onnx_file(job.flags.model);
-  TensorMap parameters = current_parameters(job, trained);
-  if (writes_back) parameters = onnx_weights(job, std::move(parameters));
-  store_encodings(job.saved_encodings, parameters);  // So that they are replaced, even by none.
-  store_encodings(job.encodings, parameters);
-  if (writes_back) return save_onnx_weights(job.flags.model, parameters, path);
-  if (ending == ".onnx") return export_model(job, datasets, std::move(parameters), path);
-  ending.starts_with(".pb") ? save_net(init_net(parameters), path) : save_tensors(parameters, path);
+TensorMap Saver::parameters() const {
+  TensorMap tensors;
+  for (const auto& [name, initial] : job_.parameters) tensors[name] = job_.workspace.tensor(name);
+  for (const std::string& name : trained_) tensors[name] = job_.workspace.tensor(name);
+  return tensors;
+}
+
+TensorMap Saver::with_encodings(TensorMap parameters) const {
+  store_encodings(job_.saved_encodings, parameters);  // So that they are replaced, even by none.
+  store_encodings(job_.encodings, parameters);
+  return parameters;
+}
+
+void Saver::write_back(const TensorMap& weights) const {
+  const Flags& flags = job_.flags;
+  std::error_code fault;
+  const auto changed = std::filesystem::last_write_time(flags.model, fault);
+  if (fault || (changed != job_.onnx_file->changed && given_digest(load_net(flags.model)) != job_.onnx_file->digest)) {
+    fail("{} has {} since the training began, and {} was to be a copy of it with the new weights", flags.model,
+         fault ? "gone" : "become another model", flags.out);
+  }
+  (flags.for_inference ? save_onnx_for_inference : save_onnx_weights)(flags.model, weights, flags.out);
+}
+
+void Saver::write() const {
+  if (writes_back_) return write_back(with_encodings(onnx_weights(job_, parameters())));
+  TensorMap weights = with_encodings(parameters());
+  const std::string& path = job_.flags.out;
+  if (ending_ == ".onnx") return export_model(job_, datasets_, std::move(weights), path);
+  ending_.starts_with(".pb") ? save_net(init_net(weights), path) : save_tensors(weights, path);
+}
+
+// Tries folders that are likely to be on other disks. Returns the end of a message.
+std::string Saver::rescue() const {
+  namespace fs = std::filesystem;
+  const fs::path out = job_.flags.out;
+  std::error_code ignored;
+  const fs::path folders[] = {out.parent_path(), "", fs::temp_directory_path(ignored), "/var/tmp", "/dev/shm"};
+  const TensorMap weights = with_encodings(parameters());
+  std::string last_fault;
+  for (const fs::path& folder : folders) {
+    fs::path path;
+    for (int number = ::getpid(); path.empty() || fs::exists(fs::symlink_status(path, ignored)); ++number) {
+      path = folder / fmt::format("rescued-weights-{}.safetensors", number);
+    }
+    try {
+      save_tensors(weights, path);
+      return fmt::format("The weights are kept in {}, which --init reads.", path.string());
+    } catch (const Error& error) {
+      last_fault = error.what();
+    }
+  }
+  return fmt::format("Nor could the weights be kept anywhere else: {}", last_fault);
+}
+
+void Saver::save() const {
+  if (job_.flags.out.empty()) return;
+  try {
+    write();
+  } catch (const std::exception& error) {
+    fail("{}. {}", error.what(), rescue());
+  }
 }
 
 }  // namespace backflow::cli

@@ -5,9 +5,26 @@
 
 namespace backflow::cli {
 
-/// Throws now, and not when the training is over, if --out cannot hold the result.
-void check_savable(const Job& job, const Datasets& datasets);
+class Saver {
+ public:
+  /// Throws now, and not when the training is over, if --out cannot hold the result. Both must outlive this.
+  Saver(const Job& job, const Datasets& datasets);
 
-void save_parameters(const Job& job, const Datasets& datasets, const std::vector<std::string>& trained);
+  /// Writes the workspace's parameters, if there is an --out. If it cannot, its error says where it has kept them.
+  void save() const;
+
+ private:
+  TensorMap parameters() const;
+  TensorMap with_encodings(TensorMap parameters) const;
+  void write_back(const TensorMap& weights) const;
+  void write() const;
+  std::string rescue() const;
+
+  const Job& job_;
+  const Datasets& datasets_;
+  const std::vector<std::string> trained_;
+  const std::string ending_;
+  const bool writes_back_;
+};
 
 }  // namespace backflow::cli

@@ -71,7 +71,7 @@ void print_outline(const Job& job, const Outline& outline, const TextRows& param
 
 TextRows parameter_table(const Job& job) {
   TextRows rows;
-  for (const auto& [name, scopes, is_trained] : describe_parameters(job.net, job.parameters)) {
+  for (const auto& [name, scopes, is_trained, is_buffer] : describe_parameters(job.net, job.parameters)) {
     rows.push_back({printable(name), describe(job.parameters.at(name)), is_trained ? "trained" : "fixed",
                     scopes.empty() ? "" : printable(scopes[0])});
   }

@@ -1,7 +1,7 @@
 #include "cli/signals.h"
 
+#include <array>
 #include <csignal>
-#include <initializer_list>
 
 namespace backflow::cli {
 namespace {
@@ -9,11 +9,17 @@ namespace {
 std::atomic<bool> must_stop = false;
 std::atomic<int> received = 0;
 
+constexpr std::array kStopSignals{SIGINT, SIGTERM, SIGHUP};
+
 void handle_by(void (*handler)(int)) {
-  struct sigaction action{};
-  action.sa_handler = handler;
-  action.sa_flags = SA_RESTART;
-  for (const int number : {SIGINT, SIGTERM}) ::sigaction(number, &action, nullptr);
+  for (const int number : kStopSignals) {
+    struct sigaction action{};
+    ::sigaction(number, nullptr, &action);
+    if (number == SIGHUP && action.sa_handler == SIG_IGN) continue;  // As under nohup.
+    action.sa_handler = handler;
+    action.sa_flags = SA_RESTART;
+    ::sigaction(number, &action, nullptr);
+  }
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 namespace backflow::cli {
 
-/// Until the guard ends, SIGINT and SIGTERM cancel what this thread runs, and do not end the process.
+/// Until the guard ends, SIGINT, SIGTERM and SIGHUP cancel what this thread runs, and do not end the process.
 class StopSignals {
  public:
   StopSignals();

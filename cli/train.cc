@@ -1,5 +1,7 @@
 #include <backflow/io.h>
 
+#include <csignal>
+
 #include "cli/commands.h"
 #include "cli/datasets.h"
 #include "cli/job.h"
@@ -9,8 +11,10 @@
 #include "cli/saving.h"
 #include "cli/signals.h"
 #include "runtime/fail.h"
+#include "runtime/file.h"
 #include "runtime/parallel.h"
 #include "train/batches.h"
+#include "train/checkpoint.h"
 #include "train/model.h"
 #include "train/peers.h"
 
@@ -18,7 +22,8 @@ namespace backflow::cli {
 namespace {
 
 // A fault in the test data should show now, and not when the training is over.
-void try_first_batch(const Job& job, const TensorMap& test, const TrainOptions& options) {
+void try_first_batch(const Job& job, const TensorMap& test, TrainOptions options) {
+  options.on_warning = nullptr;
   try {
     const std::vector<int64_t> rows = rows_in_order(std::min(count_rows(test), options.batch));
     TensorMap batch;
@@ -29,15 +34,20 @@ void try_first_batch(const Job& job, const TensorMap& test, const TrainOptions& 
   }
 }
 
-void list_weights(const Workspace& workspace, const std::vector<std::string>& names) {
+void list_weights(const Job& job, const std::vector<std::string>& names) {
   int64_t count = 0;
   std::string list;
   for (const std::string& name : names) {
-    const Tensor& tensor = workspace.tensor(name);
+    const Tensor& tensor = job.workspace.tensor(name);
     count += tensor.size();
     list += fmt::format("  {} {}\n", printable(name), describe(tensor));
   }
   say("training {} weights:\n{}", count, list);
+  std::vector<std::string> buffers = buffers_among(job.net, job.parameters);
+  std::erase_if(buffers, [&](const std::string& name) { return std::ranges::count(names, name) > 0; });
+  if (buffers.empty() || !job.flags.training.wrt.empty()) return;
+  say("not training {}{}: a buffer is trained only if --wrt names it\n", printable(buffers[0]),
+      buffers.size() > 1 ? fmt::format(" and {} more", buffers.size() - 1) : "");
 }
 
 JsonObject to_json(const Metrics& metrics) {
@@ -73,11 +83,12 @@ Progress train_in_view(Job& job, const Datasets& datasets, TrainOptions options)
   if (options.peers.rank == 0) {
     display.emplace(options.epochs);
     options.on_notice = [&](const std::string& text) { display->say(text); };
+    options.on_warning = warn;
     options.on_step = [&](const Progress& progress) {
       // By now the model and the training data have shown themselves sound, and get no blame for the test data.
       if (std::exchange(is_first, false)) {
         if (!datasets.test.empty()) try_first_batch(job, datasets.test, options);
-        list_weights(job.workspace, options.wrt);
+        list_weights(job, options.wrt);
       }
       display->update(progress);
     };
@@ -91,11 +102,12 @@ void train_with(const Peers& peers, Flags flags) {
   if (peers.rank != 0) flags.out.clear();
   std::optional<Job> job;
   Datasets datasets;
+  std::optional<Saver> saver;
   TrainOptions options;
   together(peers, [&] {
     if (flags.training.losses.empty()) throw UsageError("train needs --loss or --criterion");
     datasets = load_datasets(job.emplace(flags));
-    check_savable(*job, datasets);
+    saver.emplace(*job, datasets);
     options = flags.training;
     // A checkpoint that serves as --init gives its weights, and not the state of its optimiser.
     for (const std::string& name : job->workspace.names()) {
@@ -109,17 +121,25 @@ void train_with(const Peers& peers, Flags flags) {
     options.wrt = job->wrt();
   });
   options.peers = peers;
-  const Progress result = train_in_view(*job, datasets, options);
+  Progress result;
+  try {
+    result = train_in_view(*job, datasets, options);
+  } catch (const NotRecorded& error) {
+    saver->save();
+    fail("{}{}", error.what(), flags.out.empty() ? "" : ". The weights are in " + flags.out);
+  }
   leave_peers();
   StopSignals::pass_on();
   if (peers.rank != 0) return;
+  saver->save();
   const TensorMap& test = datasets.test;
   const Metrics test_metrics = test.empty() ? Metrics() : evaluate(job->net, job->workspace, test, options);
-  if (!flags.out.empty()) save_parameters(*job, datasets, options.wrt);
   report(flags, result, test_metrics);
 }
 
 void train_command(const Flags& flags) {
+  // Whoever reads the progress may leave, as `head` does.
+  std::signal(SIGPIPE, SIG_IGN);
   const Peers peers = join_peers();
   const ThreadLimit limit(flags.training.threads == 0 ? fair_share_of_cores() : 0);
   try {
@@ -161,6 +181,12 @@ void declare_train(Syntax& syntax, Flags& flags) {
   declare_optimizer(syntax, flags);
   syntax.once("--batch", "N", "Rows in a step (default: 64)", whole_number<int64_t>(flags.training.batch, 1));
   syntax.once("--epochs", "N", "Passes over the data (default: 1)", whole_number<int64_t>(flags.training.epochs, 1));
+  syntax.repeated("--untie", "NAME", "Give each alias of this initializer a weight of its own", names(flags.untie));
+  syntax.toggle("--for-inference", "Write the .onnx file with dropout off and stored statistics", flags.for_inference);
+  syntax.afterwards.emplace_back([&flags] {
+    if (flags.for_inference && file_ending(flags.out) != ".onnx")
+      throw UsageError("--for-inference needs --out FILE.onnx");
+  });
   declare_files(syntax, flags.training);
   declare_json(syntax, flags);
 }

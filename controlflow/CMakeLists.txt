@@ -8,6 +8,6 @@ target_sources(backflow PRIVATE
   lift.cc
   lone_operator.cc
   recurrent_loop.cc
-  regions.cc
+  regions.cc runaway.cc
   validate.cc
 )

@@ -47,8 +47,12 @@ void fail_endless(const Operator& op) {
                 located(op) + ": it may never end, as its condition is still true after so many trips");
 }
 
-std::string loop_place(size_t index, int64_t trip) {
-  return fmt::format("{}iteration {}", index == 0 ? "cond_net, " : "", trip);
+void fail_endless(const Operator& op, int64_t trips) {
+  fail_at_limit(
+      Limit::kMemoryBytes,
+      fmt::format("{}: it looks endless, and may never end: its condition is still true after {} trips, whose "
+                  "tape would run out of memory",
+                  located(op), trips));
 }
 
 }  // namespace backflow

@@ -34,8 +34,8 @@ class InputNotes {
 [[noreturn]] void fail_unset(std::string_view name, std::string_view hint = {});
 /// For a While that has reached the limit on trips.
 [[noreturn]] void fail_endless(const Operator& op);
-/// "iteration 3", counting from 0, for subnet `index` of a While.
-std::string loop_place(size_t index, int64_t trip);
+/// For one whose tape would reach the limit on memory after so many trips.
+[[noreturn]] void fail_endless(const Operator& op, int64_t trips);
 
 template <class Action>
 decltype(auto) at_operator(const Operator& op, const Action& action) {

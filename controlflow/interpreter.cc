@@ -6,11 +6,13 @@
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "controlflow/constructs.h"
 #include "controlflow/declared_types.h"
 #include "controlflow/faults.h"
 #include "controlflow/lone_operator.h"
+#include "controlflow/runaway.h"
 #include "graph/evaluator.h"
 #include "ops/registry.h"
 #include "runtime/access.h"
@@ -75,6 +77,32 @@ class Environment {
   Environment* outer_ = nullptr;
 };
 
+// What it takes to run a While ahead, and to come back. A Do has state that cannot be put back.
+struct LoopWrites {
+  LoopWrites() = default;
+  LoopWrites(const Operator& loop, const Environment& blobs) {
+    std::set<std::string> used_otherwise;
+    bool has_do = false;
+    const auto note = [&](const Operator& op) {
+      has_do |= construct_of(op) == Construct::kDo;
+      for (const std::string& name : op.outputs) before.emplace(name, blobs.get(name));
+      const bool pushes = op.domain == kPrimitiveDomain && op.type == "Push" && op.inputs[0] == op.outputs[0];
+      if (pushes) growing_tapes.insert(op.outputs[0]);
+      if (construct_of(op) != Construct::kNone) return;
+      used_otherwise.insert(op.inputs.begin() + (pushes ? 1 : 0), op.inputs.end());
+      if (!pushes) used_otherwise.insert(op.outputs.begin(), op.outputs.end());
+    };
+    for (const Net* subnet : subnets_of(loop, Construct::kWhile)) {
+      if (subnet != nullptr) for_each_operator(*subnet, note);
+    }
+    before.emplace(kRandomState, blobs.get(kRandomState));
+    std::erase_if(growing_tapes, [&](const std::string& name) { return has_do || used_otherwise.contains(name); });
+  }
+
+  std::map<std::string, Blob> before;
+  std::set<std::string> growing_tapes;
+};
+
 class Interpreter {
  public:
   explicit Interpreter(const InterpreterHooks& hooks) : hooks_(hooks), evaluator_(hooks.all_float64) {}
@@ -121,19 +149,32 @@ class Interpreter {
 
   void run_while(const Operator& op, Environment& blobs) {
     const auto subnets = subnets_of(op, Construct::kWhile);
+    RunawayWatch watch;
     const auto run_subnet = [&](size_t index, int64_t trip) {
       try {
         if (subnets[index] != nullptr) run(*subnets[index], blobs);
       } catch (const Error& error) {
-        fail_inside(op, loop_place(index, trip), error);
+        fail_inside(op, watch.place(index, trip), error);
       }
     };
-    for (int64_t trip = 0;; ++trip) {
-      run_subnet(0, trip);
-      if (!holds(op, blobs)) return;
-      if (trip >= limit(Limit::kLoopTrips)) fail_endless(op);
+    const auto go_round = [&](int64_t trip) {
       stop_if_cancelled();
       run_subnet(1, trip);
+      run_subnet(0, trip + 1);
+      return holds(op, blobs);
+    };
+    run_subnet(0, 0);
+    if (!holds(op, blobs)) return;
+    for (int64_t trip = 0;; ++trip) {
+      if (trip >= limit(Limit::kLoopTrips)) fail_endless(op);
+      if (const LoopWrites writes = watch.has_grown() ? LoopWrites(op, blobs) : LoopWrites();
+          !writes.growing_tapes.empty()) {
+        watch.look_ahead(op, trip, go_round, [&] {
+          for (const std::string& name : writes.growing_tapes) blobs.set(name, writes.before.at(name));
+        });
+        for (const auto& [name, blob] : writes.before) blobs.set(name, blob);
+      }
+      if (!go_round(trip)) return;
     }
   }
 

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "controlflow/constructs.h"
 #include "controlflow/faults.h"
+#include "controlflow/runaway.h"
 #include "runtime/access.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
@@ -136,25 +138,40 @@ void Machine::run_if(const Step& step) {
 // A carry has one slot: in the head, in the body and afterwards.
 void Machine::run_loop(const Step& step) {
   for (size_t i = 0; i < step.inputs.size(); ++i) slots_[step.outputs[i]] = slots_[step.inputs[i].slot];
+  RunawayWatch watch;
   const auto run_region = [&](size_t index, int64_t trip) {
     try {
       run(step.regions[index]);
     } catch (const Error& error) {
-      fail_inside(*step.node->origin, loop_place(index, trip), error);
+      fail_inside(*step.node->origin, watch.place(index, trip), error);
     }
   };
-  const Read test = step.regions[0].results[0];
-  const int64_t most_trips = limit(Limit::kLoopTrips);
-  for (int64_t trip = 0;; ++trip) {
+  const auto holds = [&, test = step.regions[0].results[0]](int64_t trip) {
     stop_if_cancelled(*cancellation_);
     run_region(0, trip);
     const bool again = condition(step, test);
     if (test.is_last) Access::take(slots_[test.slot]);
     deliver(step.regions[0], step.outputs);
-    if (!again) return;
-    if (trip == most_trips) fail_endless(*step.node->origin);
+    return again;
+  };
+  const auto go_round = [&](int64_t trip) {
     run_region(1, trip);
     deliver(step.regions[1], step.outputs);
+    return holds(trip + 1);
+  };
+  const int64_t most_trips = limit(Limit::kLoopTrips);
+  if (!holds(0)) return;
+  for (int64_t trip = 0;; ++trip) {
+    if (trip == most_trips) fail_endless(*step.node->origin);
+    if (watch.has_grown() && !step.growing_tapes.empty()) {
+      std::map<int, Blob> carries;
+      for (const int slot : step.outputs) carries[slot] = slots_[slot];
+      watch.look_ahead(*step.node->origin, trip, go_round, [&] {
+        for (const int slot : step.growing_tapes) slots_[slot] = carries[slot];
+      });
+      for (auto& [slot, blob] : carries) slots_[slot] = std::move(blob);
+    }
+    if (!go_round(trip)) return;
   }
 }
 

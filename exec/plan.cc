@@ -7,6 +7,7 @@
 #include "ops/primitives.h"
 #include "passes/fused.h"
 #include "passes/passes.h"
+#include "passes/rewriter.h"
 
 namespace backflow {
 namespace {
@@ -16,6 +17,7 @@ class Planner {
   Planner(Plan& plan, const Graph& graph, const Types& types)
       : plan_(plan),
         types_(types),
+        uses_(count_uses(graph)),
         slots_(graph.value_count(), -1),
         last_reader_(graph.value_count()),
         reader_in_(graph.block_count()) {
@@ -96,6 +98,12 @@ class Planner {
     return routine;
   }
 
+  // Whether `last` is the tape `first` with more records, and nothing else reads any of it.
+  bool only_pushes(Value first, Value last) const {
+    while (last != first && uses_[last->id] == 1 && last.made_by(kPush) != nullptr) last = last->node->inputs[0];
+    return last == first && uses_[first->id] == 1;
+  }
+
   Step plan_step(const Node& node) {
     // A loop may also read its first carries from inside, so it copies them.
     Step step{.node = &node, .inputs = reads(node.inputs, &node, !node.is(kLoop))};
@@ -108,6 +116,14 @@ class Planner {
       for (const Block* region : node.regions) {
         for (const Value argument : region->arguments) slots_[argument->id] = step.outputs[argument->index];
         step.regions.push_back(plan_block(*region));
+      }
+      for (size_t i = 0; node.is(kLoop) && i < node.outputs.size(); ++i) {
+        const Block &head = head_of(node), &body = body_of(node);
+        const bool grows = head.results[i + 1] != head.arguments[i] || body.results[i] != body.arguments[i];
+        if (grows && only_pushes(head.arguments[i], head.results[i + 1]) &&
+            only_pushes(body.arguments[i], body.results[i])) {
+          step.growing_tapes.push_back(step.outputs[i]);
+        }
       }
     } else if (node.is(kFusedChain)) {
       const Block& chain = *node.regions[0];
@@ -159,6 +175,7 @@ class Planner {
 
   Plan& plan_;
   const Types& types_;
+  const std::vector<int> uses_;           // by value
   std::vector<int> slots_;                // by value
   std::vector<const void*> last_reader_;  // by value: a node of its block, that block, or null
   std::vector<const void*> reader_in_;    // by block, during the search

@@ -50,6 +50,7 @@ struct Step {
   std::vector<int> final_stores;
   /// The regions of an If or a Loop. For a fused chain, its nodes one by one, in case an input is absent.
   std::vector<Routine> regions;
+  std::vector<int> growing_tapes;  ///< Of a Loop: the slots of the carries that it only pushes onto.
   bool commits = false;  ///< The first update that works in place. From its start on, the run is not cancelled.
   int cache = -1;        ///< Of a dynamic step: the number of its list of launches.
 };

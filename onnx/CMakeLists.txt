@@ -5,7 +5,9 @@ add_library(backflow_onnx OBJECT
   net_files.cc
   import/control.cc
   import/linear_attention.cc
+  import/model_edits.cc
   import/node_order.cc
+  import/provenance.cc
   import/reader.cc
   import/scopes.cc
   import/write_back.cc

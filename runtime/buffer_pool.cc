@@ -47,35 +47,41 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t by
 #endif
 }
 
-// Of all buffers, in use or in pools.
-std::atomic<int64_t> bytes_held = 0;
+std::atomic<int64_t> all_bytes = 0;
+thread_local int64_t thread_bytes = 0;
 
 int64_t footprint(int size_class) { return static_cast<int64_t>(sizeof(Header) + capacity_of(size_class)); }
 
 Header* allocate(size_t bytes, int size_class) {
   const int64_t size = footprint(size_class);
-  const auto fits = [&] { return size <= limit(Limit::kMemoryBytes) - bytes_held.load(std::memory_order_relaxed); };
+  const auto fits = [&] { return size <= limit(Limit::kMemoryBytes) - all_bytes.load(std::memory_order_relaxed); };
   if (!fits() && current_pool != nullptr) current_pool->clear();
   void* memory = fits() ? ::operator new(size, kAlignment, std::nothrow) : nullptr;
   if (memory == nullptr) {
     const std::string what = fmt::format("out of memory: a tensor needs {:.3g} GB, beside the {:.3g} GB in use",
-                                         static_cast<double>(bytes) / 1e9, static_cast<double>(bytes_held) / 1e9);
+                                         static_cast<double>(bytes) / 1e9, static_cast<double>(all_bytes) / 1e9);
     fits() ? fail("{}", what) : fail_at_limit(Limit::kMemoryBytes, what);
   }
-  bytes_held.fetch_add(size, std::memory_order_relaxed);
+  all_bytes.fetch_add(size, std::memory_order_relaxed);
+  thread_bytes += size;
   prefer_huge_pages(memory, bytes);
   ASAN_POISON_MEMORY_REGION(static_cast<Header*>(memory) + 1, capacity_of(size_class));
   return new (memory) Header{.size_class = size_class};
 }
 
 void deallocate(Header* header) {
-  bytes_held.fetch_sub(footprint(header->size_class), std::memory_order_relaxed);
+  all_bytes.fetch_sub(footprint(header->size_class), std::memory_order_relaxed);
+  thread_bytes -= footprint(header->size_class);
   ::operator delete(header, kAlignment);
 }
 
 }  // namespace
 
+int64_t bytes_held() { return all_bytes.load(std::memory_order_relaxed); }
+const int64_t& bytes_taken_by_thread() { return thread_bytes; }
+
 BufferPool::Use::Use(BufferPool& pool) : previous_(std::exchange(current_pool, &pool)) {}
+BufferPool::Use::Use(std::nullptr_t) : previous_(std::exchange(current_pool, nullptr)) {}
 BufferPool::Use::~Use() { current_pool = previous_; }
 
 void BufferPool::clear() {

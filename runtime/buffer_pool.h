@@ -14,6 +14,8 @@ class BufferPool {
   class Use {
    public:
     explicit Use(BufferPool& pool);
+    /// No pool: what the thread lets go goes back to the system.
+    explicit Use(std::nullptr_t);
     Use(const Use&) = delete;
     Use& operator=(const Use&) = delete;
     ~Use();
@@ -36,5 +38,10 @@ class BufferPool {
 
   std::array<detail::Buffer::Header*, kSizeClasses> free_{};
 };
+
+/// The bytes of all buffers, in use or in pools.
+int64_t bytes_held();
+/// What this thread has taken from the system for buffers, less what it has given back. Only differences mean anything.
+const int64_t& bytes_taken_by_thread();
 
 }  // namespace backflow

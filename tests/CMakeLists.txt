@@ -44,7 +44,10 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 target_link_libraries(trace_test PRIVATE Eigen3::Eigen)
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
 target_compile_definitions(trace_test PRIVATE EIGEN_DONT_VECTORIZE)
-backflow_test(train optimizers_test.cc steps_test.cc survival_test.cc train_test.cc)
+backflow_test(train exported_test.cc optimizers_test.cc steps_test.cc stored_test.cc survival_test.cc train_test.cc
+                    ../onnx_import/models.cc)
+target_include_directories(train_test PRIVATE ${PROJECT_BINARY_DIR})
+target_link_libraries(train_test PRIVATE protobuf::libprotobuf)
 add_dependencies(train_test backflow_cli)
 target_compile_definitions(train_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backflow_cli>"
                                               BACKFLOW_TRAIN_TESTS="${CMAKE_CURRENT_SOURCE_DIR}/train"

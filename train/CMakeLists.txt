@@ -14,5 +14,6 @@ target_sources(backflow PRIVATE
   predict.cc
   split_step.cc
   step.cc
+  ties.cc
   trainer.cc
 )

@@ -61,6 +61,29 @@ Tensor take_rows(const Tensor& tensor, std::span<const int64_t> rows) {
   return batch;
 }
 
+Batches::Batches(const TensorMap& data, const TrainOptions& options)
+    : rows_(count_rows(data)), size_(std::min(options.batch, rows_)), seed_(options.seed) {
+  if (options.batch < 1) fail("a batch needs at least one row, not {}", options.batch);
+  in_epoch_ = (rows_ + size_ - 1) / size_;
+  if (options.epochs < 1 || __builtin_mul_overflow(options.epochs, in_epoch_, &in_run_)) {
+    fail("cannot train for {} epochs", options.epochs);
+  }
+}
+
+std::span<const int64_t> Batches::of_step(int64_t step) {
+  const int64_t epoch = step / in_epoch_ + 1;
+  if (std::exchange(epoch_, epoch) != epoch) order_ = shuffled_rows(rows_, seed_, epoch);
+  const int64_t first = step % in_epoch_ * size_;
+  return std::span(order_).subspan(first, std::min(size_, rows_ - first));
+}
+
+void Batches::count_steps(int64_t done, Progress& progress) const {
+  progress.step = done;
+  progress.epoch = (done + in_epoch_ - 1) / in_epoch_;
+  progress.rows = done / in_epoch_ * rows_ + done % in_epoch_ * size_;
+  progress.ends_epoch = done % in_epoch_ == 0;
+}
+
 void* FedBlob::renew(DType dtype, const Shape& shape) {
   // Lets go of the memory without unsetting the blob, which would make programs look up their names again.
   WorkspaceBinding::store(workspace_, entry_, Tensor());

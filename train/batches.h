@@ -1,7 +1,7 @@
 // Cutting data into batches along its first axis.
 #pragma once
 
-#include <backflow/workspace.h>
+#include <backflow/train.h>
 
 #include <deque>
 #include <span>
@@ -21,6 +21,24 @@ std::vector<int64_t> rows_in_order(int64_t count);
 std::vector<int64_t> shuffled_rows(int64_t count, uint64_t seed, int64_t epoch);
 
 Tensor take_rows(const Tensor& tensor, std::span<const int64_t> rows);
+
+/// The rows of each step: a function of the seed and the step's number alone, so that a run can start anywhere.
+class Batches {
+ public:
+  Batches(const TensorMap& data, const TrainOptions& options);
+
+  int64_t in_epoch() const { return in_epoch_; }
+  int64_t in_run() const { return in_run_; }
+  std::span<const int64_t> of_step(int64_t step);
+  void count_steps(int64_t done, Progress& progress) const;
+
+ private:
+  int64_t rows_, size_;
+  uint64_t seed_;
+  int64_t in_epoch_, in_run_ = 0;
+  int64_t epoch_ = 0;
+  std::vector<int64_t> order_;
+};
 
 /// A blob that is written anew for every step, on the same memory and without looking up its name. It is unset at the
 /// end, so that nothing mistakes it for an input.

@@ -18,7 +18,7 @@
 namespace backflow {
 namespace {
 
-constexpr int64_t kVersion = 1;
+constexpr int64_t kVersion = 2;
 constexpr const char* kVersionKey = "backflow_checkpoint";
 constexpr const char* kChecksumKey = "checksum";
 constexpr std::string_view kNameStart = "checkpoint-";
@@ -59,7 +59,8 @@ void read_whole(Checkpoint& checkpoint) {
   data::FileStream stream(checkpoint.path);
   if (!data::is_safetensors(stream.peek(data::kSignatureSize))) fail("it is not a safetensors file");
   checkpoint.tensors = data::read_safetensors(stream, &checkpoint.texts);
-  if (checkpoint.texts[kVersionKey] != std::to_string(kVersion)) fail("it does not say that it is a checkpoint");
+  const int64_t version = number_after(checkpoint.texts[kVersionKey], "");
+  if (version < 1 || version > kVersion) fail("it does not say that it is a checkpoint");
   const auto stated = checkpoint.texts.extract(kChecksumKey);
   if (!stated || stated.mapped() != checksum(checkpoint.texts, checkpoint.tensors)) fail("its checksum is wrong");
 }

@@ -13,6 +13,7 @@
 #include "ops/primitives.h"
 #include "ops/registry.h"
 #include "runtime/fail.h"
+#include "runtime/provenance.h"
 #include "train/model.h"
 
 namespace backflow {
@@ -218,6 +219,30 @@ class Appender {
   std::string target_;
 };
 
+void append_criterion(Net& net, Criterion criterion, const std::string& target, const std::string& output) {
+  const std::string scores = output.empty() ? only_output(net) : output;
+  net.outputs = final_outputs(net);
+  inline_do(net);
+  check_names(net, scores, target);
+  if (!net.inputs.empty() && std::ranges::find(net.inputs, target) == net.inputs.end()) net.inputs.push_back(target);
+  if (criterion == Criterion::kMeanSquaredError) return Appender(net, "mse", scores, target).mean_squared_error();
+
+  const bool is_binary = criterion == Criterion::kBinaryCrossEntropy;
+  const Ending ending = ending_of(net, scores);
+  if (ending.squashing == (is_binary ? Squashing::kSoftmax : Squashing::kSigmoid)) {
+    fail("{} comes from a {}, so its criterion is {}", quote(scores), is_binary ? "softmax" : "sigmoid",
+         is_binary ? "cross-entropy, not bce" : "bce, not cross-entropy");
+  }
+  const bool is_squashed = ending.squashing != Squashing::kNone;
+  if (is_squashed) keep_logits(net, ending);
+  const std::string logits = is_squashed ? logits_of(scores) : scores;
+  if (is_binary) {
+    Appender(net, "bce", scores, target).binary_cross_entropy(logits);
+  } else {
+    Appender(net, "cross-entropy", scores, target).cross_entropy(logits, is_squashed);
+  }
+}
+
 }  // namespace
 
 Squashing squashing_of(Net net, const std::string& blob) {
@@ -239,30 +264,8 @@ std::string scores_of_own_loss(const Net& net) {
 
 Net with_criterion(Net net, Criterion criterion, const std::string& target, const std::string& output) {
   validate(net);
-  const std::string scores = output.empty() ? only_output(net) : output;
-  net.outputs = final_outputs(net);
-  inline_do(net);
-  check_names(net, scores, target);
-  if (!net.inputs.empty() && std::ranges::find(net.inputs, target) == net.inputs.end()) net.inputs.push_back(target);
-  if (criterion == Criterion::kMeanSquaredError) {
-    Appender(net, "mse", scores, target).mean_squared_error();
-    return net;
-  }
-
-  const bool is_binary = criterion == Criterion::kBinaryCrossEntropy;
-  const Ending ending = ending_of(net, scores);
-  if (ending.squashing == (is_binary ? Squashing::kSoftmax : Squashing::kSigmoid)) {
-    fail("{} comes from a {}, so its criterion is {}", quote(scores), is_binary ? "softmax" : "sigmoid",
-         is_binary ? "cross-entropy, not bce" : "bce, not cross-entropy");
-  }
-  const bool is_squashed = ending.squashing != Squashing::kNone;
-  if (is_squashed) keep_logits(net, ending);
-  const std::string logits = is_squashed ? logits_of(scores) : scores;
-  if (is_binary) {
-    Appender(net, "bce", scores, target).binary_cross_entropy(logits);
-  } else {
-    Appender(net, "cross-entropy", scores, target).cross_entropy(logits, is_squashed);
-  }
+  change_on_request(net, {"criterion", std::to_string(static_cast<int>(criterion)), target, output},
+                    [&] { append_criterion(net, criterion, target, output); });
   return net;
 }
 

@@ -10,6 +10,7 @@
 #include "passes/passes.h"
 #include "passes/rewriter.h"
 #include "runtime/fail.h"
+#include "train/batches.h"
 
 namespace backflow {
 namespace {
@@ -60,34 +61,9 @@ std::vector<bool> reached(const Graph& graph, const ValueTest& is_source, const 
   return marks;
 }
 
-}  // namespace
-
-void require_read(const Net& net, const std::vector<std::string>& blobs, const std::vector<Loss>& losses) {
-  std::vector<std::string> inputs = free_inputs(net);
-  for (const Loss& loss : losses) inputs.push_back(loss.seed);
-  for (const std::string& blob : blobs) {
-    if (std::ranges::find(inputs, blob) != inputs.end()) continue;
-    fail(
-        "nothing reads the data {}.{} Name one of the model's inputs, which `backflow show` lists. If these are "
-        "labels, attach a loss with --criterion and --target.",
-        quote(blob), did_you_mean(blob, inputs));
-  }
-}
-
-std::vector<std::string> needed_inputs(Net net, const std::vector<std::string>& fetch) {
-  if (any_operator(net, is_gradient_do)) return free_inputs(net);
-  const Needed needed(std::move(net), fetch);
-  const std::vector<int> uses = count_uses(needed.lifted.graph);
-  std::vector<std::string> names;
-  for (const Value input : needed.lifted.graph.top().arguments) {
-    if (uses[input->id] > 0) names.emplace_back(input->name);
-  }
-  return names;
-}
-
+// Names the first If or While that `fetch` needs and whose condition depends on the elements of a tensor in `batch`.
 std::string first_condition_on(const TensorMap& batch, Net net, const Workspace& workspace,
                                const std::vector<std::string>& fetch) {
-  if (any_operator(net, is_gradient_do)) return {};
   const Needed needed(std::move(net), fetch);
   const Graph& graph = needed.lifted.graph;
   std::vector<Type> arguments;
@@ -113,6 +89,48 @@ std::string first_condition_on(const TensorMap& batch, Net net, const Workspace&
     if (from_rows[condition->id]) found = label(*node.origin);
   });
   return found;
+}
+
+}  // namespace
+
+void require_read(const Net& net, const std::vector<std::string>& blobs, const std::vector<Loss>& losses) {
+  std::vector<std::string> inputs = free_inputs(net);
+  for (const Loss& loss : losses) inputs.push_back(loss.seed);
+  for (const std::string& blob : blobs) {
+    if (std::ranges::find(inputs, blob) != inputs.end()) continue;
+    fail(
+        "nothing reads the data {}.{} Name one of the model's inputs, which `backflow show` lists. If these are "
+        "labels, attach a loss with --criterion and --target.",
+        quote(blob), did_you_mean(blob, inputs));
+  }
+}
+
+std::vector<std::string> needed_inputs(Net net, const std::vector<std::string>& fetch) {
+  if (any_operator(net, is_gradient_do)) return free_inputs(net);
+  const Needed needed(std::move(net), fetch);
+  const std::vector<int> uses = count_uses(needed.lifted.graph);
+  std::vector<std::string> names;
+  for (const Value input : needed.lifted.graph.top().arguments) {
+    if (uses[input->id] > 0) names.emplace_back(input->name);
+  }
+  return names;
+}
+
+std::string doubt_about_batches(const Net& net, const Workspace& workspace, const TensorMap& data, int64_t batch,
+                                const std::vector<std::string>& fetch, std::string_view result) {
+  const int64_t rows = std::min(batch, count_rows(data));
+  const auto decides = [](const Operator& op) {
+    return construct_of(op) == Construct::kIf || construct_of(op) == Construct::kWhile;
+  };
+  if (rows < 2 || !any_operator(net, decides) || any_operator(net, is_gradient_do)) return {};
+  TensorMap first_rows;
+  for (const auto& [name, tensor] : data) first_rows[name] = take_rows(tensor, rows_in_order(rows));
+  const std::string place = first_condition_on(first_rows, net, workspace, fetch);
+  if (place.empty()) return {};
+  return fmt::format(
+      "{} decides once for up to {} rows, by their data, so a row's {} depends on its neighbours. With --per-example "
+      "each row decides for itself.",
+      place, rows, result);
 }
 
 bool is_feature(const std::string& blob, Net net, const std::vector<std::string>& weights,

@@ -16,10 +16,10 @@ void require_read(const Net& net, const std::vector<std::string>& blobs, const s
 /// The blobs that must be there before the net can compute `fetch`.
 std::vector<std::string> needed_inputs(Net net, const std::vector<std::string>& fetch);
 
-/// Names the first If or While that `fetch` needs and whose condition depends on the elements of a tensor in `batch`,
-/// or gives nothing. The other inputs come from the workspace.
-std::string first_condition_on(const TensorMap& batch, Net net, const Workspace& workspace,
-                               const std::vector<std::string>& fetch);
+/// A warning if `fetch` needs an If or a While whose condition depends on the elements of a batch of `data`, which has
+/// several rows; or else nothing. The other inputs come from the workspace. `result` is what the user gets of a row.
+std::string doubt_about_batches(const Net& net, const Workspace& workspace, const TensorMap& data, int64_t batch,
+                                const std::vector<std::string>& fetch, std::string_view result);
 
 /// Whether the blob passes through one of the weights on its way to `losses`, as a feature does and a target does not.
 bool is_feature(const std::string& blob, Net net, const std::vector<std::string>& weights,

@@ -1,10 +1,10 @@
 #include "train/fingerprint.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 
+#include "runtime/digest.h"
 #include "runtime/fail.h"
+#include "runtime/provenance.h"
 #include "train/step.h"
 
 namespace backflow {
@@ -12,55 +12,10 @@ namespace {
 
 constexpr std::string_view kFixed = "fixed/";
 constexpr std::string_view kFree = "free/";
-
-// Everything that has a length goes in with it, so that different lists cannot run together.
-class Digest {
- public:
-  void add_bytes(const void* bytes, size_t size) {
-    if (size > 0) crc_ = crc32_z(crc_, static_cast<const Bytef*>(bytes), size);
-  }
-  void add(std::monostate /*nothing*/) {}
-  void add(int64_t number) { add_bytes(&number, sizeof(number)); }
-  void add(float number) { add_bytes(&number, sizeof(number)); }
-  void add(std::string_view text) {
-    add(std::ssize(text));
-    add_bytes(text.data(), text.size());
-  }
-  void add(const Tensor& tensor) {
-    add(describe(tensor));
-    add_bytes(tensor.bytes(), tensor.byte_size());
-  }
-  void add(const Net& net) {
-    add(std::ssize(net.operators));
-    for (const Operator& op : net.operators) {
-      add(op.domain);
-      add(op.type);
-      add(op.inputs);
-      add(op.outputs);
-      for (const Argument& argument : op.arguments) {
-        add(argument.name);
-        std::visit([this](const auto& value) { add(value); }, argument.value);
-      }
-    }
-  }
-  template <class T>
-  void add(const std::vector<T>& list) {
-    add(std::ssize(list));
-    for (const T& item : list) add(item);
-  }
-
-  std::string text() const { return fmt::format("{:08x}", crc_); }
-
- private:
-  uLong crc_ = 0;
-};
-
-template <class T>
-std::string digest_of(const T& value) {
-  Digest digest;
-  digest.add(value);
-  return digest.text();
-}
+constexpr const char* kOperators = "fixed/model";
+constexpr const char* kTrained = "fixed/choice of trained blobs";
+constexpr const char* kGiven = "model/given";
+constexpr const char* kRevision = "model/revision";
 
 // Large data may not be in memory, so evenly spaced rows stand for it.
 std::string digest_of_data(const TensorMap& data) {
@@ -81,9 +36,25 @@ std::string digest_of_data(const TensorMap& data) {
   return digest.text();
 }
 
-std::vector<std::string> sorted(std::vector<std::string> names) {
+std::string digest_of_choice(std::vector<std::string> names) {
   std::ranges::sort(names);
-  return names;
+  return "#" + digest_of(names);
+}
+
+std::string text_at(const data::Metadata& texts, const char* key) {
+  const auto found = texts.find(key);
+  return found == texts.end() ? "" : found->second;
+}
+
+enum class Sameness : uint8_t { kSame, kOther, kUnknown };
+
+// Either digest is proof: the operators outlive a file that is saved anew, and the file a change to its reader.
+Sameness compare_models(const data::Metadata& saved, const data::Metadata& current) {
+  const auto agree = [&](const char* key) { return text_at(saved, key) == text_at(current, key); };
+  const bool both_given = !text_at(saved, kGiven).empty() && !text_at(current, kGiven).empty();
+  if (agree(kOperators) || (both_given && agree(kGiven))) return Sameness::kSame;
+  const bool is_as_given = text_at(current, kGiven) == text_at(current, kOperators).substr(1);
+  return both_given || is_as_given || agree(kRevision) ? Sameness::kOther : Sameness::kUnknown;
 }
 
 }  // namespace
@@ -114,10 +85,12 @@ data::Metadata fingerprint(const Net& net, const TensorMap& data, const TrainOpt
   const auto note = [&](std::string_view kind, const char* name, const auto& value) {
     texts[std::string(kind) + name] = fmt::format("{}", value);
   };
-  note(kFixed, "model", "#" + digest_of(net));
+  texts[kOperators] = "#" + digest_of(net);
+  texts[kGiven] = given_digest(net);
+  texts[kRevision] = std::to_string(kRevisionOfWrittenNets);
+  set_trained(texts, options.wrt);
   note(kFixed, "data", "#" + digest_of_data(data));
   note(kFixed, "loss", "#" + digest_of(losses));
-  note(kFixed, "choice of trained blobs", "#" + digest_of(sorted(options.wrt)));
   note(kFixed, "list of metrics", "#" + digest_of(reported_values(options)));
   note(kFixed, "optimizer", kOptimizers[options.optimizer.index()]);
   note(kFixed, "batch", options.batch);
@@ -134,10 +107,24 @@ data::Metadata fingerprint(const Net& net, const TensorMap& data, const TrainOpt
   return texts;
 }
 
+void set_trained(data::Metadata& run, const std::vector<std::string>& names) {
+  run[kTrained] = digest_of_choice(names);
+}
+
+bool trains(const data::Metadata& run, const std::vector<std::string>& names) {
+  return text_at(run, kTrained) == digest_of_choice(names);
+}
+
 std::vector<std::string> compare_runs(const data::Metadata& saved, const data::Metadata& current) {
   std::vector<std::string> changes;
   std::string faults;
+  const Sameness model = compare_models(saved, current);
+  if (model == Sameness::kUnknown) {
+    changes.emplace_back(
+        "another version of Backflow began this run, so of the model only the parameters are compared");
+  }
   for (const auto& [key, now] : current) {
+    if (key == kGiven || key == kRevision || (key == kOperators && model != Sameness::kOther)) continue;
     const auto then = saved.find(key);
     if (then == saved.end() || then->second == now) continue;
     const std::string_view name = std::string_view(key).substr(key.find('/') + 1);

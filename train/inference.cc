@@ -7,6 +7,7 @@
 #include "runtime/fail.h"
 #include "runtime/parallel.h"
 #include "train/batches.h"
+#include "train/dependence.h"
 #include "train/model.h"
 #include "train/step.h"
 
@@ -77,8 +78,13 @@ Metrics evaluate(Net net, const Workspace& workspace, const TensorMap& data, con
   const ThreadLimit limit(options.threads);
   std::vector<std::string> names = options.metrics;
   std::erase(names, "loss");
-  const InferenceRun run(in_evaluation_mode(std::move(net)), workspace, data, reported_blobs(options), options.batch,
-                         options.per_example);
+  net = in_evaluation_mode(std::move(net));
+  const InferenceRun run(net, workspace, data, reported_blobs(options), options.batch, options.per_example);
+  if (options.on_warning) {
+    const std::string doubt =
+        doubt_about_batches(net, workspace, data, run.range(0).count, reported_blobs(options), "loss");
+    if (!doubt.empty()) options.on_warning(doubt);
+  }
 
   // Kept apart and added in order, so that the threads have no say in the rounding.
   const size_t width = names.size() + 1;

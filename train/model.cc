@@ -124,6 +124,25 @@ Net in_evaluation_mode(Net net) {
   return net;
 }
 
+bool is_in_training_mode(const Net& net) {
+  constexpr size_t kTrainingMode = 2;
+  const auto is_false = [](const Tensor& value) { return value.size() == 1 && !value.item<bool>(); };
+  NameSet falsehoods;
+  for (const auto& [name, value] : net.initializers) {
+    if (is_false(value)) falsehoods.insert(name);
+  }
+  bool found = false;
+  for_each_operator(net, [&](const Operator& op) {
+    if (is_onnx(op, "Constant") && Args(op.arguments).has("value") && is_false(Args(op.arguments).tensor("value"))) {
+      falsehoods.insert(op.outputs.begin(), op.outputs.end());
+    }
+    const size_t given = op.inputs.size() + Args(op.arguments).integers(kOmittedInputs).size();
+    const bool drops = is_onnx(op, "Dropout") && given > kTrainingMode && !falsehoods.contains(op.inputs.back());
+    found |= drops || uses_batch_statistics(op);
+  });
+  return found;
+}
+
 Net in_training_mode(Net net, const std::vector<std::string>& trained, bool per_example) {
   check_nesting(net);
   if (!any_operator(net, is_batch_norm) || any_operator(net, is_gradient_do)) return net;

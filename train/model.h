@@ -16,12 +16,18 @@ struct ParameterUse {
   std::string name;
   std::vector<std::string> scopes;  ///< Of the operators that read it, in order, each once.
   bool is_trained = false;          ///< By default.
+  bool is_buffer = false;           ///< It would be trained, but that an ONNX model shows it to be a fixed table.
 };
 
 /// In the order of their names. All floats are trained by default, other than normalisation statistics, the weights of
-/// a loss, and an ONNX model's scalar initializers and factors for resizing.
+/// a loss, and an ONNX model's scalar initializers, factors for resizing, and buffers.
 std::vector<ParameterUse> describe_parameters(const Net& net, const TensorMap& parameters);
 std::vector<std::string> trained_by_default(const Net& net, const TensorMap& parameters);
+std::vector<std::string> buffers_among(const Net& net, const TensorMap& parameters);
+
+/// A scope as PyTorch would name the module: "Net/Sequential[features]/Conv2d[0]" and "features/features.0" are both
+/// "features.0".
+std::string module_path(std::string_view scope);
 
 /// Whether choose_parameters() would take the word for some of these.
 bool names_parameters(const Net& net, const TensorMap& parameters, const std::string& word);
@@ -32,6 +38,9 @@ void declare_inputs(Net& net, const Workspace& workspace, const std::vector<std:
 
 /// Turns dropout off, and makes normalisation use its stored statistics.
 Net in_evaluation_mode(Net net);
+
+/// Whether that would change a batch normalisation or an ONNX Dropout.
+bool is_in_training_mode(const Net& net);
 
 /// Makes each batch normalisation that is trained keep its running statistics up, and each that is frozen use them.
 /// So do all if rows run one at a time, since one row has no statistics to speak of.

@@ -8,7 +8,9 @@
 #include "ops/registry.h"
 #include "runtime/fail.h"
 #include "runtime/glob.h"
+#include "runtime/provenance.h"
 #include "train/model.h"
+#include "train/non_finite.h"
 
 namespace backflow {
 namespace {
@@ -41,27 +43,30 @@ bool covers(const std::string& pattern, std::string_view path) {
   return matches_glob(pattern, path) || matches_glob(pattern + "/*", path) || matches_glob(pattern + ".*", path);
 }
 
-// A scope as PyTorch would name the module: "Net/Sequential[features]/Conv2d[0]" and "features/features.0" are both
-// "features.0".
-std::string module_path(std::string_view scope) {
-  const bool has_classes = scope.find('[') != std::string_view::npos;
-  std::string path;
-  std::string previous;
-  for (size_t start = 0, end = 0; start < scope.size(); start = end + 1) {
-    end = std::min(scope.find('/', start), scope.size());
-    std::string_view name = scope.substr(start, end - start);
-    if (const size_t open = name.find('['); open != std::string_view::npos && name.ends_with(']')) {
-      name = name.substr(open + 1, name.size() - open - 2);
-    } else if (has_classes && start == 0) {
-      continue;
-    }
-    const size_t repeated = name.starts_with(path + ".")       ? path.size() + 1
-                            : name.starts_with(previous + ".") ? previous.size() + 1
-                                                               : 0;
-    path.append(path.empty() ? "" : ".").append(name.substr(repeated));
-    previous = name;
-  }
-  return path;
+// PyTorch's older exporter does not mark buffers, so the common ones are known by name, and masks by their infinities.
+bool is_buffer(const Net& net, const std::string& name) {
+  constexpr std::string_view kNames[] = {"inv_freq",
+                                         "original_inv_freq",
+                                         "cos_cached",
+                                         "sin_cached",
+                                         "cos_cache",
+                                         "sin_cache",
+                                         "freqs_cis",
+                                         "freqs_cos",
+                                         "freqs_sin",
+                                         "running_mean",
+                                         "running_var",
+                                         "causal_mask",
+                                         "attn_mask",
+                                         "masked_bias",
+                                         "tril",
+                                         "weight_mask",
+                                         "relative_coords_table"};
+  const auto initial = net.initializers.find(name);
+  if (initial == net.initializers.end()) return false;
+  return provenance_of(net).buffers.contains(name) ||
+         std::ranges::count(kNames, std::string_view(name).substr(name.find_last_of("./") + 1)) > 0 ||
+         !is_finite(initial->second);
 }
 
 bool matches_from_root(const std::string& pattern, const ParameterUse& parameter) {
@@ -87,23 +92,27 @@ class Chooser {
     });
   }
 
-  /// Only an exact name reaches what is not trained by default.
+  /// Only an exact name reaches what is not trained by default or, for buffers, a word that matches nothing else.
   std::vector<std::string> named_by(const std::string& word, bool is_for_training) const {
     // A layer's result often has the name of its scope, and freezing a result would do nothing.
     const auto blob = blobs_.find(word);
     if (blob != blobs_.end() && blob->second != Role::kResult) return {word};
     for (const auto matches : {matches_from_root, matches_inside}) {
       std::vector<std::string> names;
+      std::vector<std::string> buffers;
       const ParameterUse* untrained = nullptr;
       for (const ParameterUse& parameter : parameters_) {
         if (!matches(word, parameter)) continue;
         if (parameter.is_trained || !is_for_training) {
           names.push_back(parameter.name);
+        } else if (parameter.is_buffer) {
+          buffers.push_back(parameter.name);
         } else {
           untrained = &parameter;
         }
       }
       if (!names.empty()) return names;
+      if (!buffers.empty()) return buffers;
       if (untrained != nullptr) {
         fail("{} matches only parameters that are not trained by default, such as {}. Give their exact names.",
              quote(word), quote(untrained->name));
@@ -115,7 +124,8 @@ class Chooser {
 
   bool matches_any(const std::string& word) const {
     return std::ranges::any_of(parameters_, [&](const ParameterUse& parameter) {
-      return parameter.is_trained && (matches_from_root(word, parameter) || matches_inside(word, parameter));
+      return (parameter.is_trained || parameter.is_buffer) &&
+             (matches_from_root(word, parameter) || matches_inside(word, parameter));
     });
   }
 
@@ -140,6 +150,27 @@ class Chooser {
 };
 
 }  // namespace
+
+std::string module_path(std::string_view scope) {
+  const bool has_classes = scope.find('[') != std::string_view::npos;
+  std::string path;
+  std::string previous;
+  for (size_t start = 0, end = 0; start < scope.size(); start = end + 1) {
+    end = std::min(scope.find('/', start), scope.size());
+    std::string_view name = scope.substr(start, end - start);
+    if (const size_t open = name.find('['); open != std::string_view::npos && name.ends_with(']')) {
+      name = name.substr(open + 1, name.size() - open - 2);
+    } else if (has_classes && start == 0) {
+      continue;
+    }
+    const size_t repeated = name.starts_with(path + ".")       ? path.size() + 1
+                            : name.starts_with(previous + ".") ? previous.size() + 1
+                                                               : 0;
+    path.append(path.empty() ? "" : ".").append(name.substr(repeated));
+    previous = name;
+  }
+  return path;
+}
 
 std::vector<ParameterUse> describe_parameters(const Net& net, const TensorMap& parameters) {
   if (parameters.empty()) return {};
@@ -179,6 +210,10 @@ std::vector<ParameterUse> describe_parameters(const Net& net, const TensorMap& p
     }
   });
   for (const auto& [place, stopped] : is_stopped) list[place].is_trained &= !stopped;
+  for (ParameterUse& parameter : list) {
+    parameter.is_buffer = is_onnx && parameter.is_trained && is_buffer(net, parameter.name);
+    parameter.is_trained &= !parameter.is_buffer;
+  }
   return list;
 }
 
@@ -186,6 +221,14 @@ std::vector<std::string> trained_by_default(const Net& net, const TensorMap& par
   std::vector<std::string> names;
   for (ParameterUse& parameter : describe_parameters(net, parameters)) {
     if (parameter.is_trained) names.push_back(std::move(parameter.name));
+  }
+  return names;
+}
+
+std::vector<std::string> buffers_among(const Net& net, const TensorMap& parameters) {
+  std::vector<std::string> names;
+  for (ParameterUse& parameter : describe_parameters(net, parameters)) {
+    if (parameter.is_buffer) names.push_back(std::move(parameter.name));
   }
   return names;
 }

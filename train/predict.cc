@@ -15,12 +15,6 @@
 namespace backflow {
 namespace {
 
-TensorMap first_rows(const TensorMap& data, int64_t count) {
-  TensorMap batch;
-  for (const auto& [name, tensor] : data) batch[name] = take_rows(tensor, rows_in_order(count));
-  return batch;
-}
-
 // The outputs that need no labels. If there are none, running them will say which blob is missing.
 std::vector<std::string> computable_outputs(const Net& net, const Workspace& workspace, const TensorMap& data) {
   const auto is_there = [&](const std::string& name) {
@@ -112,14 +106,9 @@ TensorMap predict(Net net, const Workspace& workspace, const TensorMap& data, co
   if (!faults.empty() && (!options.fetch.empty() || results.empty())) fail("the fetch {}", faults[0]);
   for (const std::string& fault : faults) warn("an output is left out: " + fault);
 
-  if (const int64_t rows = run.range(0).count; rows > 1 && options.on_warning) {
-    const std::string place = first_condition_on(first_rows(data, rows), std::move(net), workspace, kept);
-    if (!place.empty()) {
-      warn(
-          fmt::format("{} decides once for up to {} rows, by their data, so a row's prediction depends on its "
-                      "neighbours. With --per-example each row decides for itself.",
-                      place, rows));
-    }
+  if (options.on_warning) {
+    const std::string doubt = doubt_about_batches(net, workspace, data, run.range(0).count, kept, "prediction");
+    if (!doubt.empty()) warn(doubt);
   }
   return results;
 }

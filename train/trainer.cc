@@ -18,6 +18,7 @@
 #include "train/non_finite.h"
 #include "train/peers.h"
 #include "train/split_step.h"
+#include "train/ties.h"
 
 namespace backflow {
 namespace {
@@ -36,43 +37,6 @@ TensorMap tensors_named(const std::vector<std::string>& names, const Workspace& 
   }
   return tensors;
 }
-
-// The rows of each step: a function of the seed and the step's number alone, so that a run can start anywhere.
-class Batches {
- public:
-  Batches(const TensorMap& data, const TrainOptions& options)
-      : rows_(count_rows(data)), size_(std::min(options.batch, rows_)), seed_(options.seed) {
-    if (options.batch < 1) fail("a batch needs at least one row, not {}", options.batch);
-    in_epoch_ = (rows_ + size_ - 1) / size_;
-    if (options.epochs < 1 || __builtin_mul_overflow(options.epochs, in_epoch_, &in_run_)) {
-      fail("cannot train for {} epochs", options.epochs);
-    }
-  }
-
-  int64_t in_epoch() const { return in_epoch_; }
-  int64_t in_run() const { return in_run_; }
-
-  std::span<const int64_t> of_step(int64_t step) {
-    const int64_t epoch = step / in_epoch_ + 1;
-    if (std::exchange(epoch_, epoch) != epoch) order_ = shuffled_rows(rows_, seed_, epoch);
-    const int64_t first = step % in_epoch_ * size_;
-    return std::span(order_).subspan(first, std::min(size_, rows_ - first));
-  }
-
-  void count_steps(int64_t done, Progress& progress) const {
-    progress.step = done;
-    progress.epoch = (done + in_epoch_ - 1) / in_epoch_;
-    progress.rows = done / in_epoch_ * rows_ + done % in_epoch_ * size_;
-    progress.ends_epoch = done % in_epoch_ == 0;
-  }
-
- private:
-  int64_t rows_, size_;
-  uint64_t seed_;
-  int64_t in_epoch_, in_run_ = 0;
-  int64_t epoch_ = 0;
-  std::vector<int64_t> order_;
-};
 
 class Trainer {
  public:
@@ -102,19 +66,31 @@ class Trainer {
     const Peers& peers = options_.peers;
     together(peers, [this] { open_files(); });
     if (peers.count > 1) join_first_process();
-    together(peers, [this] { compile_step(); });
+    together(peers, [this] {
+      warn_of_doubts();
+      compile_step();
+    });
     try {
       while (progress_.step < progress_.steps) {
         take_step();
         together(peers, [this] { after_step(); });
       }
     } catch (const Cancelled&) {
-      together(peers, [this] { finish(); });
+      together(peers, [this] {
+        finite_state();
+        record();
+      });
       notify(fmt::format("stopped after step {} of {}{}", progress_.step, progress_.steps,
                          folder_ ? "; the run can resume from there" : ""));
       throw;
     }
-    together(peers, [this] { finish(); });
+    together(peers, [this] { finite_state(); });
+    try {
+      together(peers, [this] { record(); });
+    } catch (const Error& error) {
+      if (peers.rank != 0) throw;
+      throw NotRecorded(error.what());
+    }
     return progress_;
   }
 
@@ -134,7 +110,7 @@ class Trainer {
       for (const Loss& loss : options_.losses) parameters.erase(loss.seed);
       options_.wrt = trained_by_default(net_, parameters);
     }
-    std::ranges::sort(options_.wrt);  // The optimiser names its counter after the first.
+    std::ranges::sort(options_.wrt);  // Stored state may have one count of steps, named after the first.
     if (!options_.checkpoints.folder.empty() || options_.peers.count > 1) run_ = fingerprint(net_, data_, options_);
     net_ = in_training_mode(std::move(net_), options_.wrt, options_.per_example);
     own_state_ = state_blobs(net_);
@@ -148,6 +124,35 @@ class Trainer {
     for (const auto& [name, tensor] : tensors_named(changing_, workspace_)) {
       if (is_finite(tensor)) must_stay_finite_.insert(name);
     }
+  }
+
+  // Buffers used to be trained by default. A run that has begun so goes on so, since they have moved.
+  void train_buffers_if_so_does(const data::Metadata& other, const TensorMap& its_tensors) {
+    if (trains(other, options_.wrt)) return;
+    const auto widened = [&](const std::vector<std::string>& more) {
+      std::vector<std::string> names;
+      std::ranges::merge(options_.wrt, more, std::back_inserter(names));
+      return names;
+    };
+    std::vector<std::string> buffers = buffers_among(net_, tensors_named(fixed_, workspace_));
+    if (!trains(other, widened(buffers))) {
+      std::erase_if(buffers, [&](const std::string& name) {
+        return !its_tensors.contains(name) || its_tensors.at(name) == workspace_.tensor(name);
+      });
+    }
+    if (!trains(other, widened(buffers))) return;
+    set_trained(run_, options_.wrt = widened(buffers));
+    changing_.insert(changing_.end(), buffers.begin(), buffers.end());
+    std::erase_if(fixed_, [&](const std::string& name) { return std::ranges::binary_search(buffers, name); });
+    notify(fmt::format("this run began by training buffers such as {}, and so it goes on", quote(buffers[0])));
+  }
+
+  void warn_of_doubts() const {
+    if (!options_.on_warning || options_.peers.rank != 0) return;
+    for (const std::string& doubt : doubts_about_ties(net_, options_.wrt)) options_.on_warning(doubt);
+    const int64_t rows = options_.per_example ? 1 : options_.batch;
+    const std::string doubt = doubt_about_batches(net_, workspace_, data_, rows, reported_blobs(options_), "loss");
+    if (!doubt.empty()) options_.on_warning(doubt);
   }
 
   std::vector<std::string> state_names() const {
@@ -201,7 +206,7 @@ class Trainer {
     }
     for (const auto& [name, tensor] : tensors_named(fixed_, workspace_)) {
       const auto then = saved.find(name);
-      if (then != saved.end() && then->second == tensor) continue;
+      if (then == saved.end() || then->second == tensor) continue;
       fail("the model is not the same: {}, which is not trained, has another value", quote(name));
     }
   }
@@ -209,6 +214,7 @@ class Trainer {
   void resume_from(Checkpoint checkpoint) {
     std::vector<std::string> changes;
     try {
+      train_buffers_if_so_does(checkpoint.texts, checkpoint.tensors);
       changes = compare_runs(checkpoint.texts, run_);
       require_same_parameters(checkpoint.tensors);
       restore(std::move(checkpoint.tensors));
@@ -242,6 +248,7 @@ class Trainer {
     TensorMap tensors = from_first(peers, capture());
     together(peers, [&] {
       try {
+        train_buffers_if_so_does(first, tensors);
         for (const std::string& change : compare_runs(first, run_)) fail("{}", change);
         restore(std::move(tensors));
       } catch (const Error& error) {
@@ -304,9 +311,8 @@ class Trainer {
     next_checkpoint_ = progress_.seconds + kSecondsBetweenCheckpoints;
   }
 
-  void finish() {
+  void record() {
     if (progress_.step > 0) history_.report(progress_.metrics);
-    finite_state();
     if (folder_ && saved_step_ != progress_.step) write_checkpoint();
     if (options_.peers.rank != 0 || !history_.has_entries()) return;
     for (const std::string& path : options_.logs) history_.write(path);

@@ -16,8 +16,11 @@ Net load_net(const std::string& path);
 void save_net(const Net& net, const std::string& path);
 
 /// Writes the ONNX model in the file `source` to `path`, with these weights in it and nothing else changed. Each is an
-/// initializer or a float Constant, by its name in the loaded net, and keeps its type and shape.
+/// initializer or a float Constant, by its name in the loaded net, and keeps its type and shape. An alias that untie()
+/// has set free becomes an initializer.
 void save_onnx_weights(const std::string& source, const TensorMap& weights, const std::string& path);
+/// The same, and in evaluation mode: dropout is off, and batch normalisation uses its stored statistics.
+void save_onnx_for_inference(const std::string& source, const TensorMap& weights, const std::string& path);
 /// The values of the net's ONNX Constant operators that hold floats, in subnets too. Some exporters put weights there.
 TensorMap float_constants(const Net& net);
 /// Turns these of float_constants() into initializers, so that they can be trained.

@@ -28,6 +28,10 @@ std::vector<std::string> choose_parameters(const Net& net, const TensorMap& para
                                            const std::vector<std::string>& wrt,
                                            const std::vector<std::string>& freeze = {});
 
+/// Exporters merge initializers that are equal, and leave an Identity under each other name. This makes each such alias
+/// an initializer again. A word is the name or a glob of an initializer, or of one alias. Throws if one finds no alias.
+void untie(Net& net, const std::vector<std::string>& words);
+
 struct RowSplit {
   std::vector<int64_t> train;
   std::vector<int64_t> test;

@@ -5,6 +5,7 @@
 #include <functional>
 #include <initializer_list>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,6 +17,9 @@
 namespace backflow {
 
 struct Net;
+namespace detail {
+struct Provenance;
+}
 
 /// A named setting of an operator: `{"axis", 1}`, `{"scale", 0.5}`, `{"axes", {0, 2}}`, `{"order", "NHWC"}`.
 struct Argument {
@@ -95,6 +99,7 @@ struct Net {
   std::map<std::string, TensorType, std::less<>> types;  ///< Of inputs and outputs. An input of another is refused.
   std::string source;                                    ///< The file that the net came from, for messages.
   std::string opaque;                                    ///< As in Argument.
+  std::shared_ptr<const detail::Provenance> provenance;  ///< What its file said beyond this. Not part of the interface.
 };
 
 }  // namespace backflow

@@ -115,7 +115,7 @@ struct Peers {
 struct TrainOptions {
   std::vector<Loss> losses = {"loss"};  ///< Each is a mean over its batch: one number, unless it has a seed.
   /// The blobs to update. By default, the workspace's float tensors that the net reads, other than normalisation
-  /// statistics and the weights of a loss.
+  /// statistics, the weights of a loss, and an ONNX model's buffers.
   std::vector<std::string> wrt;
   std::vector<std::string> metrics;  ///< Blobs to report. One with several elements counts as their mean.
   Optimizer optimizer = Adam{};
@@ -137,6 +137,8 @@ struct TrainOptions {
   std::vector<std::string> logs;
   int64_t log_every = 0;  ///< Steps for each entry; 0 for as many as give at most 1000 entries.
   Peers peers;
+  /// Told of what may not be meant: weights that an exporter merged or split, or a branch that decides for many rows.
+  std::function<void(const std::string&)> on_warning;
 };
 
 /// Trains the weights on shuffled batches of `data`, whose tensors have one row for each example along their first

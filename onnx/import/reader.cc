@@ -6,6 +6,7 @@
 #include "onnx/import/control.h"
 #include "onnx/import/import.h"
 #include "onnx/import/linear_attention.h"
+#include "onnx/import/provenance.h"
 #include "onnx/import/scopes.h"
 #include "ops/registry.h"
 #include "proto/formats.h"
@@ -395,7 +396,9 @@ Net read_model(std::string bytes, const std::string& path) {
   try {
     pb::ModelProto model;
     parse_model(std::move(bytes), model);
-    return Reader(model, path).read();
+    Net net = Reader(model, path).read();
+    note_provenance(model, net);
+    return net;
   } catch (const Error& error) {
     fail("{}: {}", path, error.what());
   }

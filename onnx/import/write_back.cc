@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "onnx/import/import.h"
+#include "onnx/import/model_edits.h"
 #include "onnx/import/reader.h"
 #include "ops/registry.h"
 #include "proto/formats.h"
@@ -14,6 +15,7 @@
 #include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
+#include "runtime/provenance.h"
 
 namespace backflow {
 namespace {
@@ -67,12 +69,18 @@ void promote_constants(Net& net, const std::vector<std::string>& names) {
     if (found == constants.end()) fail("{} is not the output of a Constant that holds floats", quote(name));
     promoted.insert(*found);
   }
-  erase_writers(net, promoted);
+  std::vector<std::string> request{"promote"};
+  for (const auto& [name, tensor] : promoted) request.push_back(name);
+  change_on_request(net, request, [&] { erase_writers(net, promoted); });
   for (const auto& [name, tensor] : promoted) net.initializers[name] = tensor;
 }
 
 void save_onnx_weights(const std::string& source, const TensorMap& weights, const std::string& path) {
   onnx::write_back(source, weights, path, onnx::kMostInlineBytes);
+}
+
+void save_onnx_for_inference(const std::string& source, const TensorMap& weights, const std::string& path) {
+  onnx::write_back(source, weights, path, onnx::kMostInlineBytes, true);
 }
 
 namespace onnx {
@@ -185,14 +193,16 @@ void save_with_data_file(const pb::ModelProto& model, const std::vector<pb::Tens
 
 }  // namespace
 
-void write_back(const std::string& source, const TensorMap& weights, const std::string& path,
-                int64_t most_inline_bytes) {
+void write_back(const std::string& source, const TensorMap& weights, const std::string& path, int64_t most_inline_bytes,
+                bool for_inference) {
   pb::ModelProto model;
   std::vector<pb::TensorProto*> external;
   std::string bytes = read_file(source);
   try {
     if (!is_model(bytes)) fail("the file is not an ONNX model");
     parse_model(std::move(bytes), model);
+    store_aliases(model, weights);
+    if (for_inference) set_evaluation_mode(model);
     find_external(model, external);
     replace_weights(model, source, weights);
     for (pb::TensorProto* tensor : external) {

@@ -17,6 +17,10 @@ struct Outcome {
   std::string err;
 };
 
+inline testing::AssertionResult mentions(const std::string& text, std::string_view part) {
+  return testing::AssertionResult(text.find(part) != std::string::npos) << text;
+}
+
 class CommandLine : public testing::Test {
  protected:
   Outcome shell(const std::string& command) const {

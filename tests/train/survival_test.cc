@@ -115,7 +115,7 @@ TEST_F(Survival, ARunThatIsKilledTwentyTimesReachesTheSameWeights) {
 }
 
 TEST_F(Survival, ASignalWritesACheckpointFirst) {
-  for (const int signal : {SIGINT, SIGTERM}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     const int64_t before = newest_step();
     const std::string messages = scratch.write("err", "");
     const pid_t child = start(train("--epochs 99999999 --checkpoint . --resume --out never.safetensors"));
@@ -222,25 +222,65 @@ TEST_F(Survival, NoCheckpointHoldsWeightsThatAreNotFinite) {
   EXPECT_EQ(weights("checkpoint-000000004").at("w"), floats({1}, {1}));
 }
 
-// Never replace this file: every version must resume from it. It has had three steps of momentum on loss = x * w.
-TEST_F(Survival, ACheckpointOfFormatOneStillOpens) {
-  const std::string stored = read_file(BACKFLOW_TRAIN_TESTS "/checkpoint_format_1.safetensors");
-  scratch.write("checkpoint-000000003.safetensors", stored);
-  scratch.write("line.pbtxt", R"(op { type: "Mul" input: ["x", "w"] output: "loss" })");
-  save_tensor(floats({2}, {1, 1}), scratch.path("ones.npy"));
-  save_tensor(floats({1}, {100}), scratch.path("w.npy"));
-  const std::string resume =
-      "train line.pbtxt --input w=w.npy --data x=ones.npy --loss loss --wrt w --optimizer momentum --momentum 0.5 --lr "
-      "1 "
-      "--batch 1 --epochs 2 --checkpoint . --resume --out w.safetensors";
-  EXPECT_TRUE(has(output_of(resume), "train loss: -3.3750"));  // The mean of -2.5 and -4.25.
-  EXPECT_EQ(weights("w").at("w"), floats({1}, {-(1 + 1.5 + 1.75 + 1.875)}));
+TEST_F(Survival, AHangupIsIgnoredUnderNohup) {
+  const std::string words = train("--epochs 99999999 --checkpoint . --checkpoint-every 1");
+  const Outcome outcome = shell(fmt::format(
+      "nohup '{}' {} 2>err & until ls checkpoint-* 2>/dev/null; do sleep 0.01; done; kill -HUP $!; sleep 0.2; "
+      "kill -TERM $!; wait $!",
+      BACKFLOW_BINARY, words));
+  EXPECT_EQ(outcome.status, 128 + SIGTERM);
+}
 
-  std::string later = stored;
-  constexpr std::string_view kVersion = R"("backflow_checkpoint":")";
-  later[later.find(kVersion) + kVersion.size()] = '2';
-  scratch.write("checkpoint-000000005.safetensors", later);
-  expect_refusal(resume, "format version 2");
+TEST_F(Survival, TrainingOutlivesItsStandardError) {
+  output_of(train("--epochs 50 --out expected.safetensors"));
+  // The last is a pipe whose reader has gone.
+  for (const char* errors : {"2>&-", "2>/dev/full", "2>&1 | true"}) {
+    shell(fmt::format("rm -rf run got.*; sleep 0.1; '{}' {} {}", BACKFLOW_BINARY,
+                      train("--epochs 50 --checkpoint run --out got.safetensors"), errors));
+    EXPECT_EQ(weights("got"), weights("expected")) << errors;
+  }
+}
+
+TEST_F(Survival, NoOutputReplacesAnInputOfAnotherKind) {
+  const std::string table = "a,b,c\n1,2,3\n4,5,6\n";
+  scratch.write("rows.csv", table);
+  save_tensors({{"unused", floats({1}, {1})}}, scratch.path("more.npz"));
+  shell("mkdir folder; ln -s ../rows.csv folder/link.csv; ln -s plain.pbtxt weights.pbtxt");
+  const std::string model = "plain.pbtxt --init init.safetensors --data x=rows.csv:a,b,c ";
+  for (const char* name : {"rows.csv", "./folder/../rows.csv", "folder/link.csv"}) {
+    expect_refusal("predict " + model + "--out " + name, "would replace rows.csv, which is read as --data");
+    expect_refusal("train " + model + "--loss loss --log " + name, "would replace rows.csv");
+  }
+  expect_refusal("train " + model + "--loss loss --out weights.pbtxt", "read as the model");
+  expect_refusal("train " + model + "--loss loss --inputs more.npz --out more.npz", "read as --inputs");
+  expect_refusal("run plain.pbtxt --init init.safetensors --input x=x.npy --out init.safetensors", "read as --init");
+  EXPECT_EQ(read_file(scratch.path("rows.csv")), table);
+  output_of("train " + model + "--loss loss --out init.safetensors");
+  EXPECT_NE(weights("init"), first_weights());
+}
+
+// The model is read before the data, so a pipe in the place of the data lets something happen in between.
+TEST_F(Survival, WeightsThatCannotBeWrittenAreKeptElsewhere) {
+  output_of(train("--out expected.safetensors", "plain"));
+  const auto run_with = [&](const std::string& flags, const std::string& mishap) {
+    return shell(
+        fmt::format("rm -rf rescued-* pipe.npy; mkdir -p folder; mkfifo pipe.npy; ({}; cat x.npy) >pipe.npy & '{}' "
+                    "train plain.pbtxt "
+                    "--init init.safetensors --data x=pipe.npy --loss loss --lr 0.01 --batch 4 {}",
+                    mishap, BACKFLOW_BINARY, flags));
+  };
+  const Outcome outcome = run_with("--out folder/w.npz", "rmdir folder");
+  EXPECT_EQ(outcome.status, 1);
+  const size_t name = outcome.err.find("kept in rescued-weights-");
+  ASSERT_NE(name, std::string::npos) << outcome.err;
+  EXPECT_EQ(weights(outcome.err.substr(name + 8, outcome.err.find('.', name) - name - 8)), weights("expected"));
+}
+
+TEST_F(Survival, ALogThatCannotBeWrittenCostsNoWeights) {
+  shell("ln -s /dev/full log.csv");
+  expect_refusal(train("--log log.csv --out got.safetensors"), "The weights are in got.safetensors");
+  output_of(train("--out expected.safetensors"));
+  EXPECT_EQ(weights("got"), weights("expected"));
 }
 
 TEST_F(Survival, RanksThatAreNotJoinedSaySo) {

@@ -1,0 +1,41 @@
+#include "runtime/provenance.h"
+
+#include <algorithm>
+
+#include "runtime/digest.h"
+
+namespace backflow {
+namespace {
+
+bool is_plain_netdef(const Net& net) {
+  const auto is_plain = [](const Argument& argument) {
+    return argument.net() == nullptr || is_plain_netdef(*argument.net());
+  };
+  return std::ranges::all_of(net.operators, [&](const Operator& op) {
+    return op.domain.empty() && std::ranges::all_of(op.arguments, is_plain);
+  });
+}
+
+}  // namespace
+
+const detail::Provenance& provenance_of(const Net& net) {
+  static const detail::Provenance none;
+  return net.provenance != nullptr ? *net.provenance : none;
+}
+
+std::string given_digest(const Net& net) {
+  std::string operators = digest_of(net);
+  if (provenance_of(net).made == operators) return provenance_of(net).given;
+  return is_plain_netdef(net) ? operators : "";
+}
+
+void change_on_request(Net& net, const std::vector<std::string>& request, const std::function<void()>& change) {
+  detail::Provenance next = provenance_of(net);
+  next.given = given_digest(net);
+  change();
+  if (!next.given.empty()) next.given = digest_of(std::vector{next.given, digest_of(request)});
+  next.made = digest_of(net);
+  net.provenance = std::make_shared<const detail::Provenance>(std::move(next));
+}
+
+}  // namespace backflow
