@@ -17,6 +17,7 @@ add_executable(backflow_cli
   flags.cc
   grad.cc
   job.cc
+  job_inputs.cc
   json.cc
   launcher.cc
   main.cc

@@ -1,10 +1,13 @@
 #include "cli/datasets.h"
 
 #include "controlflow/dataflow.h"
+#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
+#include "train/checkpoint.h"
 #include "train/dependence.h"
 #include "train/model.h"
+#include "train/peers.h"
 
 namespace backflow::cli {
 namespace {
@@ -48,25 +51,40 @@ std::vector<Source> hold_out(std::vector<Source>& sources, const Flags& flags) {
   return held;
 }
 
-// A target stays as it is, so that losses and predictions keep its units.
-bool is_to_be_standardized(const Job& job, const Source& source) {
+// A target stays as it is, so that losses and predictions keep its units, and no answer is made up.
+EncodingOptions preparation_of(const Job& job, const Source& source) {
   const Flags& flags = job.flags;
-  if (!flags.standardize || source.table() == nullptr || source.blob == flags.target) return false;
+  const bool is_asked = flags.standardize || flags.missing != Missing::kRefuse;
+  if (!is_asked || source.table() == nullptr || source.blob == flags.target) return {};
   std::vector<std::string> losses;
   losses.reserve(flags.training.losses.size());
   for (const Loss& loss : flags.training.losses) losses.push_back(loss.blob);
-  return flags.criterion || is_feature(source.blob, job.net, job.wrt(), losses);
+  if (!flags.criterion && !is_feature(source.blob, job.net, job.wrt(), losses)) return {};
+  return {.standardize = flags.standardize, .missing = flags.missing};
 }
 
-void report_standardizing(const Job& job) {
+// The --data whose encodings have these statistics.
+std::vector<std::string> blobs_with(const Job& job, std::vector<double> Encoding::* statistics) {
   std::vector<std::string> blobs;
   for (const Feed& feed : job.flags.data) {
     const auto found = job.encodings.find(feed.blob);
-    if (found != job.encodings.end() && !found->second.mean.empty()) blobs.push_back(printable(feed.blob));
+    if (found != job.encodings.end() && !(found->second.*statistics).empty()) blobs.push_back(printable(feed.blob));
   }
+  return blobs;
+}
+
+void report_filling(const Job& job) {
+  const std::vector<std::string> blobs = blobs_with(job, &Encoding::fill);
+  if (blobs.empty()) fail("--missing has nothing to work on. It takes a table's features, other than integers.");
+  say("filling gaps in {} with means\n", join(blobs, ", "));
+}
+
+void report_standardizing(const Job& job) {
+  const std::vector<std::string> blobs = blobs_with(job, &Encoding::mean);
   if (blobs.empty()) {
     fail(
-        "--standardize has nothing to work on. It takes a table's columns of numbers, other than targets and those "
+        "--standardize has nothing to work on. It takes a table's columns of numbers, other than targets, integers and "
+        "those "
         "that the weights were already trained on unscaled.");
   }
   say("standardising {}\n", join(blobs, ", "));
@@ -110,6 +128,8 @@ void declare_datasets(Syntax& syntax, Flags& flags) {
               });
   syntax.toggle("--standardize", "Scale a table's features by the mean and deviation of the training rows",
                 flags.standardize);
+  syntax.once("--missing", "mean", "Fill gaps in a table's features with the mean of the training rows",
+              choice(flags.missing, {{"mean", Missing::kMean}}));
   syntax.once("--out", "FILE", "Write all parameters (.safetensors, .npz, .pbtxt, .pb) or the trained model (.onnx)",
               file_ending_in(flags.out, {".safetensors", ".npz", ".pbtxt", ".pb", ".onnx"}));
   syntax.afterwards.emplace_back([&flags] {
@@ -128,8 +148,7 @@ Datasets load_datasets(Job& job) {
   std::vector<Source> sources = open_feeds(flags.data);
   const std::vector<Source> test = flags.holdout > 0 ? hold_out(sources, flags) : open_feeds(flags.test);
   Datasets datasets;
-  for (const Source& source : sources)
-    datasets.train[source.blob] = job.read(source, is_to_be_standardized(job, source));
+  for (const Source& source : sources) datasets.train[source.blob] = job.read(source, preparation_of(job, source));
   // What is saved describes the training rows, and no blob of an earlier task.
   const std::vector<std::string> inputs = free_inputs(job.net);
   std::erase_if(job.encodings, [&](const auto& named) { return std::ranges::count(inputs, named.first) == 0; });
@@ -142,9 +161,22 @@ Datasets load_datasets(Job& job) {
     }
   }
   job.encodings = of_training;
+  if (flags.missing != Missing::kRefuse) report_filling(job);
   if (flags.standardize) report_standardizing(job);
   warn_of_target_among_features(job, sources);
   return datasets;
+}
+
+Encodings encodings_of_resumed_run(const Checkpoints& checkpoints, const Peers& peers) {
+  if (!checkpoints.resume) return {};
+  TensorMap stored;
+  together(peers, [&] {
+    if (peers.rank != 0) return;
+    // The trainer will warn of any that is damaged.
+    std::optional<Checkpoint> newest = CheckpointFolder(checkpoints.folder).newest([](const std::string&) {});
+    if (newest) stored.insert(newest->tensors.extract(std::string(kEncodingsBlob)));
+  });
+  return stored_encodings(peers.count > 1 ? from_first(peers, stored) : stored);
 }
 
 void warn_of_unsaved_classes(const Job& job) {

@@ -21,26 +21,33 @@ size_t end_of_path(const std::string& word) {
 }
 
 // The columns of training, unless the user names others.
-Encoding adapted(Encoding known, const Source& source, const Table& table) {
+Encoding adapted(Encoding known, const Source& source) {
   if (source.list.empty() || source.list == known.list) return known;
+  const data::Sheet& sheet = data::Sheet::of(*source.table());
   const std::optional<std::string_view> class_name = data::class_column(source.list);
-  const std::vector<std::string> asked = table.columns(class_name.value_or(source.list));
-  if (class_name.has_value() == known.classes.empty() || asked.size() != known.columns.size()) {
+  const auto [asked, is_one_hot] = sheet.select(class_name.value_or(source.list));
+  const auto require = [&](bool matches) {
+    if (matches) return;
     fail("{} was trained on {}, which {} does not match. Leave the columns out, and they are found by name.",
          quote(source.blob), quote(known.list), quote(source.list));
-  }
-  if (asked.size() == 1) {
-    known.columns = asked;
+  };
+  require(class_name.has_value() != known.classes.empty());
+  if (asked.size() == 1 && known.columns.size() == 1) {
+    known.columns = {sheet.names[asked[0]]};
     known.list = source.list;
   }
-  const std::set<std::string> given(asked.begin(), asked.end());
-  const data::Sheet& sheet = data::Sheet::of(table);
-  for (const std::string& name : known.columns) {
-    if (!given.contains(sheet.names[sheet.find(name)])) {
+  std::set<size_t> unknown(asked.begin(), asked.end());
+  for (size_t i = 0; i < known.columns.size(); ++i) {
+    const std::string& name = known.columns[i];
+    const size_t column = sheet.find(name);
+    // Weights of the first release may depend on a column that ranges and globs now pass over.
+    if (unknown.erase(column) == 0 && !data::is_made_up(name)) {
       fail("{} was trained on the column {}, which is not among {}", quote(source.blob), quote(name),
            quote(source.list));
     }
+    require(!is_one_hot[column] || (i < known.categories.size() && !known.categories[i].empty()));
   }
+  require(unknown.empty());
   return known;
 }
 
@@ -73,18 +80,18 @@ std::vector<Source> open_feeds(const std::vector<Feed>& feeds) {
   return sources;
 }
 
-Tensor read_source(const Source& source, Encodings& encodings, bool standardize) {
-  const Table* table = source.table();
-  auto known = encodings.find(source.blob);
-  if (table == nullptr) {
-    if (known != encodings.end() && !known->second.mean.empty()) {
-      warn(fmt::format("{} was trained on standardised columns, but the array {} is fed as it is", quote(source.blob),
-                       source.path));
-    }
-    return std::get<Tensor>(source.content);
-  }
-  if (known != encodings.end()) return encode(*table, known->second = adapted(known->second, source, *table));
-  return encode(*table, encodings[source.blob] = fit_encoding(*table, source.list, standardize));
+Encoding encoding_for(const Source& source, const Encodings& known, const EncodingOptions& options) {
+  const auto found = known.find(source.blob);
+  if (found == known.end()) return fit_encoding(*source.table(), source.list, options);
+  Encoding encoding = adapted(found->second, source);
+  if (!encoding.classes.empty()) return encoding;
+  encoding.dtype = options.dtype;
+  if (options.missing == Missing::kMean && encoding.fill.empty()) data::fit_fill(*source.table(), encoding);
+  return encoding;
+}
+
+bool is_same_request(const Encoding& a, const Encoding& b) {
+  return a.list == b.list && a.mean.empty() == b.mean.empty() && a.fill.empty() == b.fill.empty();
 }
 
 }  // namespace backflow::cli

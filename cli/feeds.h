@@ -28,7 +28,10 @@ std::string path_of(const Feed& feed);
 /// Reads each file once, however many feeds name it.
 std::vector<Source> open_feeds(const std::vector<Feed>& feeds);
 
-/// The source's elements. A table goes by the blob's entry in `encodings`, which is fitted first if there is none.
-Tensor read_source(const Source& source, Encodings& encodings, bool standardize = false);
+/// For a source that is a table: the encoding that the weights know its blob by, if any, or else a new one.
+Encoding encoding_for(const Source& source, const Encodings& known, const EncodingOptions& options);
+
+/// Whether the same flags ask for both, whichever release fitted them.
+bool is_same_request(const Encoding& a, const Encoding& b);
 
 }  // namespace backflow::cli

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <backflow/model.h>
+#include <backflow/table.h>
 #include <backflow/train.h>
 
 #include <string>
@@ -27,6 +28,7 @@ struct Flags {
   std::vector<Feed> test;
   double holdout = 0;
   bool standardize = false;
+  Missing missing = Missing::kRefuse;
   std::optional<Criterion> criterion;
   std::string output;
   std::string target;

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "controlflow/dataflow.h"
-#include "controlflow/declared_types.h"
 #include "data/formats.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
@@ -98,7 +97,8 @@ void untie_aliases(Net& net, std::vector<std::string> words, TensorMap& paramete
 
 }  // namespace
 
-Job::Job(const Flags& command_flags) : flags(command_flags) {
+Job::Job(const Flags& command_flags, Encodings of_checkpoint)
+    : flags(command_flags), begun_with(std::move(of_checkpoint)) {
   const TrainOptions& training = flags.training;
   if (training.losses.empty() && !(training.wrt.empty() && flags.freeze.empty())) {
     throw UsageError(std::string(training.wrt.empty() ? "--freeze" : "--wrt") + " needs --loss or --criterion");
@@ -163,24 +163,6 @@ std::vector<std::string> Job::wrt() const {
 }
 
 std::vector<std::string> Job::fetch() const { return flags.fetch.empty() ? final_outputs(net) : flags.fetch; }
-
-Tensor Job::read(const Source& source, bool standardize) {
-  Tensor tensor = read_source(source, encodings, standardize);
-  if (source.table() == nullptr) {
-    TensorMap one{{source.blob, std::move(tensor)}};
-    narrow_to_declared_types(net, one);
-    return one.begin()->second;
-  }
-  if (flags.criterion == Criterion::kCrossEntropy && source.blob == flags.target && is_float(tensor.dtype())) {
-    fail("cross-entropy needs a column of classes: feed {} as {}", quote(source.blob),
-         quote(fmt::format("{}:{}@class", source.path, encodings[source.blob].columns[0])));
-  }
-  // A table has no element type of its own.
-  const auto declared = net.types.find(source.blob);
-  if (declared == net.types.end()) return tensor;
-  const DType wider = is_float(tensor.dtype()) ? DType::kFloat64 : DType::kInt64;
-  return declared->second.dtype == wider ? tensor.cast(wider) : tensor;
-}
 
 std::string printable(std::string_view name) {
   std::string quoted = quote(name);

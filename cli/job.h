@@ -20,14 +20,14 @@ struct OnnxFile {
 /// The model, in a workspace with its parameters and the fed blobs.
 struct Job {
   /// Also checks that --out can be written, before any time is spent on work that would be lost.
-  explicit Job(const Flags& flags);
+  explicit Job(const Flags& flags, Encodings of_checkpoint = {});
 
   /// What --wrt names, or else the parameters that are trained by default, less what --freeze names.
   std::vector<std::string> wrt() const;
   /// --fetch, or else the model's outputs.
   std::vector<std::string> fetch() const;
-  /// The source's elements, in the type that the model declares for its blob.
-  Tensor read(const Source& source, bool standardize = false);
+  /// The source's elements, in the type that the model takes for its blob, whatever the options say of that.
+  Tensor read(const Source& source, EncodingOptions options = {});
 
   const Flags& flags;
   Net net;                            ///< With the --criterion, if any.
@@ -38,6 +38,7 @@ struct Job {
   TensorMap fed;              ///< By --inputs and --input.
   Encodings saved_encodings;  ///< With the weights.
   Encodings encodings;        ///< Those, and those of the tables read since.
+  Encodings begun_with;       ///< Those of the run that is resumed.
 };
 
 class Stopwatch {

@@ -100,13 +100,14 @@ Progress train_in_view(Job& job, const Datasets& datasets, TrainOptions options)
 
 void train_with(const Peers& peers, Flags flags) {
   if (peers.rank != 0) flags.out.clear();
+  const Encodings begun_with = encodings_of_resumed_run(flags.training.checkpoints, peers);
   std::optional<Job> job;
   Datasets datasets;
   std::optional<Saver> saver;
   TrainOptions options;
   together(peers, [&] {
     if (flags.training.losses.empty()) throw UsageError("train needs --loss or --criterion");
-    datasets = load_datasets(job.emplace(flags));
+    datasets = load_datasets(job.emplace(flags, begun_with));
     saver.emplace(*job, datasets);
     options = flags.training;
     // A checkpoint that serves as --init gives its weights, and not the state of its optimiser.

@@ -59,6 +59,12 @@ std::vector<std::string> split_list(std::string_view list) {
 
 }  // namespace
 
+bool is_made_up(std::string_view name) {
+  // Each further round of saving and reading adds one: "Unnamed: 0.1".
+  constexpr std::string_view kStart = "Unnamed: ";
+  return name.starts_with(kStart) && name.find_first_not_of("0123456789.", kStart.size()) == std::string_view::npos;
+}
+
 ColumnNames::ColumnNames(std::vector<std::string> names, int64_t header_row)
     : names_(std::move(names)), header_row_(header_row) {
   for (size_t column = 0; column < names_.size(); ++column) {
@@ -88,9 +94,20 @@ size_t ColumnNames::find(std::string_view name) const {
        listed, size() > kMostListed ? " and more." : ".");
 }
 
+std::vector<size_t> ColumnNames::range(std::string_view from, std::string_view to, std::string_view item) const {
+  const size_t first = from.empty() ? 0 : find(from);
+  const size_t last = to.empty() ? size() - 1 : find(to);
+  if (first > last) fail("in the range {}, {} comes after {}", quote(item), quote(names_[first]), quote(names_[last]));
+  std::vector<size_t> columns;
+  for (size_t column = first; column <= last; ++column) {
+    const bool is_spelt_out = (column == first && !from.empty()) || (column == last && !to.empty());
+    if (is_spelt_out || !(names_[column].empty() || is_made_up(names_[column]))) columns.push_back(column);
+  }
+  return columns;
+}
+
 std::vector<size_t> ColumnNames::expand(std::string_view item) const {
   if (matches(item) != nullptr) return {find(item)};
-  std::vector<size_t> columns;
   for (const std::string_view dots : {":", ".."}) {
     // A name may hold the dots too, so take the place where both sides are names, or else the last.
     size_t at = item.find(dots);
@@ -99,39 +116,43 @@ std::vector<size_t> ColumnNames::expand(std::string_view item) const {
     while (!(is_end(item.substr(0, at)) && is_end(item.substr(at + dots.size()))) && at != item.rfind(dots)) {
       at = item.find(dots, at + 1);
     }
-    const size_t first = at == 0 ? 0 : find(item.substr(0, at));
-    const size_t last = at + dots.size() == item.size() ? size() - 1 : find(item.substr(at + dots.size()));
-    if (first > last)
-      fail("in the range {}, {} comes after {}", quote(item), quote(names_[first]), quote(names_[last]));
-    for (size_t column = first; column <= last; ++column) {
-      if (!names_[column].empty()) columns.push_back(column);
-    }
-    return columns;
+    return range(item.substr(0, at), item.substr(at + dots.size()), item);
   }
   if (!is_glob(item)) return {find(item)};
   const std::string pattern = folded(item);
+  std::vector<size_t> columns;
   for (size_t column = 0; column < size(); ++column) {
     if (!names_[column].empty() && matches_glob(pattern, folded(names_[column]))) columns.push_back(column);
   }
   if (columns.empty()) fail("no column matches {}", quote(item));
+  // A glob that matches nothing else, such as Unnamed*, means them.
+  const auto has_no_name = [&](size_t column) { return is_made_up(names_[column]); };
+  if (!std::ranges::all_of(columns, has_no_name)) std::erase_if(columns, has_no_name);
   return columns;
 }
 
-std::vector<size_t> ColumnNames::select(std::string_view list) const {
-  if (!list.empty() && matches(list) != nullptr) return {find(list)};
+Selection ColumnNames::select(std::string_view list) const {
+  constexpr std::string_view kOneHot = "@onehot";
+  std::vector<bool> is_one_hot(size());
+  if (!list.empty() && matches(list) != nullptr) return {{find(list)}, is_one_hot};
   std::vector<size_t> columns;
   std::vector<bool> is_passed(size());
   bool has_inclusion = false;
   bool is_named = false;
   for (const std::string& given : split_list(list.empty() ? "*" : list)) {
-    const std::string_view item = trimmed(given);
+    std::string_view item = trimmed(given);
     if ((item.starts_with('-') || item.starts_with('!')) && matches(item) == nullptr) {
       for (const size_t column : expand(item.substr(1))) is_passed[column] = true;
       continue;
     }
     has_inclusion = true;
     is_named |= item != "*";
-    for (const size_t column : expand(item)) columns.push_back(column);
+    const bool has_suffix = item.ends_with(kOneHot) && matches(item) == nullptr;
+    if (has_suffix) item.remove_suffix(kOneHot.size());
+    for (const size_t column : expand(item)) {
+      columns.push_back(column);
+      if (has_suffix) is_one_hot[column] = true;
+    }
   }
   if (!has_inclusion) columns = expand("*");
   std::erase_if(columns, [&](size_t column) {
@@ -140,14 +161,14 @@ std::vector<size_t> ColumnNames::select(std::string_view list) const {
     return is_dropped;
   });
   if (columns.empty()) fail("{} leaves no column", quote(list));
-  if (!is_named &&
+  if (!is_named && std::ranges::none_of(names_, is_made_up) &&
       std::ranges::all_of(columns, [&](size_t column) { return parse_number(names_[column]).has_value(); })) {
     fail(
         "row {} holds numbers, so the table seems to have no header. Add one or, if they are the names, ask for "
         "{}.",
         header_row_, quote(names_[columns.front()] + ":" + names_[columns.back()]));
   }
-  return columns;
+  return {columns, is_one_hot};
 }
 
 }  // namespace backflow::data

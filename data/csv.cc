@@ -161,19 +161,29 @@ std::pair<size_t, size_t> commonest(const Records& records, const Measure& measu
 struct RowFacts {
   size_t filled = 0;
   size_t numbers = 0;
-  bool marks_missing = false;
+  bool has_value_word = false;  // Such as NA or True, which stand where numbers do.
 };
 
 RowFacts facts_of(const Records& records, size_t row) {
-  constexpr std::string_view kMissing[] = {"NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "?", "-"};
   RowFacts facts;
   for (size_t column = 0; column < records.width(row); ++column) {
     const std::string_view cell = records.cell(row, column);
     facts.filled += cell.empty() ? 0 : 1;
     facts.numbers += parse_number(cell) ? 1 : 0;
-    facts.marks_missing |= std::ranges::find(kMissing, cell) != std::end(kMissing);
+    facts.has_value_word |= marks_missing(cell) || parse_truth(cell).has_value();
   }
   return facts;
+}
+
+// Whether the row is empty in a column that `header` names and that has numbers further down.
+bool has_gap(const Records& records, size_t row, size_t header) {
+  for (size_t column = 0; column < records.width(header); ++column) {
+    if (!records.cell(row, column).empty() || records.cell(header, column).empty()) continue;
+    for (size_t later = row + 1; later < std::min(records.size(), kSampleRows); ++later) {
+      if (parse_number(records.cell(later, column))) return true;
+    }
+  }
+  return false;
 }
 
 // The fullest row of text above the first full row with numbers. Of equals the last, since a title may hold delimiters.
@@ -189,7 +199,9 @@ size_t find_header(const Records& records) {
   for (size_t row = 0; row < rows.size() && (rows[row].numbers == 0 || fullness(row) < usual); ++row) {
     if (rows[row].numbers > 0 || !is_wide(rows[row])) continue;
     if (header && records.cell(row, 0) == records.cell(*header, 0) && fullness(row) == fullness(*header)) break;
-    const bool wins_tie = is_numeric && !rows[row].marks_missing;
+    const bool seems_data = rows[row].has_value_word ||
+                            (header && rows[row].filled < rows[*header].filled && has_gap(records, row, *header));
+    const bool wins_tie = is_numeric && !seems_data;
     if (!header || fullness(row) + (wins_tie ? 1 : 0) > fullness(*header)) header = row;
   }
   if (header) return *header;

@@ -14,6 +14,10 @@ constexpr std::string_view kWideSpaces[] = {"\u00a0", "\u202f", "\u2009", "\u200
 
 bool is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 
+bool is_word(std::string_view text, std::string_view lower_case_word) {
+  return std::ranges::equal(text, lower_case_word, {}, [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; });
+}
+
 std::optional<double> plain_number(std::string_view text) {
   double value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
@@ -94,6 +98,17 @@ std::optional<Number> parse_number(std::string_view text) {
     if (number->as_thousands) number->as_thousands = -*number->as_thousands;
   }
   return number;
+}
+
+std::optional<double> parse_truth(std::string_view text) {
+  if (is_word(text, "true")) return 1;
+  return is_word(text, "false") ? std::optional(0.0) : std::nullopt;
+}
+
+bool marks_missing(std::string_view text) {
+  constexpr std::string_view kWords[] = {"NA",   "na",   "N/A",  "n/a",  "#N/A", "<NA>", "NaN", "nan", "NAN",
+                                         "-nan", "NULL", "null", "None", "\\N",  "?",    "-",   "."};
+  return std::ranges::find(kWords, text) != std::end(kWords);
 }
 
 std::string_view trimmed(std::string_view text) {

@@ -18,6 +18,12 @@ struct Number {
 /// Nothing unless all of the text is a finite number.
 std::optional<Number> parse_number(std::string_view text);
 
+/// 1 or 0 for True or False, in any letter case.
+std::optional<double> parse_truth(std::string_view text);
+
+/// Whether it is a word that some program writes for a missing number, such as NA.
+bool marks_missing(std::string_view text);
+
 /// Without white space at its ends, no-break spaces included.
 std::string_view trimmed(std::string_view text);
 

@@ -1,8 +1,6 @@
 #include "data/sheet.h"
 
-#include <cmath>
-
-#include "data/numbers.h"
+#include <algorithm>
 
 namespace backflow {
 namespace data {
@@ -71,7 +69,7 @@ Table Sheet::read(const std::string& path, std::string bytes) {
   return table;
 }
 
-std::vector<size_t> Sheet::select(std::string_view list) const {
+Selection Sheet::select(std::string_view list) const {
   return in_table(path, [&] { return names.select(list); });
 }
 
@@ -85,58 +83,11 @@ void Sheet::fail_at(size_t row, size_t column, std::string_view fault) const {
        cell.empty() ? "the cell" : quote_cell(cell), fault);
 }
 
-void NumberReader::gather_evidence() {
-  const Records& records = sheet_.records;
-  columns_.resize(sheet_.names.size());
-  std::vector<bool> has_text(columns_.size());
-  for (const int64_t row : sheet_.body) {
-    for (size_t column = 0; column < std::min(records.width(row), columns_.size()); ++column) {
-      const std::string_view cell = records.cell(row, column);
-      const std::optional<Number> number = parse_number(cell);
-      if (!number && !cell.empty()) has_text[column] = true;
-      if (!number || number->is_ambiguous() || number->decimal_mark == 0) continue;
-      const bool is_comma = number->decimal_mark == ',';
-      if (cell.find(number->decimal_mark) != std::string_view::npos) columns_[column].decimals[is_comma] = true;
-      if (cell.find(is_comma ? '.' : ',') != std::string_view::npos) columns_[column].thousands[!is_comma] = true;
-    }
-  }
-  for (size_t column = 0; column < columns_.size(); ++column) {
-    if (has_text[column]) continue;
-    for (const int mark : {0, 1}) whole_.decimals[mark] |= columns_[column].decimals[mark];
-  }
-}
-
-double NumberReader::operator()(size_t row, size_t column) {
-  const std::string_view cell = sheet_.records.cell(row, column);
-  if (cell.empty()) sheet_.fail_at(row, column, "is empty, but a number is needed. Fill it in, or remove the row.");
-  const std::optional<Number> number = parse_number(cell);
-  if (!number) {
-    const auto is_number = [&](int64_t other) { return parse_number(sheet_.records.cell(other, column)).has_value(); };
-    sheet_.fail_at(row, column,
-                   std::ranges::none_of(sheet_.body, is_number)
-                       ? "is not a number. Leave a column of text out with -NAME, or read it with NAME@class."
-                       : "is not a number");
-  }
-  if (!number->as_thousands) return number->value;
-
-  if (columns_.empty()) gather_evidence();
-  const bool mark = number->decimal_mark == ',';
-  const Evidence& own = columns_[column];
-  if (own.decimals[mark] != own.thousands[mark]) return own.decimals[mark] ? number->value : *number->as_thousands;
-  // Where cells are divided by semicolons, points often divide thousands.
-  const bool is_usual = number->decimal_mark == '.' && sheet_.records.delimiter != ';';
-  if (!own.thousands[mark] && !whole_.decimals[!mark] && (whole_.decimals[mark] || is_usual)) return number->value;
-  sheet_.fail_at(row, column,
-                 fmt::format("is ambiguous: it may be {} or {}. Save the column without thousands separators or, if "
-                             "these are decimals, with more or fewer than three.",
-                             number->value, *number->as_thousands));
-}
-
 }  // namespace data
 
 std::vector<std::string> Table::columns(std::string_view list) const {
   if (sheet_ == nullptr) return {};
-  const std::vector<size_t> selected = sheet_->select(list);
+  const std::vector<size_t> selected = sheet_->select(list).columns;
   std::vector<std::string> names;
   names.reserve(selected.size());
   for (const size_t column : selected) names.push_back(sheet_->names[column]);

@@ -24,7 +24,7 @@ class Sheet {
 
   Sheet(std::string file, Records cells);
 
-  std::vector<size_t> select(std::string_view list) const;
+  Selection select(std::string_view list) const;
   size_t find(std::string_view name) const;
   [[noreturn]] void fail_at(size_t row, size_t column, std::string_view fault) const;
 
@@ -34,30 +34,13 @@ class Sheet {
   std::vector<int64_t> body;  ///< The rows that hold data.
 };
 
-/// Reads the cells of a sheet as numbers. Whether 1,234 has decimals is told by the other cells, or is an error.
-class NumberReader {
- public:
-  explicit NumberReader(const Sheet& sheet) : sheet_(sheet) {}
-  double operator()(size_t row, size_t column);
-
- private:
-  // By decimal mark: point, then comma.
-  struct Evidence {
-    std::array<bool, 2> decimals{};
-    std::array<bool, 2> thousands{};
-  };
-
-  void gather_evidence();
-
-  const Sheet& sheet_;
-  std::vector<Evidence> columns_;
-  Evidence whole_;
-};
-
 /// Reads the file once, so that it may be a pipe.
 std::variant<Tensor, Table> load_array_or_table(const std::string& path);
 
 /// What precedes "@class", if the list ends so.
 std::optional<std::string_view> class_column(std::string_view list);
+
+/// Makes gaps stand for the means of these rows, and leaves the rest of the encoding as it is.
+void fit_fill(const Table& table, Encoding& encoding);
 
 }  // namespace backflow::data

@@ -1,4 +1,5 @@
 // Encodings as JSON: {"version": 1, "blobs": {BLOB: {"list", "columns", "classes", "mean", "deviation"}}}.
+// Version 2 adds "categories", "fill" and "type", each only where it is used.
 #include <backflow/table.h>
 
 #include <nlohmann/json.hpp>
@@ -12,7 +13,14 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;
+
+DType type_called(const std::string& name) {
+  for (auto code = 0; code <= static_cast<int>(DType::kBool); ++code) {
+    if (to_string(static_cast<DType>(code)) == name) return static_cast<DType>(code);
+  }
+  fail("the saved encodings have the unknown type {}", quote(name));
+}
 
 Encodings from_json(const Json& json) {
   if (const int64_t version = json.at("version"); version > kVersion) {
@@ -27,6 +35,9 @@ Encodings from_json(const Json& json) {
     entry.at("classes").get_to(encoding.classes);
     entry.at("mean").get_to(encoding.mean);
     entry.at("deviation").get_to(encoding.deviation);
+    if (entry.contains("categories")) entry.at("categories").get_to(encoding.categories);
+    if (entry.contains("fill")) entry.at("fill").get_to(encoding.fill);
+    if (entry.contains("type")) encoding.dtype = type_called(entry.at("type"));
     if (encoding.columns.empty()) fail("the saved encoding of {} has no column", quote(blob));
   }
   return encodings;
@@ -37,7 +48,7 @@ Encodings from_json(const Json& json) {
 void store_encodings(const Encodings& encodings, TensorMap& weights) {
   if (encodings.empty() && !weights.contains(kEncodingsBlob)) return;
   Json json;
-  json["version"] = kVersion;
+  json["version"] = 1;  // Unless it needs more, so that older releases read it.
   json["blobs"] = Json::object();
   for (const auto& [blob, encoding] : encodings) {
     Json& entry = json["blobs"][blob];
@@ -46,6 +57,11 @@ void store_encodings(const Encodings& encodings, TensorMap& weights) {
     entry["classes"] = encoding.classes;
     entry["mean"] = encoding.mean;
     entry["deviation"] = encoding.deviation;
+    const size_t in_first_version = entry.size();
+    if (!encoding.categories.empty()) entry["categories"] = encoding.categories;
+    if (!encoding.fill.empty()) entry["fill"] = encoding.fill;
+    if (encoding.dtype != DType::kFloat32) entry["type"] = to_string(encoding.dtype);
+    if (entry.size() > in_first_version) json["version"] = 2;
   }
   const std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace);
   weights[std::string(kEncodingsBlob)] =

@@ -72,9 +72,10 @@ file(CONFIGURE OUTPUT bad_leaf.cc CONTENT "#include <backflow/nest.h>\nauto flat
 add_test(NAME bad_leaf COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}/include bad_leaf.cc)
 set_tests_properties(bad_leaf PROPERTIES PASS_REGULAR_EXPRESSION "unsupported leaf type")
 
-backflow_test(tables jobs_test.cc model_test.cc table_test.cc)
+backflow_test(tables features_test.cc jobs_test.cc model_test.cc table_test.cc)
 add_dependencies(tables_test backflow_cli)
 target_compile_definitions(tables_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backflow_cli>"
+                                               BACKFLOW_STORED="${CMAKE_CURRENT_SOURCE_DIR}/tables/stored"
                                                BACKFLOW_EXAMPLES="${PROJECT_SOURCE_DIR}/examples")
 
 add_library(fuzz_targets STATIC fuzz/exercise.cc fuzz/mutate_net.cc fuzz/mutate_onnx.cc fuzz/seeds.cc fuzz/targets.cc

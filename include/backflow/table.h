@@ -21,7 +21,8 @@ class Sheet;
 class Table {
  public:
   int64_t rows() const { return std::ssize(rows_); }
-  /// The names that a list such as "age, height:weight, pixel*, -pixel0" stands for. An empty list is every column.
+  /// The names that a list such as "age, height:weight, pixel*, -pixel0" stands for. An empty list is every column
+  /// that has a name. "Unnamed: 0", as pandas calls a column without one, is taken only if it is spelt out.
   std::vector<std::string> columns(std::string_view list = {}) const;
   std::vector<std::string> text(std::string_view column) const;
   /// These rows, counted from 0. Errors still give the row's number in the file.
@@ -42,16 +43,32 @@ struct Encoding {
   std::string list;                  ///< What it was fitted to.
   std::vector<std::string> columns;  ///< Found by name, in whatever order a table has them.
   std::vector<std::string> classes;  ///< For a column of class names, in the order of their numbers.
-  std::vector<double> mean;          ///< Of each column, if they are standardised.
+  std::vector<double> mean;          ///< Of each feature, if they are standardised.
   std::vector<double> deviation;
+  /// If any column is one-hot: for each column its categories, which are a feature each. None for a column of numbers.
+  std::vector<std::vector<std::string>> categories;
+  std::vector<double> fill;       ///< Of each feature, what a gap stands for. Without them a gap is an error.
+  DType dtype = DType::kFloat32;  ///< Of the features.
 
   bool operator==(const Encoding&) const = default;
 };
 
-/// `list` names columns of numbers, or is "NAME@class".
+/// What becomes of a gap: an empty cell, or a word such as NA among numbers.
+enum class Missing : uint8_t { kRefuse, kMean };
+
+struct EncodingOptions {
+  bool standardize = false;  ///< One-hot features stay 0 and 1.
+  Missing missing = Missing::kRefuse;
+  DType dtype = DType::kFloat32;  ///< Integers can be neither standardised nor filled with a mean.
+};
+
+/// `list` names columns of numbers, and of categories as "NAME@onehot". Or it is "NAME@class", to which no option
+/// applies.
+Encoding fit_encoding(const Table& table, std::string_view list, const EncodingOptions& options);
 Encoding fit_encoding(const Table& table, std::string_view list, bool standardize = false);
 
-/// float32[rows, columns], or int32[rows] for classes. Throws at a cell that is not a number, or not a known class.
+/// [rows, features] of the encoding's type, or int32[rows] for classes. True and False are 1 and 0. Throws at a cell
+/// that is no number of that type, or not a known class or category.
 Tensor encode(const Table& table, const Encoding& encoding);
 
 /// By the blob that each one feeds.

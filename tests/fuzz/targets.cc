@@ -61,6 +61,8 @@ void take_table(const std::string& bytes) {
     if (columns.size() == 8) break;
     may_refuse([&] { encode(table, fit_encoding(table, name, true)); });
     may_refuse([&] { encode(table, fit_encoding(table, name + "@class")); });
+    may_refuse([&] { encode(table, fit_encoding(table, name + "@onehot", {.missing = Missing::kMean})); });
+    may_refuse([&] { encode(table, fit_encoding(table, name, {.dtype = DType::kInt64})); });
     columns.push_back({.name = name, .text = table.text(name)});
   }
   save_table(columns, scratch().path("copy.csv"));

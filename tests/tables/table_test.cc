@@ -142,7 +142,7 @@ TEST_F(Tables, EncodingsComeFromTheTrainingRowsAndSurviveSaving) {
   const auto first = stored(R"({"version": 1, "blobs": {"x": {"list": "a", "columns": ["a"], "classes": [],
                                                              "mean": [3], "deviation": [2]}}})");
   EXPECT_EQ(encode(training, first.at("x")), Tensor::from<float>({2, 1}, {-1, 1}));
-  EXPECT_TRUE(fails_with([&] { stored(R"({"version": 2})"); }, {"version 2"}));
+  EXPECT_TRUE(fails_with([&] { stored(R"({"version": 3})"); }, {"version 3"}));
   EXPECT_TRUE(fails_with([&] { stored("{"); }, {"damaged"}));
 }
 

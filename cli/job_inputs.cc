@@ -1,0 +1,67 @@
+// Fitting what a file holds to the blob that it feeds.
+#include "cli/job.h"
+#include "controlflow/dataflow.h"
+#include "controlflow/declared_types.h"
+#include "runtime/fail.h"
+
+namespace backflow::cli {
+namespace {
+
+// A table has no element type of its own. Where the model declares none either, its weights show the precision.
+DType type_for_table(const Job& job, const std::string& blob) {
+  const Net& model = job.plain_net ? *job.plain_net : job.net;
+  if (const auto declared = model.types.find(blob); declared != model.types.end()) return declared->second.dtype;
+  const auto has = [&](DType dtype) {
+    const auto is_of_type = [&](const auto& named) { return named.second.dtype() == dtype; };
+    return std::ranges::any_of(job.parameters, is_of_type) || std::ranges::any_of(job.fed, is_of_type) ||
+           std::ranges::any_of(model.types, [&](const auto& named) { return named.second.dtype == dtype; });
+  };
+  if (!has(DType::kFloat64)) return DType::kFloat32;
+  // A criterion takes its target in any type.
+  if (blob == job.flags.target && std::ranges::count(free_inputs(model), blob) == 0) return DType::kFloat64;
+  bool mixes_types = has(DType::kFloat32);
+  for_each_operator(model, [&](const Operator& op) { mixes_types |= op.type.starts_with("Cast"); });
+  return mixes_types ? DType::kFloat32 : DType::kFloat64;
+}
+
+Tensor read_array(const Job& job, const Source& source) {
+  const auto known = job.encodings.find(source.blob);
+  if (known != job.encodings.end() && !known->second.mean.empty()) {
+    warn(fmt::format("{} was trained on standardised columns, but the array {} is fed as it is", quote(source.blob),
+                     source.path));
+  }
+  TensorMap one{{source.blob, std::get<Tensor>(source.content)}};
+  narrow_to_declared_types(job.net, one);
+  return one.begin()->second;
+}
+
+Tensor as_declared(Tensor cells, const TensorType& type) {
+  const DType wider = is_float(cells.dtype()) ? DType::kFloat64 : DType::kInt64;
+  if (type.dtype == wider) cells = cells.cast(wider);
+  const bool is_one_column = cells.rank() == 2 && cells.shape()[1] == 1;
+  return is_one_column && type.shape && type.shape->rank() == 1 ? cells.reshaped({cells.size()}) : cells;
+}
+
+}  // namespace
+
+Tensor Job::read(const Source& source, EncodingOptions options) {
+  if (source.table() == nullptr) return read_array(*this, source);
+  options.dtype = type_for_table(*this, source.blob);
+  // Integers are mostly indices, which have no mean.
+  if (!is_float(options.dtype)) options = {.dtype = options.dtype};
+  Encoding encoding = encoding_for(source, encodings, options);
+  // A run goes on with the data that it began with. The first release took "Unnamed: 0" for a feature, and rounded
+  // every cell to float32.
+  const auto begun = begun_with.find(source.blob);
+  if (begun != begun_with.end() && is_same_request(begun->second, encoding)) encoding = begun->second;
+  if (flags.criterion == Criterion::kCrossEntropy && source.blob == flags.target && encoding.classes.empty() &&
+      is_float(encoding.dtype)) {
+    fail("cross-entropy needs a column of classes: feed {} as {}", quote(source.blob),
+         quote(fmt::format("{}:{}@class", source.path, encoding.columns[0])));
+  }
+  Tensor cells = encode(*source.table(), encodings[source.blob] = std::move(encoding));
+  const auto declared = net.types.find(source.blob);
+  return declared == net.types.end() ? cells : as_declared(std::move(cells), declared->second);
+}
+
+}  // namespace backflow::cli
