@@ -9,7 +9,7 @@ namespace {
 void export_command(const Flags& flags) {
   if (!flags.training.losses.empty()) throw UsageError("export takes no --loss; grad --out F.onnx exports gradients");
   Job job(flags);
-  ExportOptions options{.examples = job.fed, .parameters = job.parameters, .fetch = job.fetch()};
+  ExportOptions options{job.fed, job.parameters, job.fetch(), flags.frozen, flags.opset};
   store_encodings(job.saved_encodings, options.parameters);
   export_onnx(std::move(job.net), flags.out, options);
 }
@@ -18,6 +18,7 @@ void declare_export(Syntax& syntax, Flags& flags) {
   declare_model(syntax, flags);
   declare_fetch(syntax, flags);
   syntax.once("--out", "FILE", "An .onnx file", file_ending_in(flags.out, {".onnx"})).is_required = true;
+  declare_export_form(syntax, flags);
 }
 
 }  // namespace

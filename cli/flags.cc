@@ -2,6 +2,9 @@
 
 #include <memory>
 
+#include "onnx/export/opset.h"
+#include "runtime/file.h"
+
 namespace backflow::cli {
 namespace {
 
@@ -89,6 +92,22 @@ void declare_model(Syntax& syntax, Flags& flags) {
 
 void declare_fetch(Syntax& syntax, Flags& flags) {
   syntax.repeated("--fetch", "BLOB", "What to compute (default: the model's outputs)", names(flags.fetch));
+}
+
+void declare_export_form(Syntax& syntax, Flags& flags) {
+  syntax.toggle("--frozen", "Do not list the parameters as inputs, so that a runtime may fold and pack them",
+                flags.frozen);
+  std::vector<std::pair<std::string, int>> opsets;
+  for (int opset = onnx_export::kLowestOpset; opset <= onnx_export::kHighestOpset; ++opset) {
+    opsets.emplace_back(std::to_string(opset), opset);
+  }
+  syntax.once("--opset", "N", "ONNX's opset, from 13 to 21 (default: the lowest that serves)",
+              choice(flags.opset, std::move(opsets)));
+  syntax.afterwards.emplace_back([&flags] {
+    if ((flags.frozen || flags.opset != 0) && file_ending(flags.out) != ".onnx") {
+      throw UsageError(std::string(flags.frozen ? "--frozen" : "--opset") + " needs --out F.onnx");
+    }
+  });
 }
 
 void declare_json(Syntax& syntax, Flags& flags) {

@@ -41,6 +41,8 @@ struct Flags {
   bool json = false;
   bool reference = false;
   bool markdown = false;
+  bool frozen = false;
+  int opset = 0;
   int order = 1;
   int64_t repeat = 1;
   int64_t steps = 100;
@@ -55,6 +57,8 @@ void declare_criterion(Syntax& syntax, Flags& flags);
 /// Both, and what to differentiate. A --criterion sets the loss and adds its metric.
 void declare_model(Syntax& syntax, Flags& flags);
 void declare_fetch(Syntax& syntax, Flags& flags);
+/// For a command whose --out may be an exported model.
+void declare_export_form(Syntax& syntax, Flags& flags);
 void declare_json(Syntax& syntax, Flags& flags);
 void declare_per_example(Syntax& syntax, Flags& flags);
 void declare_optimizer(Syntax& syntax, Flags& flags);

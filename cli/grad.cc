@@ -27,7 +27,7 @@ void grad_command(const Flags& flags) {
   Job job(flags);
   const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};
   const bool is_onnx = file_ending(flags.out) == ".onnx";
-  ExportOptions exported{job.fed, job.parameters, is_onnx ? job.fetch() : flags.fetch};
+  ExportOptions exported{job.fed, job.parameters, is_onnx ? job.fetch() : flags.fetch, flags.frozen, flags.opset};
   declare_inputs(job.net, job.workspace, options.wrt);
   declare_inputs(job.net, job.workspace, exported.fetch);  // A gradient must not take the name of one of these.
   if (!flags.fetch.empty()) job.net.outputs = flags.fetch;
@@ -61,6 +61,7 @@ void declare_grad(Syntax& syntax, Flags& flags) {
   declare_fetch(syntax, flags);
   syntax.once("--out", "FILE", "A .pbtxt, .pb or .onnx file", file_ending_in(flags.out, {".pbtxt", ".pb", ".onnx"}))
       .is_required = true;
+  declare_export_form(syntax, flags);
   declare_json(syntax, flags);
 }
 

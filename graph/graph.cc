@@ -2,31 +2,37 @@
 
 #include <utility>
 
+#include "graph/copy.h"
 #include "runtime/bounds.h"
 
 namespace backflow {
 
 namespace {
 
+void note_copy(Value old, Value copy, std::vector<Value>& copies) {
+  copy->name = old->name;
+  copies[old->id] = copy;
+}
+
 void copy_block(const Block& from, Block& to, std::vector<Value>& copies) {
+  for (const Value argument : from.arguments) note_copy(argument, to.graph->add_argument(to), copies);
+  copy_nodes(from.nodes, to, copies);
+  for (const Value result : from.results) to.results.push_back(copies[result->id]);
+}
+
+}  // namespace
+
+void copy_nodes(std::span<Node* const> nodes, Block& to, std::vector<Value>& copies) {
   Graph& graph = *to.graph;
-  const auto note = [&](Value old, Value copy) {
-    copy->name = old->name;
-    copies[old->id] = copy;
-  };
-  for (const Value argument : from.arguments) note(argument, graph.add_argument(to));
-  for (const Node* node : from.nodes) {
+  for (const Node* node : nodes) {
     const Graph::Appending appending(to, node->origin);
     const Graph::InScope in_scope(graph, graph.scopes().at(node->scope->path()));
     Node& copy = graph.add(*node->primitive, {}, node->arguments, node->outputs.size());
     for (const Value input : node->inputs) copy.inputs.push_back(copies[input->id]);
     for (const Block* region : node->regions) copy_block(*region, graph.add_region(copy), copies);
-    for (const Value output : node->outputs) note(output, copy.outputs[output->index]);
+    for (const Value output : node->outputs) note_copy(output, copy.outputs[output->index], copies);
   }
-  for (const Value result : from.results) to.results.push_back(copies[result->id]);
 }
-
-}  // namespace
 
 Graph::InScope::InScope(Graph& graph, const Scope& scope) : graph_(graph), scope_(graph.scope_) {
   graph.scopes_.require_own(scope);

@@ -10,6 +10,7 @@ add_library(backflow_onnx OBJECT
   import/provenance.cc
   import/reader.cc
   import/scopes.cc
+  import/sigmoids.cc
   import/write_back.cc
 )
 add_dependencies(backflow_onnx backflow_proto)

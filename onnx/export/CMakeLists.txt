@@ -7,11 +7,14 @@ target_sources(backflow_onnx PRIVATE
   known_sizes.cc
   layer_rules.cc
   layout_rules.cc
+  opset.cc
   prepare.cc
+  ranks.cc
   recurrent_passes.cc
   recurrent_rules.cc
   reduction_rules.cc
   refusals.cc
+  resize_rules.cc
   rules.cc
   sequences.cc
   state_rules.cc

@@ -89,6 +89,10 @@ void keep_live(Wires& wires, size_t first, const std::vector<bool>& is_output_li
   wires.resize(kept);
 }
 
+void renumber(const Wires& wires) {
+  for (int i = 0; i < std::ssize(wires); ++i) wires[i]->index = i;
+}
+
 void prune(Body& body, const std::vector<bool>& live) {
   std::erase_if(body.steps, [&](Step* step) {
     std::vector<bool> keep;
@@ -98,9 +102,11 @@ void prune(Body& body, const std::vector<bool>& live) {
     if (step->bodies.empty()) return false;
     const bool is_loop = step->type == "Loop";
     keep_live(step->outputs, 0, keep);
+    renumber(step->outputs);
     if (is_loop) keep_live(step->inputs, kLoopInputsBeforeCarries, keep);
     for (Body* inner : step->bodies) {
       if (is_loop) keep_live(inner->arguments, kLoopInputsBeforeCarries, keep);
+      renumber(inner->arguments);
       keep_live(inner->results, is_loop ? 1 : 0, keep);
       prune(*inner, live);
     }

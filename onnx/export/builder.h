@@ -13,8 +13,6 @@
 
 namespace backflow::onnx_export {
 
-inline constexpr int64_t kOpset = 22;
-
 class Builder;
 struct Body;
 struct Step;

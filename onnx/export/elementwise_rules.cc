@@ -1,5 +1,6 @@
 // Rules for elementwise primitives.
 #include "onnx/export/known_sizes.h"
+#include "onnx/export/ranks.h"
 #include "onnx/export/rules.h"
 #include "ops/fitting.h"
 
@@ -7,6 +8,11 @@ namespace backflow::onnx_export {
 namespace {
 
 void pass_on(Translation& node) { node.set(node.input(0)); }
+
+void assume(Translation& node) {
+  const Wire holds = node.args.flag("expected") ? node.single(1) : op("Not", {node.single(1)});
+  node.set(checked(node.input(0), holds, std::string(node.args.text("blob")) + " was exported with another rank"));
+}
 
 void convert(Translation& node) { node.set(cast(node.input(0), node.output().dtype)); }
 
@@ -25,12 +31,29 @@ void cosine(Translation& node) {
 void softplus(Translation& node) {
   const Wire x = node.input(0);
   if (x->dtype == DType::kFloat32) return node.set(op("Softplus", {x}));
-  node.set(op("Relu", {x}) + op("Log", {op("Exp", {-op("Abs", {x})}) + 1}));
+  const Wire small = op("Exp", {-op("Abs", {x})});
+  const Wire sum = small + 1;
+  const Wire rounded_away = small - (sum - 1);
+  node.set(op("Relu", {x}) + (op("Log", {sum}) + rounded_away / sum));
+}
+
+// ONNX Runtime's Sigmoid is off by up to 1e-7 everywhere, which leaves the lower tail no digits.
+// onnx/import/sigmoids.h reads this form back.
+void sigmoid(Translation& node) {
+  const Wire x = node.input(0);
+  const double rounds_to_one = x->dtype == DType::kFloat32 ? 20 : 40;
+  const Wire odds = op("Exp", {op("Min", {x, number(x, rounds_to_one)})});
+  node.set(odds / (odds + 1));
 }
 
 void rectify(Translation& node) {
   const Wire x = node.input(0);
-  node.set(is_float(x->dtype) ? op("Relu", {x}) : at_least(x, 0));
+  node.set(is_float(x->dtype) ? op("Relu", {x}) : larger(x, number(x, 0)));
+}
+
+void sign(Translation& node) {
+  const Wire x = node.input(0);
+  node.set(is_misordered(x->dtype) ? as_int64(is_positive(x)) - as_int64(less(x, number(x, 0))) : op("Sign", {x}));
 }
 
 void modulo(Translation& node) {
@@ -61,12 +84,13 @@ constexpr Rule kElementwiseRules[]{
     {kKnownSizes, pass_on},
     {kExpectShape, pass_on},
     {kRequire, pass_on},
+    {kAssume, assume},
     {kCast, convert},
     {kCastLike, convert},
     {kCastGradient, convert},
     {kNeg, "Neg"},
     {kAbs, "Abs"},
-    {kSign, "Sign"},
+    {kSign, sign},
     {kFloor, "Floor"},
     {kCeil, "Ceil"},
     {kAffine, scale_and_shift},
@@ -76,7 +100,7 @@ constexpr Rule kElementwiseRules[]{
     {kSin, "Sin"},
     {kCos, cosine},
     {kTanh, "Tanh"},
-    {kSigmoid, "Sigmoid"},
+    {kSigmoid, sigmoid},
     {kErf, "Erf"},
     {kSoftplus, softplus},
     {kRelu, rectify},
@@ -88,8 +112,8 @@ constexpr Rule kElementwiseRules[]{
     {kDiv, "Div"},
     {kMod, modulo},
     {kPow, "Pow"},
-    {kMax, "Max"},
-    {kMin, "Min"},
+    {kMax, [](Translation& node) { node.set(larger(node.input(0), node.input(1))); }},
+    {kMin, [](Translation& node) { node.set(smaller(node.input(0), node.input(1))); }},
     {kReluGradient, relu_gradient},
     {kTanhGradient, tanh_gradient},
     {kSigmoidGradient, sigmoid_gradient},

@@ -125,14 +125,10 @@ class Emitter {
     return types_[value].shape.rank() == 0 ? tensor(value) : as_scalar(tensor(value));
   }
 
-  // ONNX has no assertion, but an index out of range stops a run, and the error names the step.
   Wire required(Value value, std::string_view blob) {
     const Wire x = tensor(value);
     const Wire present = is_nothing(value) ? build_.constant(Tensor::scalar(false)) : fetch(value).present;
-    if (!present) return x;
-    const Wire checked = gather(unsqueeze(x, {0}), as_int64(op("Not", {present})));
-    checked->step->label = std::string(blob) + " is not set";
-    return checked;
+    return present ? checked(x, present, std::string(blob) + " is not set") : x;
   }
 
   // Nodes that may be skipped under the same flag go into one If, for as long as nothing else reads their results.

@@ -11,7 +11,9 @@
 #include "controlflow/regions.h"
 #include "gradient/expand_recurrent.h"
 #include "onnx/export/emitter.h"
+#include "onnx/export/opset.h"
 #include "onnx/export/prepare.h"
+#include "onnx/export/ranks.h"
 #include "onnx/export/rules.h"
 #include "onnx/export/writer.h"
 #include "ops/primitives.h"
@@ -23,6 +25,9 @@
 namespace backflow {
 namespace onnx_export {
 namespace {
+
+// How often the rest of a net may be written again, for another rank.
+constexpr int kMostCopies = 3;
 
 template <class Map>
 const typename Map::mapped_type* find(const Map& map, std::string_view name) {
@@ -38,6 +43,8 @@ struct Input {
     if (initializer != nullptr) {
       type = Type::of(*initializer);
       if (example != nullptr) widen(type, Type::of(*example));
+      is_frozen = options.frozen && example == nullptr;
+      if (is_frozen && !is_float(type.dtype) && may_hold_shape()) type.value = *initializer;
       if (type.is_tensor()) return;
       initializer = nullptr;  // What is fed is of another kind.
       type = Type::missing();
@@ -52,10 +59,23 @@ struct Input {
     }
   }
 
+  // Some exporters keep axes, shapes and scales in initializers.
+  bool may_hold_shape() const {
+    return initializer != nullptr && example == nullptr && (is_frozen || !is_float(initializer->dtype())) &&
+           initializer->size() <= int64_t{2} * Shape::kMaxRank;
+  }
+
+  Type with_sizes_of_example() const {
+    if (example == nullptr || !type.is_tensor() || !shapes_agree(type.shape, example->shape())) return type;
+    return is_float(type.dtype) ? Type::tensor(type.dtype, example->shape())
+                                : Type::constant(example->cast(type.dtype));
+  }
+
   const Tensor* example;
   const Tensor* initializer;
   const TensorType* declared = nullptr;
   Type type = Type::missing();
+  bool is_frozen = false;
 };
 
 // Each of the next three settles something about the inputs that was left open, and returns whether it did.
@@ -112,20 +132,33 @@ bool fix_lengths_of_shapes(const Graph& graph, const Types& types, std::vector<I
   return changed;
 }
 
-// Some exporters keep axes and shapes in initializers, and a rank may hang on their values.
-bool fix_integer_parameters(const Graph& graph, const Types& types, std::vector<Input>& inputs) {
+// A rank may hang on the values of these.
+bool fix_short_parameters(const Graph& graph, const Types& types, std::vector<Input>& inputs) {
   bool is_needed = false;
   for_each_node(graph.top(), [&](const Node& node) {
     for (const Value output : node.outputs) is_needed |= types[output].kind == Type::Kind::kAny;
   });
   bool changed = false;
   for (Input& input : inputs) {
-    if (!is_needed || input.initializer == nullptr || input.example != nullptr || input.type.value) continue;
-    if (is_float(input.type.dtype) || input.initializer->size() > int64_t{2} * Shape::kMaxRank) continue;
+    if (!is_needed || !input.may_hold_shape() || input.type.value) continue;
     input.type.value = *input.initializer;
     changed = true;
   }
   return changed;
+}
+
+RankSettler rank_settler(const Net& net, const std::vector<Type>& given, const std::vector<Input>& inputs,
+                         const std::vector<std::string>& fetch, int most_copies) {
+  std::vector<Type> examples;
+  examples.reserve(inputs.size());
+  for (const Input& input : inputs) examples.push_back(input.with_sizes_of_example());
+  std::vector<std::optional<int>> ranks;
+  ranks.reserve(fetch.size());
+  for (const std::string& name : fetch) {
+    const TensorType* declared = find(net.types, name);
+    ranks.push_back(declared != nullptr && declared->shape ? std::optional(declared->shape->rank()) : std::nullopt);
+  }
+  return {given, std::move(examples), std::move(ranks), most_copies};
 }
 
 Wire wire_for(Builder& build, std::string_view name, const Input& input) {
@@ -135,7 +168,7 @@ Wire wire_for(Builder& build, std::string_view name, const Input& input) {
 }
 
 std::string encode(const Graph& graph, const Types& types, const std::vector<Input>& inputs,
-                   const std::vector<std::string>& fetch, const std::string& name, const Tensor* encodings) {
+                   const std::vector<std::string>& fetch, const Net& net, const ExportOptions& options) {
   const Block& top = graph.top();
   Builder build;
   Wires arguments;
@@ -143,6 +176,8 @@ std::string encode(const Graph& graph, const Types& types, const std::vector<Inp
   for (const Value argument : top.arguments)
     arguments.push_back(wire_for(build, argument->name, inputs[argument->index]));
   build.top().results = emit_graph(build, graph, types, arguments);
+  prune(build);
+  const int64_t opset = settle_opset(build, options.opset);
   const std::vector<bool> is_read = prune(build);
 
   std::vector<Port> input_ports;
@@ -150,7 +185,8 @@ std::string encode(const Graph& graph, const Types& types, const std::vector<Inp
     const Input& input = inputs[argument->index];
     const Wire wire = arguments[argument->index];
     if (!wire || !wire->is_argument || (!is_read[wire->id] && input.declared == nullptr)) continue;
-    input_ports.push_back({std::string(argument->name), wire, input.type.shape, {}, input.initializer});
+    input_ports.push_back(
+        {std::string(argument->name), wire, input.type.shape, {}, input.initializer, input.is_frozen});
     if (input.declared != nullptr) input_ports.back().dim_names = input.declared->dim_names;
   }
   std::vector<Port> output_ports;
@@ -158,7 +194,8 @@ std::string encode(const Graph& graph, const Types& types, const std::vector<Inp
   for (size_t i = 0; i < fetch.size(); ++i) {
     output_ports.push_back({fetch[i], build.top().results[i], types[top.results[i]].shape});
   }
-  return write_model(build, name, input_ports, output_ports, encodings);
+  return write_model(build, net.name, opset, input_ports, output_ports,
+                     Input(kEncodingsBlob, net, options).initializer);
 }
 
 std::string encode(Net& net, const ExportOptions& options) {
@@ -169,15 +206,19 @@ std::string encode(Net& net, const ExportOptions& options) {
   const Lifted lifted(net, net.inputs, fetch);
   std::vector<Input> inputs;
   for (const Value argument : lifted.graph.top().arguments) inputs.emplace_back(argument->name, net, options);
-  for (;;) {
+  for (int most_copies = kMostCopies;;) {
     Graph graph(lifted.graph);
     std::vector<Type> given;
     given.reserve(inputs.size());
     for (const Input& input : inputs) given.push_back(input.type);
-    const Types types = prepare(graph, given);
-    if (!type_seeds_like_losses(graph, types, inputs) && !fix_lengths_of_shapes(graph, types, inputs) &&
-        !fix_integer_parameters(graph, types, inputs)) {
-      return encode(graph, types, inputs, fetch, net.name, Input(kEncodingsBlob, net, options).initializer);
+    Types types = prepare(graph, given);
+    RankSettler ranks = rank_settler(net, given, inputs, fetch, most_copies);
+    while (!type_seeds_like_losses(graph, types, inputs) && !fix_lengths_of_shapes(graph, types, inputs) &&
+           !fix_short_parameters(graph, types, inputs)) {
+      if (ranks.settle_next(graph, types)) continue;
+      if (!ranks.regrets_copies(graph, types)) return encode(graph, types, inputs, fetch, net, options);
+      most_copies = 0;
+      break;
     }
   }
 }
@@ -186,6 +227,10 @@ std::string encode(Net& net, const ExportOptions& options) {
 }  // namespace onnx_export
 
 void export_onnx(Net net, const std::string& path, const ExportOptions& options) {
+  using onnx_export::kHighestOpset, onnx_export::kLowestOpset;
+  if (options.opset != 0 && (options.opset < kLowestOpset || options.opset > kHighestOpset)) {
+    fail("the opset must be from {} to {}, not {}", kLowestOpset, kHighestOpset, options.opset);
+  }
   validate(net);
   const Net file{.source = std::exchange(net.source, {})};  // Lifting would name it a second time.
   write_file(path, in_file(file, [&] { return onnx_export::encode(net, options); }));

@@ -23,7 +23,7 @@ void shift(Translation& node) {
 
 void same_bits(Translation& node) {
   const DType to = node.output().dtype;
-  if (is_float(to) != is_float(node.dtype(0))) fail("opset {} cannot reach the bits of a float", kOpset);
+  if (is_float(to) != is_float(node.dtype(0))) fail("ONNX cannot reach the bits of a float before opset 26");
   node.set(cast(node.input(0), to));
 }
 

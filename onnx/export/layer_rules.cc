@@ -1,7 +1,6 @@
 // Rules for matrix products, softmax, normalisation and images.
 #include "onnx/export/rules.h"
 #include "ops/normalization.h"
-#include "ops/resize.h"
 #include "ops/softmax_loss.h"
 #include "ops/suppression.h"
 #include "ops/type_rules.h"
@@ -80,25 +79,6 @@ void standardize_gradient(Translation& node) {
   node.set(projected * unsqueeze(node.input(2), axes_between(1, rank - 1)));
 }
 
-void resize(Translation& node) {
-  if (node.args.text("coordinate_transformation_mode", "") == "tf_half_pixel_for_nn") {
-    fail("opset {} has no tf_half_pixel_for_nn", kOpset);
-  }
-  Wires inputs{node.input(0), node.input_count() == 3 ? cast(node.input(2), DType::kFloat32) : Wire()};
-  if (is_float(node.dtype(1))) {
-    inputs.push_back(cast(node.input(1), DType::kFloat32));
-  } else {
-    inputs.insert(inputs.end(), {Wire(), node.list(1)});
-  }
-  Arguments attributes = node.args.all();
-  for (Argument& attribute : attributes) {
-    const auto* text = std::get_if<std::string>(&attribute.value);
-    if (text != nullptr && *text == "align_rounded_corners") attribute.value = std::string("align_corners");
-  }
-  if (node.args.integers("axes").empty()) std::erase_if(attributes, [](const Argument& a) { return a.name == "axes"; });
-  node.outputs = node.build.add("Resize", std::move(inputs), std::move(attributes), {node.dtype(0)});
-}
-
 void suppress(Translation& node) {
   Wires inputs = node.inputs();
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = cast(inputs[i], i == 2 ? DType::kInt64 : DType::kFloat32);
@@ -115,7 +95,6 @@ constexpr Rule kLayerRules[]{
     {kSoftmaxLossGradient, cross_entropy_gradient},
     {kStandardize, standardize},
     {kStandardizeGradient, standardize_gradient},
-    {kResize, resize},
     {kNonMaxSuppression, suppress},
 };
 

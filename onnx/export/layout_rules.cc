@@ -67,7 +67,7 @@ void permute(Translation& node) {
   List order;
   for (const int64_t axis : node.args.integers("axes")) order.push_back(checked_axis(axis, node.rank(0)));
   if (order.empty()) std::ranges::reverse(order = axes_between(0, node.rank(0)));
-  node.set(std::ranges::is_sorted(order) ? node.input(0) : transpose(node.input(0), order));
+  node.set(transpose(node.input(0), order));
 }
 
 void move_channels(Translation& node) {

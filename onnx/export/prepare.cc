@@ -248,12 +248,16 @@ Types prepare(Graph& graph, const std::vector<Type>& arguments) {
   remove_dead_code(graph);
   UnsetBlobs(graph, arguments).require_where_read(graph.top());
   Types types(graph, arguments);
+  prepare_again(graph, types);
+  return types;
+}
+
+void prepare_again(Graph& graph, Types& types) {
   do {
     tidy(graph, types);
   } while (follow_known_sizes(graph, types) || push_packing_past_layers(graph, types) ||
            remove_needless_packing(graph, types) || write_other_layers_as_loops(graph, types) ||
            expand_nodes(graph, types));
-  return types;
 }
 
 }  // namespace backflow::onnx_export

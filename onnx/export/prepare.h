@@ -18,5 +18,7 @@ inline bool is_tape(const Type& type) { return type.kind == Type::Kind::kTape; }
 
 /// `arguments` are the types of the graph's. Returns those of all its values.
 Types prepare(Graph& graph, const std::vector<Type>& arguments);
+/// For a prepared graph that has been edited.
+void prepare_again(Graph& graph, Types& types);
 
 }  // namespace backflow::onnx_export

@@ -20,11 +20,27 @@ Wire reduced_axes(const Translation& node) {
   return node.build.integers(axes);
 }
 
-Wire reduced(const Translation& node, std::string_view type) {
-  if (node.rank(0) == 0 || (node.input_count() == 2 && node.shape(1) == Shape{0})) return node.input(0);
-  Arguments attributes{{"keepdims", node.args.flag("keep_dims")}};
+Wire reduced(const Translation& node, std::string_view type, Wire x, bool keep_dims) {
+  if (node.rank(0) == 0 || (node.input_count() == 2 && node.shape(1) == Shape{0})) return x;
+  Arguments attributes{{"keepdims", keep_dims}};
   if (node.input_count() == 2 && !is_known(node.shape(1))) attributes.emplace_back("noop_with_empty_axes", 1);
-  return op(type, {node.input(0), reduced_axes(node)}, attributes);
+  return op(type, {x, reduced_axes(node)}, attributes);
+}
+
+Wire reduced(const Translation& node, std::string_view type) {
+  return reduced(node, type, node.input(0), node.args.flag("keep_dims"));
+}
+
+void extreme(Translation& node) {
+  const std::string_view type = node.node.primitive->name;
+  if (!is_misordered(node.dtype(0)) && node.dtype(0) != DType::kUint32) return node.set(reduced(node, type));
+  // The first answer has the right high half, so what is left over fits into a float64.
+  const bool keep_dims = node.args.flag("keep_dims");
+  const Wire x = as_int64(node.input(0));
+  const Wire near = reduced(node, type, x, true);
+  const Wire beyond = (node.node.is(kReduceMax) ? larger(x, near) : smaller(x, near)) - near;
+  const Wire rest = as_int64(reduced(node, type, cast(beyond, DType::kFloat64), true));
+  node.set(cast(reduced(node, type, where(is_positive(size_of(x)), near + rest, near), keep_dims), node.dtype(0)));
 }
 
 // ONNX leaves the mean of nothing undefined.
@@ -146,8 +162,8 @@ void max_bags(Translation& node) {
 
 constexpr Rule kReductionRules[]{
     {kReduceSum, [](Translation& node) { node.set(reduced(node, "ReduceSum")); }},
-    {kReduceMax, [](Translation& node) { node.set(reduced(node, "ReduceMax")); }},
-    {kReduceMin, [](Translation& node) { node.set(reduced(node, "ReduceMin")); }},
+    {kReduceMax, extreme},
+    {kReduceMin, extreme},
     {kReduceProd, [](Translation& node) { node.set(reduced(node, "ReduceProd")); }},
     {kReduceMean, mean},
     {kSumTo, sum_to_shape},

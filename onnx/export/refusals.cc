@@ -29,19 +29,9 @@ int heads_around(const Block* block) {
   return count;
 }
 
-// For a node with inputs of known types and an output of none.
-std::string why_unknown(const Node& node, const Types& types) {
-  std::vector<const Type*> inputs;
-  inputs.reserve(node.inputs.size());
-  for (const Value input : node.inputs) inputs.push_back(&types[input]);
-  std::vector<Type> outputs(node.outputs.size(), Type::any());
-  Inference inference(node.args(), inputs, outputs);
-  try {
-    node.primitive->infer(inference);
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "the rank of its result depends on sizes or values that export leaves free";
+bool loses_type(const Node& node, const Types& types) {
+  const auto has_no_type = [&](Value value) { return is_unknown(types[value]); };
+  return std::ranges::none_of(node.inputs, has_no_type) && std::ranges::any_of(node.outputs, has_no_type);
 }
 
 // An output of an If, or a carry of a Loop, whose type is lost there.
@@ -76,9 +66,10 @@ std::string fault_of(const Node& node, const Types& types) {
     return fmt::format("the blob {} is not set; if it is an input, give an example of it",
                        quote(node.args().text("blob")));
   }
-  const auto has_no_type = [&](Value value) { return is_unknown(types[value]); };
-  const bool inputs_known = std::ranges::none_of(node.inputs, has_no_type);
-  if (inputs_known && std::ranges::any_of(node.outputs, has_no_type)) return why_unknown(node, types);
+  if (loses_type(node, types)) {
+    const std::string error = type_error(node, types);
+    return error.empty() ? "the rank of its result depends on sizes or values that export leaves free" : error;
+  }
   const auto is_tensor = [&](Value value) { return types[value].is_tensor(); };
   if (can_emit(*node.primitive) || (node.primitive->decompose && !std::ranges::all_of(node.inputs, is_tensor)))
     return {};
@@ -86,6 +77,21 @@ std::string fault_of(const Node& node, const Types& types) {
 }
 
 }  // namespace
+
+std::string type_error(const Node& node, const Types& types) {
+  if (!node.regions.empty() || !loses_type(node, types)) return {};
+  std::vector<const Type*> inputs;
+  inputs.reserve(node.inputs.size());
+  for (const Value input : node.inputs) inputs.push_back(&types[input]);
+  std::vector<Type> outputs(node.outputs.size(), Type::any());
+  Inference inference(node.args(), inputs, outputs);
+  try {
+    node.primitive->infer(inference);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return {};
+}
 
 void Refusals::add(const Node& node, std::string_view reason) {
   std::string line = node.origin == nullptr ? "an output" : label(*node.origin);

@@ -7,6 +7,9 @@
 
 namespace backflow::onnx_export {
 
+/// Why the type rule of a node refuses inputs whose types are all known. Empty if it does not.
+std::string type_error(const Node& node, const Types& types);
+
 /// Collects what cannot be exported, by the user's operator, so that one error tells of all of it.
 class Refusals {
  public:

@@ -11,6 +11,7 @@ constexpr RuleTable (*kTables[])(){
     layout_rules,       //
     reduction_rules,    //
     layer_rules,        //
+    resize_rules,       //
     window_rules,       //
     state_rules,        //
     recurrent_rules,    //

@@ -76,6 +76,7 @@ RuleTable function_rules();
 RuleTable layout_rules();
 RuleTable reduction_rules();
 RuleTable layer_rules();
+RuleTable resize_rules();
 RuleTable window_rules();
 RuleTable state_rules();
 RuleTable recurrent_rules();

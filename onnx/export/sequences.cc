@@ -10,7 +10,6 @@ namespace backflow::onnx_export {
 namespace {
 
 Wire move_axis(Wire x, int rank, int from, int to) {
-  if (from == to) return x;
   List order = axes_between(0, rank);
   order.erase(order.begin() + from);
   order.insert(order.begin() + to, from);

@@ -63,7 +63,7 @@ void draw_mask(Translation& node) {
   const Wire one = stream.word(1);
   const Wire half = Stream::shifted(stream.bits(Stream::shifted(places, one)), op("BitwiseAnd", {places, one}) * 32);
   const Wire draw = op("BitwiseAnd", {half, stream.word(0xffffffff)});
-  const Wire kept = op("LessOrEqual", {cast(ratio * 0x1p32, DType::kUint64), draw});
+  const Wire kept = op("LessOrEqual", {as_int64(ratio * 0x1p32), as_int64(draw)});
   node.set(where(kept, cast(number(ratio, 1) / (1 - ratio), node.dtype(2)), 0));
 }
 

@@ -196,13 +196,28 @@ struct Taps {
 
 double lowest(DType dtype) { return dtype == DType::kBool ? 0 : -HUGE_VAL; }
 
-// Whether one of ONNX's pools does the same.
-bool is_standard_pool(const Translation& node, const Geometry& geometry) {
-  if (node.dtype(0) != DType::kFloat32 || geometry.kernel.empty() || !geometry.has_plain_pads()) return false;
-  for (size_t i = 0; i < geometry.pads.size(); ++i) {
-    if (geometry.pads[i] >= geometry.kernel[i % geometry.rank]) return false;
+// The geometry for which one of ONNX's pools does the same, if there is one. Rounding up becomes more padding, since
+// opsets and runtimes disagree on whether `ceil_mode` keeps a window that starts in the padding.
+std::optional<Geometry> standard_pool(const Translation& node, Geometry geometry) {
+  if (node.dtype(0) != DType::kFloat32 || geometry.kernel.empty() || !geometry.has_plain_pads()) return {};
+  if (geometry.rounding != "down" && node.args.flag("count_padding")) return {};
+  for (int axis = 0; axis < geometry.rank; ++axis) {
+    int64_t& after = geometry.pads[geometry.rank + axis];
+    const int64_t reach = (geometry.kernel[axis] - 1) * geometry.dilations[axis];
+    if (geometry.rounding != "down" && after <= reach) after = std::min(after + geometry.strides[axis] - 1, reach);
+    if (std::max(geometry.pads[axis], after) >= geometry.kernel[axis]) return {};
   }
-  return geometry.rounding == "down" || !node.args.flag("count_padding");
+  return geometry;
+}
+
+// ONNX Runtime folds a Pad into the pool behind it, which then ignores the zeros. It first removes what does nothing.
+Wire kept_apart_from_pad(Wire x) {
+  constexpr std::array kMayDoNothing{"Cast", "Reshape", "Expand", "Slice", "Transpose", "Add", "Sub", "Mul", "Div"};
+  const Step* step = x->step;
+  while (step != nullptr && std::ranges::find(kMayDoNothing, step->type) != kMayDoNothing.end()) {
+    step = (step->inputs[0].constant() ? step->inputs.back() : step->inputs[0])->step;
+  }
+  return step != nullptr && step->type == "Pad" ? at_least(x, -HUGE_VAL) : x;
 }
 
 void pool(Translation& node) {
@@ -212,12 +227,11 @@ void pool(Translation& node) {
   if (geometry.kernel.empty() && geometry.padding.empty() && all_are(geometry.pads, 0)) {
     return node.set(reduce(is_max ? "ReduceMax" : "ReduceMean", x, geometry.spatial_axes(), true));
   }
-  if (is_standard_pool(node, geometry)) {
-    Arguments attributes = geometry.attributes(true);
+  if (const std::optional<Geometry> standard = standard_pool(node, geometry)) {
+    Arguments attributes = standard->attributes(true);
     attributes.emplace_back("kernel_shape", geometry.kernel);
-    if (geometry.rounding != "down") attributes.emplace_back("ceil_mode", 1);
     if (node.args.flag("count_padding")) attributes.emplace_back("count_include_pad", 1);
-    return node.set(op(is_max ? "MaxPool" : "AveragePool", {x}, attributes));
+    return node.set(op(is_max ? "MaxPool" : "AveragePool", {kept_apart_from_pad(x)}, attributes));
   }
   const Taps taps(node, shape_of(x));
   const Wire pooled = is_max ? reduce("ReduceMax", taps.read(x, lowest(x->dtype)), {2})

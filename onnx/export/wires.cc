@@ -14,7 +14,7 @@ bool lists(std::string_view words, std::string_view word) {
   return false;
 }
 
-// Operators that lack some element types. Their operands are the inputs in [first, last).
+// Operators that lack some element types in ONNX Runtime 1.20. Their operands are the inputs in [first, last).
 struct Gap {
   std::string_view types;
   std::string_view lacking;
@@ -24,10 +24,11 @@ struct Gap {
 
 constexpr std::string_view kAllButSigned = "bool int8 int16 uint8 uint16 uint32 uint64";
 constexpr Gap kGaps[]{
-    {"Abs Sign Add Sub Mul Div Mod Less LessOrEqual Greater GreaterOrEqual", "bool"},
-    {"Neg", "bool uint8 uint16 uint32 uint64"},
-    {"Max Min", "bool int16 uint16"},
-    {"Pow Range MatMul", kAllButSigned},
+    {"Abs Sign Mod", "bool"},
+    {"Div Less LessOrEqual Greater GreaterOrEqual", "bool int8 int16 uint8 uint16 uint32"},
+    {"Equal", "int8 int16 uint8 uint16 uint32 uint64"},
+    {"Max Min", "bool int8 int16 uint8 uint16"},
+    {"Neg Add Sub Mul Pow Range MatMul", kAllButSigned},
     {"Where", kAllButSigned, 1},
     {"ReduceSum ReduceProd CumSum", kAllButSigned, 0, 1},
     {"ReduceMax ReduceMin ArgMax ArgMin", "bool int16 uint16 uint32", 0, 1},
@@ -68,6 +69,15 @@ Wire dimensions(Wire x, int64_t first, int64_t last) {
   return op("Shape", {x}, std::move(bounds));
 }
 
+// One that moves nothing is never written: ONNX Runtime folds a Transpose into a Gemm without a look at its order.
+Wire transpose(Wire x, List order) {
+  if (const Step* earlier = x->step; earlier != nullptr && earlier->type == "Transpose") {
+    for (int64_t& axis : order) axis = Args(earlier->attributes).integers("perm")[axis];
+    x = earlier->inputs[0];
+  }
+  return std::ranges::is_sorted(order) ? x : op("Transpose", {x}, {{"perm", std::move(order)}});
+}
+
 Wire flatten(Wire x, int rank, int64_t axis) {
   if (axis < 0) axis += rank;
   return rank == 2 && axis == 1 ? x : op("Flatten", {x}, {{"axis", axis}});
@@ -87,6 +97,13 @@ Wire concat(Wires parts, int64_t axis) {
 
 Wire slice(Wire x, Wire start, Wire end, int64_t axis) {
   return op("Slice", {x, start, end, x.builder().integers({axis})});
+}
+
+// ONNX has no assertion, but an index out of range stops a run, and the error names the step.
+Wire checked(Wire x, Wire holds, std::string fault) {
+  const Wire result = gather(unsqueeze(x, {0}), as_int64(op("Not", {holds})));
+  result->step->label = std::move(fault);
+  return result;
 }
 
 Wire filled(DType dtype, Wire shape, double value) {

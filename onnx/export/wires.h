@@ -41,6 +41,12 @@ inline Wire either(Wire x, Wire y) { return op("Or", {x, y}); }
 inline Wire where(Wire condition, Wire yes, Wire no) { return op("Where", {condition, yes, no}); }
 inline Wire where(Wire condition, Wire yes, double no) { return where(condition, yes, number(yes, no)); }
 
+/// Whether ONNX Runtime's Max, Min, Sign, ReduceMax and ReduceMin may be wrong: they take the low half of an int64
+/// for a signed number. Sizes are too small for that, but a user's integers are not.
+inline bool is_misordered(DType dtype) { return dtype == DType::kInt64; }
+inline Wire larger(Wire x, Wire y) { return is_misordered(x->dtype) ? where(less(x, y), y, x) : op("Max", {x, y}); }
+inline Wire smaller(Wire x, Wire y) { return is_misordered(x->dtype) ? where(less(x, y), x, y) : op("Min", {x, y}); }
+
 inline Wire shape_of(Wire x) { return op("Shape", {x}); }
 inline Wire size_of(Wire x) { return op("Size", {x}); }
 /// The dimensions in [first, last), as a vector.
@@ -51,7 +57,7 @@ inline Wire reshape(Wire x, const List& shape) { return reshape(x, x.builder().i
 inline Wire as_vector(Wire x) { return reshape(x, List{-1}); }
 inline Wire as_scalar(Wire x) { return reshape(x, List{}); }
 inline Wire expand(Wire x, Wire shape) { return op("Expand", {x, shape}); }
-inline Wire transpose(Wire x, const List& order) { return op("Transpose", {x}, {{"perm", order}}); }
+Wire transpose(Wire x, List order);
 /// A matrix: the axes before `axis` by the others.
 Wire flatten(Wire x, int rank, int64_t axis);
 Wire unsqueeze(Wire x, const List& axes);
@@ -67,6 +73,9 @@ inline Wire slice(Wire x, int64_t start, int64_t end, int64_t axis = 0) {
 inline Wire gather(Wire x, Wire indices, int64_t axis = 0) { return op("Gather", {x, indices}, {{"axis", axis}}); }
 /// An entry of a vector, as a scalar.
 inline Wire entry(Wire vector, int64_t place) { return gather(vector, vector.builder().integer(place)); }
+
+/// x, unless the bool scalar `holds` is false. Then the run fails, in a node with that name.
+Wire checked(Wire x, Wire holds, std::string fault);
 
 Wire filled(DType dtype, Wire shape, double value = 0);
 /// 0, 1 and so on, up to but without the int64 scalar `stop`.

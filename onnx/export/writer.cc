@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "controlflow/faults.h"
+#include "onnx/export/opset.h"
 #include "onnx/export/wires.h"
 #include "proto/onnx_tensors.h"
 #include "runtime/encodings_blob.h"
@@ -14,7 +15,6 @@ namespace {
 
 namespace pb = onnx::pb;
 
-constexpr int64_t kIrVersion = 10;  // The first with metadata on nodes.
 // Protobuf's parsers stop at 100 nested messages, and a subgraph takes three.
 constexpr int kDeepestBody = 31;
 
@@ -72,9 +72,12 @@ class Writer {
   void write_top(const Body& top, const std::vector<Port>& inputs, const std::vector<Port>& outputs,
                  pb::GraphProto& graph) {
     for (const Port& input : inputs) {
-      pb::ValueInfoProto& info = *graph.add_input();
-      info.set_name(names_[input.wire->id] = values_.fresh(input.name));
-      write_type(input.wire, input.shape, input.dim_names, info);
+      names_[input.wire->id] = values_.fresh(input.name);
+      if (!input.is_frozen) {
+        pb::ValueInfoProto& info = *graph.add_input();
+        info.set_name(names_[input.wire->id]);
+        write_type(input.wire, input.shape, input.dim_names, info);
+      }
       if (input.initializer == nullptr) continue;
       onnx::write_tensor(*input.initializer, *graph.add_initializer());
       graph.mutable_initializer()->rbegin()->set_name(input.name);
@@ -175,7 +178,7 @@ class Writer {
 
 int64_t type_code(DType dtype) { return onnx::to_onnx_type(dtype); }
 
-std::string write_model(Builder& build, const std::string& name, const std::vector<Port>& inputs,
+std::string write_model(Builder& build, const std::string& name, int64_t opset, const std::vector<Port>& inputs,
                         const std::vector<Port>& outputs, const Tensor* encodings) {
   for (const auto* ports : {&inputs, &outputs}) {
     for (const Port& port : *ports) {
@@ -188,9 +191,9 @@ std::string write_model(Builder& build, const std::string& name, const std::vect
     entry.set_key(std::string(kEncodingsBlob));
     entry.set_value(encodings->bytes(), encodings->byte_size());
   }
-  model.set_ir_version(kIrVersion);
+  model.set_ir_version(ir_version_of(opset));
   model.set_producer_name("backflow");
-  model.add_opset_import()->set_version(kOpset);
+  model.add_opset_import()->set_version(opset);
   model.mutable_graph()->set_name(name.empty() ? "net" : name);
   Writer(build).write_top(build.top(), inputs, outputs, *model.mutable_graph());
   if (model.ByteSizeLong() > INT_MAX) fail("the model is larger than the 2 GiB that one ONNX file can hold");

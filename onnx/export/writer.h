@@ -14,10 +14,11 @@ struct Port {
   Shape shape;
   std::vector<std::string> dim_names;  ///< Empty, or one for each dimension.
   const Tensor* initializer = nullptr;
+  bool is_frozen = false;  ///< It is only an initializer, which no run can replace.
 };
 
 /// The bytes of an ONNX file. The encodings of a table, if any, go into its metadata.
-std::string write_model(Builder& build, const std::string& name, const std::vector<Port>& inputs,
+std::string write_model(Builder& build, const std::string& name, int64_t opset, const std::vector<Port>& inputs,
                         const std::vector<Port>& outputs, const Tensor* encodings);
 
 }  // namespace backflow::onnx_export

@@ -8,6 +8,7 @@
 #include "onnx/import/linear_attention.h"
 #include "onnx/import/provenance.h"
 #include "onnx/import/scopes.h"
+#include "onnx/import/sigmoids.h"
 #include "ops/registry.h"
 #include "proto/formats.h"
 #include "proto/onnx_tensors.h"
@@ -370,6 +371,7 @@ Net Reader::read() {
   read_declarations(frame);
   net_.operators.reserve(graph.node_size());
   read_nodes(graph.node(), frame, net_);
+  if (model_.producer_name() == "backflow") restore_sigmoids(net_);
   for (const std::string& output : net_.outputs) at("output", output, [&] { blob_of(output, frame); });
   for (const pb::StringStringEntryProto& entry : model_.metadata_props()) {
     if (entry.key() != kEncodingsBlob) continue;

@@ -33,6 +33,18 @@ testing::AssertionResult holds(const std::string& text, std::initializer_list<st
   return testing::AssertionSuccess();
 }
 
+TEST_F(Inspect, AnExportMayBeFrozenAndOfAGivenOpset) {
+  for (const std::string command : {"export", "grad --loss loss"}) {
+    output_of(command + " model.pbtxt --inputs in.npz --fetch loss --frozen --opset 19 --out frozen.onnx");
+    const Net back = load_net(scratch.path("frozen.onnx"));
+    EXPECT_TRUE(back.initializers.contains("w") && !back.types.contains("w"));
+    EXPECT_EQ(back.operators.front().version, 19);
+  }
+  EXPECT_EQ(backflow("export model.pbtxt --inputs in.npz --opset 12 --out old.onnx").status, 2);
+  EXPECT_TRUE(
+      holds(backflow("grad model.pbtxt --loss loss --frozen --out net.pb").err, {"--frozen needs --out F.onnx"}));
+}
+
 TEST_F(Inspect, ShowListsInputsParametersShapesAndTheNest) {
   EXPECT_TRUE(holds(output_of("show model.pbtxt --inputs in.npz"),
                     {"inputs\n  x   float32[40, 2]\n  go  bool[]\n", "  w  float32[3, 2]  trained  Net/Linear[first]\n",

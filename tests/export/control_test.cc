@@ -17,34 +17,6 @@ namespace {
 
 Tensor count(int64_t value) { return Tensor::scalar(value); }
 
-void add_primitive(Net& net, const char* type, Names inputs, Names outputs, Arguments arguments = {}) {
-  net.add(type, std::move(inputs), std::move(outputs), std::move(arguments)).domain = "backflow";
-}
-
-void add_onnx(Net& net, const char* type, Names inputs, Names outputs, Arguments arguments = {}) {
-  Operator& op = net.add(type, std::move(inputs), std::move(outputs), std::move(arguments));
-  op.domain = "onnx";
-  op.version = 20;
-}
-
-// Runs `body` as often as the blob `limit` says.
-void repeat(Net& net, const std::string& limit, const Net::Body& body) {
-  const std::string i = "below " + limit;
-  add_primitive(net, "Constant", {}, {i}, {{"value", count(0)}});
-  net.add_while(
-      "go", [&](Net& head) { head.add("LT", {i, limit}, {"go"}); },
-      [&](Net& trip) {
-        body(trip);
-        add_primitive(trip, "Increment", {i}, {i});
-      });
-}
-
-int count_of(const Net& net, std::string_view type) {
-  int found = 0;
-  for_each_operator(net, [&](const Operator& op) { found += op.type == type ? 1 : 0; });
-  return found;
-}
-
 testing::AssertionResult derivatives_survive(const Net& net, const Names& wrt, int order,
                                              const std::vector<TensorMap>& feeds) {
   Names fetch{"h"};
@@ -219,7 +191,8 @@ TEST(Model, DropoutDrawsAnewAndKeepsItsMask) {
 TEST(Refusals, NameEveryOperatorAtOnceAndWriteNothing) {
   Net net;
   net.add("Sin", {"forgotten"}, {"a"}).name = "first";
-  add_primitive(net, "Squeeze", {"h"}, {"b"});
+  add_primitive(net, "TruePlaces", {"c"}, {"places"});
+  add_primitive(net, "Reshape", {"h", "places"}, {"b"});
   net.add_if("c", [](Net& branch) { branch.add("SumElements", {"w"}, {"w"}); });
   add_primitive(net, "Add", {"h", "n"}, {"d"});
   net.add_if("n", [](Net& branch) { branch.add("Sin", {"m"}, {"m"}); });
@@ -231,7 +204,7 @@ TEST(Refusals, NameEveryOperatorAtOnceAndWriteNothing) {
     export_onnx(net, scratch.path("net.onnx"), {examples, {}, {"a", "b", "w", "d", "e", "m"}});
   };
   EXPECT_TRUE(
-      fails_with(attempt, {R"(Sin "first": the blob "forgotten" is not set)", R"(Squeeze "b": the rank of its result)",
+      fails_with(attempt, {R"(Sin "first": the blob "forgotten" is not set)", R"(Reshape "b": the rank of its result)",
                            R"("w" is not known to have one element type and rank in both branches)",
                            R"(Add "d": the element types float32 and int64 differ)", "no standard form of SparseAdd",
                            "its condition must be one bool, not int64"}));

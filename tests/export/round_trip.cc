@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "controlflow/constructs.h"
 #include "tests/support/scratch.h"
 
 namespace backflow::test {
@@ -25,6 +26,33 @@ void keep(const Net& net, const ExportOptions& options, const std::vector<Tensor
 }
 
 }  // namespace
+
+void add_primitive(Net& net, const char* type, Names inputs, Names outputs, Arguments arguments) {
+  net.add(type, std::move(inputs), std::move(outputs), std::move(arguments)).domain = "backflow";
+}
+
+void add_onnx(Net& net, const char* type, Names inputs, Names outputs, Arguments arguments) {
+  Operator& op = net.add(type, std::move(inputs), std::move(outputs), std::move(arguments));
+  op.domain = "onnx";
+  op.version = 20;
+}
+
+void repeat(Net& net, const std::string& limit, const Net::Body& body) {
+  const std::string i = "below " + limit;
+  add_primitive(net, "Constant", {}, {i}, {{"value", Tensor::scalar(int64_t{0})}});
+  net.add_while(
+      "go", [&](Net& head) { head.add("LT", {i, limit}, {"go"}); },
+      [&](Net& trip) {
+        body(trip);
+        add_primitive(trip, "Increment", {i}, {i});
+      });
+}
+
+int count_of(const Net& net, std::string_view type) {
+  int found = 0;
+  for_each_operator(net, [&](const Operator& op) { found += op.type == type ? 1 : 0; });
+  return found;
+}
 
 Net exported(const Net& net, const ExportOptions& options) {
   const Scratch scratch;
