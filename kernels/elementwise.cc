@@ -53,6 +53,12 @@ HWY_INLINE void run_step(const Instruction& step, float* const* slots, int64_t c
       return map_bundles<tanh>(round_up(count, kLanes), xs, out);
     case Opcode::kSigmoid:
       return map_bundles<sigmoid>(round_up(count, kLanes), xs, out);
+    case Opcode::kExpm1:
+      return map_bundles<expm1>(round_up(count, kLanes), xs, out);
+    case Opcode::kNormalCdf:
+      return map_bundles<normal_cdf>(round_up(count, kLanes), xs, out);
+    case Opcode::kSoftsign:
+      return unary([](Vector x) HWY_ATTR { return softsign(x); });
     case Opcode::kErf:
       return map_bundles<erf>(round_up(count, kLanes), xs, out);
     case Opcode::kRelu:
@@ -69,6 +75,8 @@ HWY_INLINE void run_step(const Instruction& step, float* const* slots, int64_t c
       return binary([](Vector x, Vector y) HWY_ATTR { return maximum(x, y); });
     case Opcode::kMin:
       return binary([](Vector x, Vector y) HWY_ATTR { return minimum(x, y); });
+    case Opcode::kSaturate:
+      return binary([](Vector x, Vector y) HWY_ATTR { return saturate(x, y); });
     case Opcode::kReluGrad:
       return binary([](Vector x, Vector y) HWY_ATTR { return hn::IfThenElseZero(hn::Gt(y, zero()), x); });
     case Opcode::kTanhGrad:

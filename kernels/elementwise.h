@@ -21,7 +21,10 @@ enum class Opcode : uint8_t {
   kCos,
   kTanh,
   kSigmoid,
+  kExpm1,
+  kNormalCdf,
   kErf,
+  kSoftsign,
   kRelu,
   kAdd,
   kSub,
@@ -29,6 +32,7 @@ enum class Opcode : uint8_t {
   kDiv,
   kMax,
   kMin,
+  kSaturate,     ///< x, kept between -y and y
   kReluGrad,     ///< y > 0 ? x : 0
   kTanhGrad,     ///< x * (1 - y * y)
   kSigmoidGrad,  ///< x * y * (1 - y)

@@ -15,7 +15,7 @@ int source_count(Opcode opcode) {
 
 int64_t cost_of(Opcode opcode) {
   if (opcode >= Opcode::kExp && opcode <= Opcode::kErf) return 8;
-  return opcode == Opcode::kSqrt || opcode == Opcode::kDiv ? 3 : 1;
+  return opcode == Opcode::kSqrt || opcode == Opcode::kDiv || opcode == Opcode::kSoftsign ? 3 : 1;
 }
 
 /// The program with each value written once: value i is input i, and value `inputs + s` is the result of step s.

@@ -138,6 +138,40 @@ HWY_INLINE Bundle exp(const Bundle& x) {
   return each(finish, x, parts.rounded, parts.fraction);
 }
 
+HWY_INLINE Vector saturate(Vector x, Vector bound) { return at_most(at_least(x, hn::Neg(bound)), bound); }
+
+HWY_INLINE Bundle expm1(const Bundle& x) {
+  ExpParts parts =
+      exp_parts(each([](Vector v) HWY_ATTR { return at_least(at_most(v, splat(89.0f)), splat(-20.0f)); }, x));
+  const auto finish = [](Vector v, Vector rounded, Vector fraction) HWY_ATTR {
+    const Vector half = power_of_two(hn::BitCast(kInts, rounded), -1);  // The whole may be 2^128.
+    const Vector y = hn::MulAdd(fraction, half, half - splat(0.5f)) * splat(2);
+    return hn::IfThenElse(hn::Lt(hn::Abs(v), splat(0x1p-25f)), v, y);
+  };
+  return each(finish, x, parts.rounded, parts.fraction);
+}
+
+HWY_INLINE Vector softsign(Vector x) {
+  const Vector finite = saturate(x, splat(1e30f));
+  return finite / (hn::Abs(finite) + splat(1));
+}
+
+/// Only within 8 ulp. The tail beyond s is exp(-s^2 / 2) * t * p(t), where t = 1 / (1 + 0.3 s), up to s = 14.5.
+HWY_INLINE Bundle normal_cdf(const Bundle& x) {
+  Bundle size = each([](Vector v) HWY_ATTR { return at_most(hn::Abs(v), splat(14.5f)); }, x);
+  Bundle t = each([](Vector s) HWY_ATTR { return splat(1) / hn::MulAdd(s, splat(0.3f), splat(1)); }, size);
+  Bundle p = polynomial(t, 0.119632006f, 0.120712169f, 0.100175723f, 0.12769258f, -0.0520356968f, 0.20455876f,
+                        -0.156159684f, 0.0354240499f);
+  Bundle bell = exp_of_negative(each([](Vector s) HWY_ATTR { return s * s * splat(-0.5f); }, size));
+  const auto finish = [](Vector v, Vector s, Vector u, Vector q, Vector e) HWY_ATTR {
+    // The exponential magnifies what the square lost to rounding. Only a fused product can find that.
+    const Vector lost = hn::MulSub(s, s, s * s), ratio = u * q;
+    const Vector tail = hn::MulAdd(lost * splat(-0.5f), ratio, ratio) * e;
+    return hn::IfThenElse(hn::Lt(v, zero()), tail, splat(1) - tail);
+  };
+  return each(finish, x, size, t, p, bell);
+}
+
 HWY_INLINE Bundle sigmoid(const Bundle& x) {
   // Near 1 the small remainder is computed first, because the gradient magnifies every ulp of error there.
   const auto finish = [](Vector v, Vector e) HWY_ATTR {

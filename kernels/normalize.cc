@@ -43,14 +43,49 @@ HWY_INLINE void map_channel(const Channels& dims, int64_t channel, float* y, con
   }
 }
 
-void normalize_range(const Channels& dims, Range range, float epsilon, const float* x, float* y, float* mean,
-                     float* variance) {
+/// Whether moments that were found in float32 can be trusted. The mean's rounding error is magnified by the factor.
+HWY_INLINE bool fits_float32(float mean, float factor) {
+  return factor > 1e-15f && factor < 1e15f && std::abs(mean) * factor < 64;
+}
+
+template <class Term>
+double precise_mean(const Channels& dims, int64_t channel, const float* x, const Term& term) {
+  double total = 0;
+  for (int64_t outer = 0; outer < dims.outer; ++outer) {
+    const float* run = x + (outer * dims.count + channel) * dims.inner;
+    for (int64_t i = 0; i < dims.inner; ++i) total += term(run[i]);
+  }
+  return total / static_cast<double>(dims.outer * dims.inner);
+}
+
+/// The normalised value is (x - mean) * factor - excess. The last makes up for the rounding of the mean.
+struct Moments {
+  float mean = 0, variance = 0, factor = 0, excess = 0;
+};
+
+HWY_NOINLINE Moments precise_moments(const Channels& dims, int64_t channel, bool centred, double epsilon,
+                                     const float* x) {
+  const double mean = centred ? precise_mean(dims, channel, x, [](double v) { return v; }) : 0;
+  const double variance = precise_mean(dims, channel, x, [mean](double v) { return (v - mean) * (v - mean); });
+  const double factor = 1 / std::sqrt(variance + epsilon);
+  const auto rounded = static_cast<float>(mean);
+  return {rounded, static_cast<float>(variance), static_cast<float>(factor),
+          static_cast<float>((mean - rounded) * factor)};
+}
+
+void normalize_range(const Channels& dims, Range range, double epsilon, const float* x, float* y, float* mean,
+                     float* variance, float* factor) {
   for (int64_t c = range.begin; c < range.end; ++c) {
-    mean[c] = channel_mean(dims, c, [](Vector v) HWY_ATTR { return v; }, x);
-    const Vector centre = splat(mean[c]);
-    variance[c] = channel_mean(dims, c, [&](Vector v) HWY_ATTR { return (v - centre) * (v - centre); }, x);
-    const Vector scale = splat(1 / std::sqrt(variance[c] + epsilon));
-    map_channel(dims, c, y, [&](Vector v) HWY_ATTR { return (v - centre) * scale; }, x);
+    Moments found{.mean = channel_mean(dims, c, [](Vector v) HWY_ATTR { return v; }, x)};
+    const Vector rough = splat(found.mean);
+    found.variance = channel_mean(dims, c, [&](Vector v) HWY_ATTR { return (v - rough) * (v - rough); }, x);
+    found.factor = 1 / std::sqrt(found.variance + static_cast<float>(epsilon));
+    if (!fits_float32(found.mean, found.factor)) found = precise_moments(dims, c, true, epsilon, x);
+    mean[c] = found.mean;
+    variance[c] = found.variance;
+    if (factor != nullptr) factor[c] = found.factor;
+    const Vector centre = splat(found.mean), scale = splat(found.factor), excess = splat(found.excess);
+    map_channel(dims, c, y, [&](Vector v) HWY_ATTR { return hn::MulSub(v - centre, scale, excess); }, x);
   }
 }
 
@@ -86,7 +121,7 @@ HWY_INLINE float row_mean(int64_t width, const Term& term, const float* x) {
   return total / static_cast<float>(width);
 }
 
-BACKFLOW_KERNEL void layer_norm_range(const NormalizedRows& rows, Range range, float epsilon, const float* x,
+BACKFLOW_KERNEL void layer_norm_range(const NormalizedRows& rows, Range range, double epsilon, const float* x,
                                       const float* scale, const float* bias, float* y, float* mean, float* factor) {
   const int64_t n = rows.width;
   for (int64_t first = range.begin; first < range.end; first += kGroupRows) {
@@ -99,11 +134,18 @@ BACKFLOW_KERNEL void layer_norm_range(const NormalizedRows& rows, Range range, f
       factor[r] = row_mean(n, [&](Vector v) HWY_ATTR { return (v - centre) * (v - centre); }, x + r * n);
     }
     map(
-        end - first, factor + first, [&](Vector v) HWY_ATTR { return splat(1) / hn::Sqrt(v + splat(epsilon)); },
-        factor + first);
+        end - first, factor + first,
+        [&](Vector v) HWY_ATTR { return splat(1) / hn::Sqrt(v + splat(static_cast<float>(epsilon))); }, factor + first);
     for (int64_t r = first; r < end; ++r) {
-      const Vector centre = splat(mean[r]), by = splat(factor[r]);
-      const auto shifted = [&](Vector v, Vector s, Vector b) HWY_ATTR { return hn::MulAdd((v - centre) * by, s, b); };
+      Moments found{.mean = mean[r], .factor = factor[r]};
+      if (HWY_UNLIKELY(!fits_float32(found.mean, found.factor))) {
+        found = precise_moments({.count = rows.count, .inner = n}, r, rows.centred, epsilon, x);
+        mean[r] = found.mean;
+        factor[r] = found.factor;
+      }
+      const Vector centre = splat(found.mean), by = splat(found.factor), excess = splat(found.excess);
+      const auto shifted = [&](Vector v, Vector s, Vector b)
+                               HWY_ATTR { return hn::MulAdd(hn::MulSub(v - centre, by, excess), s, b); };
       if (bias != nullptr) {
         map(n, y + r * n, shifted, x + r * n, scale, bias);
       } else {
@@ -111,6 +153,14 @@ BACKFLOW_KERNEL void layer_norm_range(const NormalizedRows& rows, Range range, f
       }
     }
   }
+}
+
+/// As in Moments. It is 0 if the given mean is not the row's own.
+HWY_INLINE float excess_of(const NormalizedRows& rows, int64_t row, const LayerNormSources& from) {
+  if (HWY_LIKELY(!rows.centred || fits_float32(from.mean[row], from.factor[row]))) return 0;
+  const double mean = precise_mean({.count = rows.count, .inner = rows.width}, row, from.x, [](double v) { return v; });
+  return static_cast<float>(mean) == from.mean[row] ? static_cast<float>((mean - from.mean[row]) * from.factor[row])
+                                                    : 0;
 }
 
 /// `sums` has four runs of `stride` floats, a multiple of any vector's length. The first two get these rows' shares of
@@ -129,19 +179,21 @@ BACKFLOW_KERNEL void layer_norm_gradient_range(const NormalizedRows& rows, Range
     float levels[kGroupRows], slopes[kGroupRows];
     for (int64_t r = first; r < end; ++r) {
       const Vector centre = splat(from.mean[r]), by = splat(from.factor[r]);
+      const float excess = excess_of(rows, r, from);
       const float *dy = from.dy + r * n, *x = from.x + r * n;
       Vector level = zero(), slope = zero();
       for (int64_t i = 0; i < n; i += kLanes) {
         const Vector g = load_up_to(dy + i, n - i);
-        const Vector along = g * (load_up_to(x + i, n - i) - centre) * by;
+        const Vector along = g * hn::MulSub(load_up_to(x + i, n - i) - centre, by, splat(excess));
         const Vector s = load_up_to(scale + i, n - i);
         level = hn::MulAdd(g, s, level);
         slope = hn::MulAdd(along, s, slope);
         store(load(dscale + i) + along, dscale + i);
         store(load(dbias + i) + g, dbias + i);
       }
-      levels[r - first] = rows.centred ? sum_lanes(level) * share : 0;
-      slopes[r - first] = sum_lanes(slope) * share * from.factor[r];
+      const float mean_slope = sum_lanes(slope) * share;
+      levels[r - first] = rows.centred ? sum_lanes(level) * share - excess * mean_slope : 0;
+      slopes[r - first] = mean_slope * from.factor[r];
     }
     for (int64_t r = first; r < end; ++r) {
       const Vector centre = splat(from.mean[r]), by = splat(from.factor[r]);
@@ -169,9 +221,10 @@ HWY_EXPORT(gradient_range);
 HWY_EXPORT(layer_norm_range);
 HWY_EXPORT(layer_norm_gradient_range);
 
-void normalize(const Channels& channels, float epsilon, const float* x, float* y, float* mean, float* variance) {
+void normalize(const Channels& channels, double epsilon, const float* x, float* y, float* mean, float* variance,
+               float* factor) {
   for_ranges(channels.count, 3 * channels.outer * channels.count * channels.inner, 1, [&](Range range) {
-    HWY_DYNAMIC_DISPATCH(normalize_range)(channels, range, epsilon, x, y, mean, variance);
+    HWY_DYNAMIC_DISPATCH(normalize_range)(channels, range, epsilon, x, y, mean, variance, factor);
   });
 }
 
@@ -180,7 +233,7 @@ void normalize_gradient(const Channels& channels, const float* dy, const float* 
              [&](Range range) { HWY_DYNAMIC_DISPATCH(gradient_range)(channels, range, dy, y, factor, dx); });
 }
 
-void layer_norm(const NormalizedRows& rows, float epsilon, const float* x, const float* scale, const float* bias,
+void layer_norm(const NormalizedRows& rows, double epsilon, const float* x, const float* scale, const float* bias,
                 float* y, float* mean, float* factor) {
   for_ranges(rows.count, 3 * rows.count * rows.width, 1, [&](Range range) {
     HWY_DYNAMIC_DISPATCH(layer_norm_range)(rows, range, epsilon, x, scale, bias, y, mean, factor);

@@ -1,4 +1,5 @@
-// Bringing each channel, or each row, of a tensor to mean 0 and variance 1.
+// Bringing each channel, or each row, of a tensor to mean 0 and variance 1. Where float32 would overflow, underflow or
+// lose a small variance beside a large mean, the moments are found in float64.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +11,10 @@ struct Channels {
   int64_t outer = 1, count = 0, inner = 1;
 };
 
-/// y = (x - mean) / sqrt(variance + epsilon). `mean` and `variance` get one number for each channel.
-void normalize(const Channels& channels, float epsilon, const float* x, float* y, float* mean, float* variance);
+/// y = (x - mean) * factor, where factor = 1 / sqrt(variance + epsilon). `mean`, `variance` and `factor`, which may be
+/// null, get one number for each channel.
+void normalize(const Channels& channels, double epsilon, const float* x, float* y, float* mean, float* variance,
+               float* factor);
 
 /// dx = factor * (dy - mean(dy) - y * mean(dy * y)), with a factor and means for each channel.
 void normalize_gradient(const Channels& channels, const float* dy, const float* y, const float* factor, float* dx);
@@ -24,7 +27,7 @@ struct NormalizedRows {
 
 /// y = (x - mean) * factor * scale + bias, where factor = 1 / sqrt(variance + epsilon). `mean` and `factor` get one
 /// number for each row. `scale` and `bias` have one for each column, and `bias` may be null.
-void layer_norm(const NormalizedRows& rows, float epsilon, const float* x, const float* scale, const float* bias,
+void layer_norm(const NormalizedRows& rows, double epsilon, const float* x, const float* scale, const float* bias,
                 float* y, float* mean, float* factor);
 
 struct LayerNormSources {

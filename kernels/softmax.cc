@@ -1,5 +1,6 @@
 #include "kernels/softmax.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -65,11 +66,38 @@ BACKFLOW_KERNEL void softmax_rows(int64_t rows, int64_t n, bool logarithm, const
   }
 }
 
+HWY_INLINE bool is_all_zero(const float* x, int64_t n) {
+  return std::all_of(x, x + n, [](float v) { return v == 0; });
+}
+
 BACKFLOW_KERNEL void gradient_rows(int64_t rows, int64_t n, const float* y, const float* dy, float* dx) {
   for (int64_t r = 0; r < rows; ++r, y += n, dy += n, dx += n) {
-    const Vector mean = splat(sum_terms(
-        n, [&](int64_t i, int64_t left) HWY_ATTR { return load_up_to(y + i, left) * load_up_to(dy + i, left); }));
-    map(n, dx, [&](Vector p, Vector g) HWY_ATTR { return p * (g - mean); }, y, dy);
+    const float mean = sum_terms(
+        n, [&](int64_t i, int64_t left) HWY_ATTR { return load_up_to(y + i, left) * load_up_to(dy + i, left); });
+    if (HWY_UNLIKELY(std::isnan(mean)) && is_all_zero(dy, n)) {
+      fill_floats(n, 0, dx);
+    } else {
+      map(n, dx, [mean](Vector p, Vector g) HWY_ATTR { return p * (g - splat(mean)); }, y, dy);
+    }
+  }
+}
+
+BACKFLOW_KERNEL void log_gradient_rows(int64_t rows, int64_t n, const float* y, const float* dy, float* dx) {
+  if (n == 0) return;
+  thread_local Scratch<float> scratch;
+  const int64_t group = divide_up(kGroupFloats, n) * n;
+  float* const powers = scratch.reserve(group);
+  for (int64_t left = rows * n; left > 0; left -= group, y += group) {
+    const int64_t count = std::min(group, left);
+    map_bundles<exp>(count, y, powers);
+    for (const float* p = powers; p < powers + count; p += n, dy += n, dx += n) {
+      const float sum = sum_terms(n, [&](int64_t i, int64_t rest) HWY_ATTR { return load_up_to(dy + i, rest); });
+      if (sum == 0 && is_all_zero(dy, n)) {
+        fill_floats(n, 0, dx);
+      } else {
+        map(n, dx, [sum](Vector power, Vector g) HWY_ATTR { return hn::NegMulAdd(power, splat(sum), g); }, p, dy);
+      }
+    }
   }
 }
 
@@ -82,6 +110,7 @@ namespace backflow::kernels {
 
 HWY_EXPORT(softmax_rows);
 HWY_EXPORT(gradient_rows);
+HWY_EXPORT(log_gradient_rows);
 
 namespace {
 
@@ -100,6 +129,12 @@ void log_softmax(int64_t rows, int64_t n, const float* x, float* y) { normalise(
 void softmax_gradient(int64_t rows, int64_t n, const float* y, const float* dy, float* dx) {
   for_ranges(rows, 2 * rows * n, 1, [&](Range r) {
     HWY_DYNAMIC_DISPATCH(gradient_rows)(r.size(), n, y + r.begin * n, dy + r.begin * n, dx + r.begin * n);
+  });
+}
+
+void log_softmax_gradient(int64_t rows, int64_t n, const float* y, const float* dy, float* dx) {
+  for_ranges(rows, 8 * rows * n, 1, [&](Range r) {
+    HWY_DYNAMIC_DISPATCH(log_gradient_rows)(r.size(), n, y + r.begin * n, dy + r.begin * n, dx + r.begin * n);
   });
 }
 

@@ -8,6 +8,7 @@ target_sources(backflow PRIVATE
   updates.cc
   window.cc
 
+  primitives/activations.cc
   primitives/adjoint.cc
   primitives/bags.cc
   primitives/binary.cc

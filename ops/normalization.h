@@ -7,10 +7,13 @@ namespace backflow {
 
 PrimitiveTable normalization_primitives();
 extern const Primitive kStandardize, kStandardizeGradient;
+/// One of the reductions.
+extern const Primitive kReduceNorm;
 
 struct Standardized {
   Value y;               ///< Shaped like the input.
   Value mean, variance;  ///< Vectors. The variance is the mean square deviation.
+  Value factor;          ///< 1 / sqrt(variance + epsilon), even where the variance is out of range.
 };
 
 /// Brings each channel (axis 1) to mean 0 and variance 1, over all the other axes.

@@ -40,7 +40,10 @@ void softmax(Translation& node) {
 void softmax_gradient(Translation& node) {
   const Wire g = node.input(0);
   const Wire y = node.input(1);
-  node.set(y * (g - reduce("ReduceSum", g * y, {node.axis(node.rank(0), -1)}, true)));
+  const List axis{node.axis(node.rank(0), -1)};
+  const Wire mean = reduce("ReduceSum", g * y, axis, true);
+  const Wire is_unused = both(op("IsNaN", {mean}), equal(reduce("ReduceSum", op("Abs", {g}), axis, true), 0));
+  node.set(where(is_unused, number(y, 0), y * (g - mean)));
 }
 
 void cross_entropy(Translation& node) {
@@ -52,7 +55,9 @@ void cross_entropy(Translation& node) {
 void cross_entropy_gradient(Translation& node) {
   const Wire labels = unsqueeze(node.input(2), {1});
   const Wire errors = scatter(node.input(1), labels, filled(node.dtype(1), shape_of(labels), -1), 1);
-  node.set(errors * unsqueeze(node.input(0), {1}));
+  const Wire scales = unsqueeze(node.input(0), {1});
+  const Wire is_unused = both(op("IsNaN", {slice(errors, 0, 1, 1)}), equal(scales, 0));
+  node.set(where(is_unused, number(errors, 0), errors) * scales);
 }
 
 // Ready to broadcast against x. That of nothing is 0.
@@ -63,11 +68,15 @@ Wire channel_means(Wire x, int rank) {
   return sums / cast(at_least(size_of(x) / at_least(size_of(sums), 1), 1), x->dtype);
 }
 
+// In float64, where no square of a float32 overflows and a large mean keeps its digits.
 void standardize(Translation& node) {
-  const Wire mean = channel_means(node.input(0), node.rank(0));
-  const Wire centred = node.input(0) - mean;
+  const Wire x = cast(node.input(0), DType::kFloat64);
+  const Wire mean = channel_means(x, node.rank(0));
+  const Wire centred = x - mean;
   const Wire variance = channel_means(centred * centred, node.rank(0));
-  node.outputs = {centred / op("Sqrt", {variance + node.args.real("epsilon")}), as_vector(mean), as_vector(variance)};
+  const Wire factor = number(x, 1) / op("Sqrt", {variance + node.args.real("epsilon")});
+  const Wires results{centred * factor, as_vector(mean), as_vector(variance), as_vector(factor)};
+  for (size_t i = 0; i < node.output_count(); ++i) node.set(cast(results[i], node.dtype(0)), i);
 }
 
 void standardize_gradient(Translation& node) {

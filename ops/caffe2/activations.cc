@@ -1,6 +1,5 @@
 // Caffe2's elementwise functions of one tensor.
-#include <numbers>
-
+#include "ops/activations.h"
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
 
@@ -25,7 +24,7 @@ void hard_sigmoid(Lowering& op) {
 
 // The side that is not taken gets 0 for x, so that its exponential cannot overflow into the gradient.
 Value exponential_where(Value low, Value x, double alpha) {
-  return select(low, (emit(kExp, {select(low, x, scalar_like(x, 0))}) + -1.0) * alpha, x);
+  return select(low, emit(kExpm1, {select(low, x, scalar_like(x, 0))}) * alpha, x);
 }
 
 void elu(Lowering& op) {
@@ -46,13 +45,7 @@ void leaky_relu(Lowering& op) {
   op.set(select(low, x * op.args.real("alpha", 0.01), x));
 }
 
-void gelu(Lowering& op) {
-  const Value x = op.input(0);
-  constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  const Value step = op.args.flag("fast_gelu") ? emit(kTanh, {x * affine(x * x, 0.044715 * kSlope, kSlope)})
-                                               : emit(kErf, {x * (1 / std::numbers::sqrt2)});
-  op.set(x * affine(step, 0.5, 0.5));
-}
+void gelu(Lowering& op) { op.set(gelu_of(op.input(0), op.args.flag("fast_gelu"))); }
 
 Value reciprocal(Value x) { return float_like(x, 1) / x; }
 
@@ -80,9 +73,7 @@ OperatorTable activation_operators() {
       {.name = "Rsqrt",
        .doc = "1 / sqrt(x)",
        .lower = [](Lowering& op) { op.set(reciprocal(emit(kSqrt, {op.input(0)}))); }},
-      {.name = "Softsign",
-       .doc = "x / (1 + |x|)",
-       .lower = [](Lowering& op) { op.set(op.input(0) / (emit(kAbs, {op.input(0)}) + 1.0)); }},
+      {.name = "Softsign", .doc = "x / (1 + |x|)", .primitive = &kSoftsign},
       {.name = "Swish",
        .doc = "x * Sigmoid(x)",
        .lower = [](Lowering& op) { op.set(op.input(0) * emit(kSigmoid, {op.input(0)})); }},

@@ -2,6 +2,7 @@
 // rules differ: here every tied maximum gets the whole gradient.
 #include <deque>
 
+#include "ops/activations.h"
 #include "ops/caffe2/images.h"
 #include "ops/caffe2/pullback.h"
 #include "ops/caffe2/shorthand.h"
@@ -39,7 +40,7 @@ void from_output(Pullback& back) {
 Value relu(Value g, Value y, Args /*args*/) { return emit(kReluGradient, {g, y}); }
 Value tanh(Value g, Value y, Args /*args*/) { return emit(kTanhGradient, {g, y}); }
 Value sigmoid(Value g, Value y, Args /*args*/) { return emit(kSigmoidGradient, {g, y}); }
-Value softplus(Value g, Value y, Args /*args*/) { return g * affine(emit(kExp, {-y}), -1, 1); }
+Value softplus(Value g, Value y, Args /*args*/) { return g * -emit(kExpm1, {-y}); }
 Value reciprocal(Value g, Value y, Args /*args*/) { return g * -(y * y); }
 Value reciprocal_root(Value g, Value y, Args /*args*/) { return g * (y * y * y * -0.5); }
 

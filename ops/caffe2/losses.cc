@@ -1,6 +1,7 @@
 // Caffe2's softmax, losses, distances and accuracy.
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
+#include "ops/normalization.h"
 #include "ops/softmax_loss.h"
 #include "runtime/fail.h"
 
@@ -33,17 +34,14 @@ Value softmax_row_losses(const Lowering& op, Value logits) {
   if (!op.args.flag("label_prob")) return softmax_loss(logits, as_vector(op.input(1)));
   const Value logarithms = emit(kLogSoftmax, {logits});
   const Value targets = expect_shape(as_rows(op.input(1), op.args.integer("axis", 1)), shape_of(logits), "the labels");
-  // A class that is masked by a logit of minus infinity, and has no probability, costs nothing.
-  const Value zero = scalar_like(logits, 0);
-  const Value masked = equal(logarithms, scalar_like(logits, -kInfinity));
-  return -row_sums(targets * select(emit(kAnd, {masked, equal(targets, zero)}), zero, logarithms));
+  return -row_sums(weighted_cost(targets, logarithms));
 }
 
 Value weighted_mean(const Lowering& op, Value losses, Value logits) {
   const bool by_batch_size = op.args.flag("average_by_batch_size");
   if (!op.has_input(2)) return mean_of_all(losses);
   const Value weights = one_for_each_row(op.input(2), logits, "the weights");
-  const Value terms = losses * weights;
+  const Value terms = weighted_cost(weights, losses);
   if (by_batch_size) return mean_of_all(terms);
   const Value total = emit(kReduceSum, {weights});
   const Value zero = scalar_like(total, 0);
@@ -87,10 +85,15 @@ void sigmoid_cross_entropy(Lowering& op) {
   if (log_trick) {
     const Value if_true = emit(kSoftplus, {-x});
     losses = affine(targets, 2, -1) * if_true;
-  } else {
+  } else if (unjoined) {
     const Value if_false = emit(kSoftplus, {x});
-    const Value first = unjoined ? affine(targets, -1, 1) * if_false : if_false;
-    losses = first - x * targets;
+    const Value first = weighted_cost(affine(targets, -1, 1), if_false);
+    losses = first - weighted_cost(targets, x);
+  } else {
+    // Softplus(x) - x * targets would cancel where the answer is sure and right.
+    const Value answer = cast_like(less(scalar_like(x, 0), x), x);
+    const Value doubt = emit(kSoftplus, {x * affine(answer, -2, 1)});
+    losses = weighted_cost(answer - targets, x) + doubt;
   }
   op.set(reduce(kReduceMean, losses, {-1}));
 }
@@ -103,13 +106,13 @@ void squared_l2_distance(Lowering& op) {
 }
 
 void cosine_similarity(Lowering& op) {
-  constexpr double kLeastSquare = 1e-12;
-  const Value x = batch_rows(op.input(0));
-  const Value y = batch_rows(second_of_same_shape(op));
-  const auto norms = [](Value rows) { return emit(kSqrt, {at_least(row_sums(rows * rows), kLeastSquare)}); };
-  const Value dots = row_sums(x * y);
-  const Value of_x = norms(x);
-  op.set(dots / (of_x * norms(y)));
+  const auto directions = [](Value given) {
+    constexpr double kLeastNorm = 1e-6;
+    const Value rows = batch_rows(given);
+    return rows / at_least(reduce(kReduceNorm, rows, {1}, true), kLeastNorm);
+  };
+  const Value of_x = directions(op.input(0));
+  op.set(row_sums(of_x * directions(second_of_same_shape(op))));
 }
 
 // A label's rank is the number of classes that score higher, or the same and come first.

@@ -42,7 +42,7 @@ void batch_norm(Lowering& op) {
   const Order order(op.args);
   const double epsilon = checked_epsilon(op.args);
   const Value x = order.to_channels_first(op.input(0));
-  const auto [y, mean, variance] = standardize_channels(x, epsilon);
+  const auto [y, mean, variance, factor] = standardize_channels(x, epsilon);
   op.set(scale_and_shift(op, order.from_channels_first(y)));
 
   const Value count = channel_size(x);
@@ -55,7 +55,7 @@ void batch_norm(Lowering& op) {
   op.set(follow(3, mean), 1);
   op.set(follow(4, variance * (count / at_least(count + -1.0, 1))), 2);
   op.set(mean, 3);
-  op.set(inverse_deviation(variance, epsilon) * any, 4);
+  op.set(factor * any, 4);
 }
 
 // Standardises each group of channels of each example. 0 groups stand for one group a channel.
@@ -68,10 +68,10 @@ void normalize_groups(Lowering& op, int64_t groups) {
     grouped = reshape(x, join({dimension(x, 0), integers(op.graph, {groups}), per_group, dimensions(x, 2)}));
   }
   const double epsilon = checked_epsilon(op.args);
-  const auto [y, mean, variance] = standardize_rows(flatten(grouped, 2), epsilon);
+  const auto [y, mean, variance, factor] = standardize_rows(flatten(grouped, 2), epsilon);
   op.set(scale_and_shift(op, order.from_channels_first(reshape(y, shape_of(x)))));
   if (op.has_output(1)) op.set(reshape(mean, dimensions(grouped, 0, 2)), 1);
-  if (op.has_output(2)) op.set(reshape(inverse_deviation(variance, epsilon), dimensions(grouped, 0, 2)), 2);
+  if (op.has_output(2)) op.set(reshape(factor, dimensions(grouped, 0, 2)), 2);
 }
 
 void group_norm(Lowering& op) {
@@ -86,7 +86,7 @@ void layer_norm(Lowering& op) {
   const Value x = op.input(0);
   const int64_t axis = op.args.integer("axis", 1);
   const double epsilon = checked_epsilon(op.args);
-  auto [y, mean, variance] = standardize_rows(as_rows(x, axis), epsilon);
+  auto [y, mean, variance, factor] = standardize_rows(as_rows(x, axis), epsilon);
   if (has_affine) {
     const Value width = dimension(y, 2);
     y = y * expect_shape(as_vector(op.input(1)), width, "the scale");
@@ -95,7 +95,7 @@ void layer_norm(Lowering& op) {
   op.set(reshape(y, shape_of(x)));
   const Value column = join({dimensions(x, 0, axis), integers(op.graph, {1})});
   op.set(reshape(mean, column), 1);
-  op.set(reshape(emit(kSqrt, {variance + epsilon}), column), 2);
+  op.set(reshape(scalar_like(factor, 1) / factor, column), 2);
 }
 
 // The mean square over neighbouring channels is a pool over an image whose rows are the channels.

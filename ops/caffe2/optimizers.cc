@@ -1,6 +1,7 @@
 // Caffe2's optimiser steps. Their rate is negative and their step is added, except with momentum.
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
+#include "ops/normalization.h"
 #include "ops/sparse_updates.h"
 #include "runtime/fail.h"
 
@@ -112,7 +113,7 @@ void adadelta(Lowering& op) {
 }
 
 void lars(Lowering& op) {
-  const auto norm = [&](size_t i) { return root(emit(kReduceSum, {op.input(i) * op.input(i)})); };
+  const auto norm = [&](size_t i) { return emit(kReduceNorm, {op.input(i)}); };
   const Value size = norm(0);
   const Value relative = norm(1) / size;
   const Value divisor = relative + number(op, 2) + op.args.real("offset", 0.5);

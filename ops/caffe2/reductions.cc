@@ -1,6 +1,7 @@
 // Caffe2's reductions.
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
+#include "ops/normalization.h"
 #include "runtime/fail.h"
 
 namespace backflow::caffe2 {
@@ -24,20 +25,10 @@ void reduce_axes(Lowering& op) {
   op.set(along_axes(op, Reduction, op.input(0)));
 }
 
-// The root of a sum of squares. Where that is 0 the gradient is 0, not NaN.
-Value root_of_squares(Value squares) {
-  const Value zero = scalar_like(squares, 0);
-  const Value vanishes = equal(squares, zero);
-  return select(vanishes, zero, emit(kSqrt, {select(vanishes, scalar_like(squares, 1), squares)}));
-}
-
-void reduce_l2(Lowering& op) { op.set(root_of_squares(along_axes(op, kReduceSum, op.input(0) * op.input(0)))); }
-
 void normalize(Lowering& op) {
   const Value x = op.input(0);
   constexpr double kLeastNorm = 1e-12;
-  const Value squares = reduce(kReduceSum, x * x, {op.args.integer("axis", -1)}, true);
-  op.set(x / emit(kSqrt, {at_least(squares, kLeastNorm * kLeastNorm)}));
+  op.set(x / at_least(reduce(kReduceNorm, x, {op.args.integer("axis", -1)}, true), kLeastNorm));
 }
 
 Value total(const Lowering& op, Value x) { return op.args.flag("average") ? mean_of_all(x) : emit(kReduceSum, {x}); }
@@ -103,7 +94,7 @@ OperatorTable reduction_operators() {
       over_axes("ReduceMean", "Means along `axes`, or along all.", reduce_axes<kReduceMean>),
       over_axes("ReduceMax", "Maxima along `axes`, or along all.", reduce_axes<kReduceMax>),
       over_axes("ReduceMin", "Minima along `axes`, or along all.", reduce_axes<kReduceMin>),
-      over_axes("ReduceL2", "Euclidean norms along `axes`, or along all.", reduce_l2),
+      over_axes("ReduceL2", "Euclidean norms along `axes`, or along all.", reduce_axes<kReduceNorm>),
       over_end<End::kFront, kReduceSum>("ReduceFrontSum"),
       over_end<End::kFront, kReduceMean>("ReduceFrontMean"),
       over_end<End::kFront, kReduceMax>("ReduceFrontMax"),

@@ -1,6 +1,5 @@
 // ONNX's elementwise functions of one tensor. At a kink each has the gradient that PyTorch gives it.
-#include <numbers>
-
+#include "ops/activations.h"
 #include "ops/functions.h"
 #include "ops/onnx/shorthand.h"
 #include "ops/onnx/tables.h"
@@ -41,7 +40,7 @@ void hard_swish(Lowering& op) {
 Value exponential_unit(Value x, double alpha, double rate = 1) {
   const Value high = is_positive(x);
   const Value low = select(high, scalar_like(x, 0), x);
-  return select(high, x, (emit(kExp, {rate == 1 ? low : low * rate}) + -1.0) * alpha);
+  return select(high, x, emit(kExpm1, {rate == 1 ? low : low * rate}) * alpha);
 }
 
 void selu(Lowering& op) {
@@ -87,14 +86,7 @@ void shrink(Lowering& op) {
   op.set(cast_like(select(is_low, x + bias, upper), op.input(0)));
 }
 
-void gelu(Lowering& op) {
-  const Value x = op.input(0);
-  constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  const Value step = choice(op.args, "approximate", {"none", "tanh"}) == 1
-                         ? emit(kTanh, {x * affine(x * x, 0.044715 * kSlope, kSlope)})
-                         : emit(kErf, {x * (1 / std::numbers::sqrt2)});
-  op.set(x * affine(step, 0.5, 0.5));
-}
+void gelu(Lowering& op) { op.set(gelu_of(op.input(0), choice(op.args, "approximate", {"none", "tanh"}) == 1)); }
 
 void swish(Lowering& op) { op.set(op.input(0) * emit(kSigmoid, {op.input(0) * op.args.real("alpha", 1)})); }
 
@@ -132,9 +124,7 @@ OperatorTable activation_operators() {
       {.name = "Reciprocal",
        .doc = "1 / x",
        .lower = [](Lowering& op) { op.set(float_like(op.input(0), 1) / op.input(0)); }},
-      {.name = "Softsign",
-       .doc = "x / (1 + |x|)",
-       .lower = [](Lowering& op) { op.set(op.input(0) / (emit(kAbs, op.inputs()) + 1.0)); }},
+      {.name = "Softsign", .doc = "x / (1 + |x|)", .primitive = &kSoftsign},
       {.name = "Clip",
        .doc = "(x, [min, [max]]): x, kept between the bounds.",
        .inputs = {1, 3},

@@ -39,7 +39,7 @@ void batch_norm(Lowering& op) {
     const Value scaled = (x - per_channel(cast_like(channels(3), x), x)) * factor;
     return finish(scaled + per_channel(cast_like(channels(2), x), x));
   }
-  const auto [y, mean, variance] = standardize_channels(x, epsilon);
+  const auto [y, mean, variance, factor] = standardize_channels(x, epsilon);
   const Value scale = channels(1);
   finish(scale_and_shift(y, scale, channels(2)));
   const double momentum = op.args.real("momentum", 0.9F);
@@ -97,9 +97,7 @@ void lp_norm(Lowering& op) {
   const int64_t p = op.args.integer("p", 2);
   if (p != 1 && p != 2) fail("p must be 1 or 2, not {}", p);
   const Value x = op.input(0);
-  const Value norm =
-      lp_root(reduce(kReduceSum, lp_power(x, static_cast<double>(p)), {op.args.integer("axis", -1)}, true),
-              static_cast<double>(p));
+  const Value norm = lp_norms(x, integers(op.graph, {op.args.integer("axis", -1)}), static_cast<double>(p));
   const Value vanishes = equal(norm, scalar_like(x, 0));
   op.set(x / select(vanishes, scalar_like(x, kInfinity), norm));
 }
@@ -108,11 +106,15 @@ void mean_variance_norm(Lowering& op) {
   const Value x = op.input(0);
   const Value axes = op.args.has("axes") ? integers(op.graph, op.args.integers("axes")) : integers(op.graph, {0, 2, 3});
   const bool over_all = op.args.has("axes") && op.args.integers("axes").empty();
-  const auto mean = [&](Value of) {
-    return over_all ? emit(kReduceMean, {of}) : emit(kReduceMean, {of, axes}, {{"keep_dims", 1}});
+  const auto over_axes = [&](const Primitive& reduction, Value of) {
+    return over_all ? emit(reduction, {of}) : emit(reduction, {of, axes}, {{"keep_dims", 1}});
   };
-  const Value deviation = x - mean(x);
-  op.set(deviation / (lp_root(mean(deviation * deviation), 2) + 1e-9));
+  // The second mean is what the first lost to rounding.
+  const Value rough = x - over_axes(kReduceMean, x);
+  const Value deviation = rough - over_axes(kReduceMean, rough);
+  const Value dims = over_all ? shape_of(x) : emit(kGather, {shape_of(x), axes}, {{"wrap", 1}});
+  const Value root_of_count = emit(kSqrt, {cast_like(emit(kReduceProd, {dims}), x)});
+  op.set(deviation / (over_axes(kReduceNorm, deviation) / root_of_count + 1e-9));
 }
 
 // The mean square over neighbouring channels is a pool over an image whose rows are the channels.
@@ -136,19 +138,10 @@ void softmax(Lowering& op, const Primitive& primitive) {
 
 }  // namespace
 
-Value lp_power(Value x, double p) {
+Value lp_norms(Value x, Value axes, double p) {
   if (!(p > 0)) fail("p must be positive, not {}", p);
-  if (p == 2) return x * x;
-  const Value size = emit(kAbs, {x});
-  return p == 1 ? size : emit(kPow, {size, float_like(x, p)});
-}
-
-Value lp_root(Value sum, double p) {
-  if (p == 1) return sum;
-  const Value zero = scalar_like(sum, 0);
-  const Value vanishes = equal(sum, zero);
-  const Value safe = select(vanishes, scalar_like(sum, 1), sum);
-  return select(vanishes, zero, p == 2 ? emit(kSqrt, {safe}) : emit(kPow, {safe, float_like(sum, 1 / p)}));
+  if (p == 1) return emit(kReduceSum, {emit(kAbs, {x}), axes}, {{"keep_dims", 1}});
+  return emit(kReduceNorm, {x, axes}, {{"keep_dims", 1}, {"p", p}});
 }
 
 Value in_precision(Value x, Args args, std::string_view name) {

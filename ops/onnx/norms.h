@@ -5,10 +5,8 @@
 
 namespace backflow::onnx {
 
-/// |x| to the power of p.
-Value lp_power(Value x, double p);
-/// The p-th root of a sum of those. Its gradient at 0 is 0.
-Value lp_root(Value sum, double p);
+/// The p-norms along the axes, which are kept. The gradient at 0 is 0.
+Value lp_norms(Value x, Value axes, double p);
 
 /// x in at least the precision of the element type that an attribute names.
 Value in_precision(Value x, Args args, std::string_view name);

@@ -1,4 +1,5 @@
 // ONNX's pools.
+#include <cmath>
 #include <numeric>
 
 #include "ops/onnx/norms.h"
@@ -38,9 +39,40 @@ void average_pool(Lowering& op) {
   op.set(emit(kAveragePool, {op.input(0)}, std::move(geometry)));
 }
 
+Value lp_power(Value x, double p) {
+  if (!(p > 0)) fail("p must be positive, not {}", p);
+  if (p == 2) return x * x;
+  const Value size = emit(kAbs, {x});
+  return p == 1 ? size : emit(kPow, {size, float_like(x, p)});
+}
+
+// Its gradient at 0 is 0.
+Value lp_root(Value sum, double p) {
+  if (p == 1) return sum;
+  const Value zero = scalar_like(sum, 0);
+  const Value vanishes = equal(sum, zero);
+  const Value safe = select(vanishes, scalar_like(sum, 1), sum);
+  return select(vanishes, zero, p == 2 ? emit(kSqrt, {safe}) : emit(kPow, {safe, float_like(sum, 1 / p)}));
+}
+
+// What to divide each plane by, so that the powers of its largest element are in range. Mostly that is 1.
+Value lp_unit(Value x, double p) {
+  constexpr double kMostOrders = 70;
+  const Value largest = emit(kStopGradient, {emit(kMaxPool, {emit(kAbs, {x})})});
+  const Value orders = emit(kLog, {largest}) * p;
+  const Value size = emit(kAbs, {orders});
+  const Value is_far = less(scalar_like(x, kMostOrders), size);
+  const Value needs_unit = emit(kAnd, {is_far, less(size, scalar_like(x, kInfinity))});
+  // A huge plane is brought down no further than it must be, for the sake of its small windows.
+  const Value is_huge = less(scalar_like(x, 0), orders);
+  const Value unit = select(is_huge, largest * std::exp(-kMostOrders / p), largest);
+  return select(needs_unit, unit, scalar_like(x, 1));
+}
+
 void lp_pool(Lowering& op) {
   const double p = op.args.real("p", 2);
-  const Value powers = lp_power(op.input(0), p);
+  const Value unit = p > 1 ? lp_unit(op.input(0), p) : Value();
+  const Value powers = lp_power(unit ? op.input(0) / unit : op.input(0), p);
   Arguments geometry = pool_geometry(op.args);
   geometry.emplace_back("count_padding", 1);
   Value means = emit(kAveragePool, {powers}, geometry);
@@ -57,18 +89,20 @@ void lp_pool(Lowering& op) {
     const Value shape = shape_of(means);
     means = emit(kSlice, {emit(kAveragePool, {powers}, geometry), shape - shape, shape});
   }
-  op.set(lp_root(means * std::accumulate(kernel.begin(), kernel.end(), 1.0, std::multiplies<double>()), p));
+  const Value norms = lp_root(means * std::accumulate(kernel.begin(), kernel.end(), 1.0, std::multiplies<double>()), p);
+  op.set(unit ? norms * unit : norms);
+}
+
+Value spatial_axes(Value x) {
+  const Value rank = as_scalar(rank_of(x));
+  return count_from(scalar_like(rank, 2), rank);
 }
 
 Value over_space(const Primitive& reduction, Value x) {
-  const Value rank = as_scalar(rank_of(x));
-  return emit(reduction, {x, count_from(scalar_like(rank, 2), rank)}, {{"keep_dims", 1}});
+  return emit(reduction, {x, spatial_axes(x)}, {{"keep_dims", 1}});
 }
 
-void global_lp_pool(Lowering& op) {
-  const double p = op.args.real("p", 2);
-  op.set(lp_root(over_space(kReduceSum, lp_power(op.input(0), p)), p));
-}
+void global_lp_pool(Lowering& op) { op.set(lp_norms(op.input(0), spatial_axes(op.input(0)), op.args.real("p", 2))); }
 
 void max_unpool(Lowering& op) {
   pool_geometry(op.args);

@@ -1,5 +1,6 @@
 // ONNX's reductions, and running sums and products.
 #include "ops/functions.h"
+#include "ops/normalization.h"
 #include "ops/onnx/shorthand.h"
 #include "ops/onnx/tables.h"
 #include "ops/transforms.h"
@@ -52,16 +53,7 @@ void sum_of_squares(Lowering& op) {
   op.set(reducer(kReduceSum, op.input(0) * op.input(0)));
 }
 
-// The root never sees a 0, so the gradient of a zero vector is 0.
-void norm(Lowering& op) {
-  const Reducer reducer(op);
-  const Value x = as_real(op.input(0));
-  const Value squares = reducer(kReduceSum, x * x);
-  const Value zero = scalar_like(x, 0);
-  const Value is_zero = equal(squares, zero);
-  const Value root = emit(kSqrt, {select(is_zero, scalar_like(x, 1), squares)});
-  op.set(cast_like(select(is_zero, zero, root), op.input(0)));
-}
+void norm(Lowering& op) { op.set(cast_like(Reducer(op)(kReduceNorm, as_real(op.input(0))), op.input(0))); }
 
 void log_sum(Lowering& op) {
   const Reducer reducer(op);
@@ -76,7 +68,11 @@ void log_sum_exp(Lowering& op) {
   const Value magnitude = emit(kAbs, {largest});
   const Value is_finite = less(magnitude, scalar_like(x, kInfinity));
   const Value shift = select(is_finite, largest, scalar_like(x, 0));
-  const Value log = emit(kLog, {reducer(kReduceSum, emit(kExp, {x - shift}))});
+  const Value total = reducer(kReduceSum, emit(kExp, {x - shift}));
+  // Only -inf sums to 0. The logarithm never sees that, so such a line gets the gradient 0.
+  const Value vanishes = equal(total, scalar_like(x, 0));
+  const Value safe_log = emit(kLog, {select(vanishes, scalar_like(x, 1), total)});
+  const Value log = select(vanishes, scalar_like(x, -kInfinity), safe_log);
   op.set(cast_like(log + reshape(shift, shape_of(log)), op.input(0)));
 }
 

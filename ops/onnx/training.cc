@@ -19,15 +19,13 @@ void class_loss(Lowering& op, Value (*loss_at)(Value scores, Value labels)) {
   }
   Value losses = loss_at(scores, labels);
   Value weights;
-  if (op.has_input(2)) {
-    weights = gather(expect_shape(op.input(2), dimension(scores, 1), "the weights"), labels);
-    losses = losses * weights;
-  }
+  if (op.has_input(2)) weights = gather(expect_shape(op.input(2), dimension(scores, 1), "the weights"), labels);
   if (ignored) {
     const Value zero = scalar_like(scores, 0);
     losses = select(ignored, zero, losses);
     weights = select(ignored, zero, weights ? weights : scalar_like(scores, 1));
   }
+  if (op.has_input(2)) losses = weighted_cost(weights, losses);
   const std::string_view reduction = chosen(op.args, "reduction", {"mean", "sum", "none"});
   if (reduction == "none") return op.set(losses);
   if (reduction == "mean" && !weights) return op.set(emit(kReduceMean, {losses}));

@@ -101,11 +101,11 @@ constinit const Primitive kCosh = real_function<std::cosh>(
 
 constinit const Primitive kAsinh =
     real_function<std::asinh>("Asinh", "The inverse hyperbolic sine.",
-                              [](Backward& back) { back.give(0, back.grad() / root(square_plus_one(back.input(0)))); });
+                              [](Backward& back) { back.give(0, back.grad() / emit(kCosh, {back.output()})); });
 
 constinit const Primitive kAcosh = real_function<std::acosh>(
     "Acosh", "The inverse hyperbolic cosine.",
-    [](Backward& back) { back.give(0, back.grad() / root((back.input(0) + -1.0) * (back.input(0) + 1.0))); });
+    [](Backward& back) { back.give(0, back.grad() / root(back.input(0) + -1.0) / root(back.input(0) + 1.0)); });
 
 constinit const Primitive kAtanh =
     real_function<std::atanh>("Atanh", "The inverse hyperbolic tangent.",

@@ -103,8 +103,14 @@ void layer_norm_gradient_elements(Evaluation& node) {
   const Elements<double> g(node.input(0));
   const Elements<double> x(node.input(1));
   const Elements<double> scale(broadcast_to(node.input(2), node.shape()));
-  const Elements<double> mean(node.input(3));
+  const Elements<double> given(node.input(3));
   const Elements<double> factor(node.input(4));
+  // The given mean may be the row's own, rounded.
+  Result<double> mean({rows.count});
+  for (int64_t r = 0; r < rows.count; ++r) {
+    const double own = row_mean(r, rows.width, [&](int64_t i) { return x[i]; });
+    mean[r] = rows.centred && node.dtype() == DType::kFloat32 && static_cast<float>(own) == given[r] ? own : given[r];
+  }
   const auto unit = [&](int64_t i) { return (x[i] - mean[i / rows.width]) * factor[i / rows.width]; };
   Result<double> dx(node.shape());
   for (int64_t r = 0; r < rows.count; ++r) {
@@ -131,7 +137,7 @@ bool is_fast(const Inference& node, const Shape& scale, const Shape& bias) {
 
 Kernel prepare_norm(const Inference& node) {
   if (!is_fast(node, node.shape(1), node.shape(node.input_count() - 1))) return {};
-  return [rows = rows_of(node.args, node.shape(0)), epsilon = static_cast<float>(node.args.real("epsilon")),
+  return [rows = rows_of(node.args, node.shape(0)), epsilon = node.args.real("epsilon"),
           bias = node.input_count() == 3](const Operands& at) {
     kernels::layer_norm(rows, epsilon, at.in(0), at.in(1), bias ? at.in(2) : nullptr, at.out(), at.out(1), at.out(2));
   };
@@ -155,6 +161,14 @@ class Rows {
   Value sum(Value x) const { return emit(kReduceSum, {x, axes_}, {{"keep_dims", 1}}); }
   Value mean(Value x) const { return emit(kReduceMean, {x, axes_}, {{"keep_dims", 1}}); }
   Value width(Value x) const { return cast_like(emit(kReduceProd, {emit(kGather, {shape_of(x), axes_})}), x); }
+  // x - level, and less what the level lost to rounding if it is the row's own mean.
+  Value deviation(Value x, Value level) const {
+    const Value rough = x - level;
+    if (!centred) return rough;
+    const Value lost = emit(kStopGradient, {mean(rough)});
+    const Value is_own = equal(level + lost, level);
+    return rough - select(is_own, lost, scalar_like(x, 0));
+  }
   // v, without its parts along the normalised rows and along a constant.
   Value project(Value v, Value unit) const {
     const Value rest = v - unit * mean(v * unit);
@@ -188,8 +202,8 @@ void norm_gradient(Backward& back) {
     const Value width = rows.width(x);
     if (back.grad(1) && rows.centred) terms.push_back(broadcast(back.grad(1) / width, shape_of(x)));
     if (back.grad(2)) {
-      const Value slope = back.grad(2) * factor * factor * factor / width;
-      terms.push_back((mean - x) * slope);
+      const Value slope = back.grad(2) * factor * factor / width;
+      terms.push_back(rows.deviation(x, mean) * factor * -slope);
     }
   }
   if (!terms.empty()) back.give(0, terms.size() == 1 ? terms[0] : emit(kSum, terms));
@@ -199,7 +213,7 @@ void layer_norm_second_gradient(Backward& back) {
   const auto [g, x, scale, mean, factor] = back.inputs<5>();
   const std::vector<Value> h = dense_gradients(back, back.node.outputs.size());
   const Rows rows(back.args, x);
-  const Value deviation = x - mean;
+  const Value deviation = rows.deviation(x, mean);
   const Value unit = deviation * factor;
   const Value scaled = g * scale;
   const Value d_scaled = rows.project(h[0], unit) * factor;
@@ -222,22 +236,25 @@ void layer_norm_second_gradient(Backward& back) {
   }
 }
 
-std::vector<Value> decompose_norm(const Node& node, const Inference& /*types*/) {
-  const Value x = node.inputs[0];
+// In float64, where no square of a float32 overflows and a large mean keeps its digits.
+std::vector<Value> decompose_norm(const Node& node, const Inference& types) {
+  const DType dtype = types.dtype(0);
+  const Value x = cast(node.inputs[0], DType::kFloat64);
   const Rows rows(node.args(), x);
   const Value level = rows.centred ? rows.mean(x) : Value();
   const Value deviation = rows.centred ? x - level : x;
   const Value factor = inverse_deviation(rows.mean(deviation * deviation), node.args().real("epsilon"));
-  const Value y = deviation * factor * node.inputs[1];
+  const Value y = cast(deviation * factor, dtype) * node.inputs[1];
   const Value mean = rows.centred ? level : broadcast(scalar_like(x, 0), shape_of(factor));
-  return {node.inputs.size() == 3 ? y + node.inputs[2] : y, mean, factor};
+  return {node.inputs.size() == 3 ? y + node.inputs[2] : y, cast(mean, dtype), cast(factor, dtype)};
 }
 
 std::vector<Value> decompose_layer_norm_gradient(const Node& node, const Inference& /*types*/) {
   const Values& in = node.inputs;
   const Value g = in[0];
-  const Value unit = (in[1] - in[3]) * in[4];
   const Rows rows(node.args(), g);
+  const Value rough = (in[1] - in[3]) * in[4];
+  const Value unit = rows.centred ? rough - rows.mean(rough) : rough;  // Less what the mean lost to rounding.
   std::vector<Value> outputs{rows.project(g * in[2], unit) * in[4], sum_to(g * unit, shape_of(in[2]))};
   if (in.size() == 6) outputs.push_back(sum_to(g, in[5]));
   return outputs;

@@ -21,7 +21,7 @@ void infer_standardize(Inference& node) {
   const int64_t channels = channel_count(node);
   if (!(node.args.real("epsilon") >= 0)) fail("epsilon must not be negative");
   infer_same(node);
-  for (size_t i = 1; i < 3; ++i) node.set(node.dtype(0), {channels}, i);
+  for (size_t i = 1; i < node.output_count(); ++i) node.set(node.dtype(0), {channels}, i);
 }
 
 void infer_standardize_gradient(Inference& node) {
@@ -56,15 +56,18 @@ void standardize_elements(Evaluation& node) {
   Result<double> y(node.shape());
   Result<double> mean({dims.length});
   Result<double> variance({dims.length});
+  Result<double> factor({dims.length});
   for (int64_t c = 0; c < dims.length; ++c) {
     mean[c] = channel_mean(dims, c, [&](int64_t i) { return x[i]; });
     variance[c] = channel_mean(dims, c, [&](int64_t i) { return (x[i] - mean[c]) * (x[i] - mean[c]); });
     const double deviation = std::sqrt(variance[c] + epsilon);
+    factor[c] = 1 / deviation;
     for_each_of_channel(dims, c, [&](int64_t i) { y[i] = (x[i] - mean[c]) / deviation; });
   }
   node.set(y);
   node.set(mean, 1);
   node.set(variance, 2);
+  if (node.output_count() == 4) node.set(factor, 3);
 }
 
 void standardize_gradient_elements(Evaluation& node) {
@@ -90,8 +93,10 @@ std::optional<kernels::Channels> fast_standardize(const Inference& node) {
 Kernel prepare_standardize(const Inference& node) {
   const auto channels = fast_standardize(node);
   if (!channels) return {};
-  return [channels = *channels, epsilon = static_cast<float>(node.args.real("epsilon"))](const Operands& data) {
-    kernels::normalize(channels, epsilon, data.in(0), data.out(), data.out(1), data.out(2));
+  return [channels = *channels, epsilon = node.args.real("epsilon"),
+          has_factor = node.output_count() == 4](const Operands& data) {
+    kernels::normalize(channels, epsilon, data.in(0), data.out(), data.out(1), data.out(2),
+                       has_factor ? data.out(3) : nullptr);
   };
 }
 
@@ -106,11 +111,14 @@ Kernel prepare_standardize_gradient(const Inference& node) {
 // Reads the outputs only, so that the input need not be kept.
 void standardize_gradient(Backward& back) {
   const Value y = back.output();
-  const Value factor = inverse_deviation(back.output(2), back.args.real("epsilon"));
+  const bool has_factor = back.node.outputs.size() == 4;
+  const Value factor = has_factor ? back.output(3) : inverse_deviation(back.output(2), back.args.real("epsilon"));
   std::vector<Value> terms;
   if (back.grad()) terms.push_back(emit(kStandardizeGradient, {back.grad(), y, factor}));
   if (back.grad(1)) terms.push_back(broadcast(per_channel(back.grad(1) / channel_size(y), y), shape_of(y)));
   if (back.grad(2)) terms.push_back(y * per_channel(back.grad(2) / (factor * channel_size(y)) * 2, y));
+  if (has_factor && back.grad(3))
+    terms.push_back(y * per_channel(-(back.grad(3) * factor * factor) / channel_size(y), y));
   back.give(0, terms.size() == 1 ? terms[0] : emit(kSum, terms));
 }
 
@@ -132,8 +140,8 @@ void standardize_second_gradient(Backward& back) {
 }  // namespace
 
 Standardized standardize_channels(Value x, double epsilon) {
-  const Node& node = x.graph().add(kStandardize, {x}, {exact_real("epsilon", epsilon)}, 3);
-  return {node.outputs[0], node.outputs[1], node.outputs[2]};
+  const Node& node = x.graph().add(kStandardize, {x}, {exact_real("epsilon", epsilon)}, 4);
+  return {node.outputs[0], node.outputs[1], node.outputs[2], node.outputs[3]};
 }
 
 Standardized standardize_rows(Value matrix, double epsilon) {
@@ -153,9 +161,10 @@ Value channel_size(Value x) {
 constinit const Primitive kStandardize{
     .name = "Standardize",
     .doc =
-        "x -> (y, mean, variance): (x - mean) / sqrt(variance + epsilon), the moments of each channel (axis 1) being "
+        "x -> (y, mean, variance, [factor]): (x - mean) * factor, where factor = 1 / sqrt(variance + epsilon), the "
+        "moments of each channel (axis 1) being "
         "taken over all other axes. Those of nothing are 0.",
-    .outputs = 3,
+    .outputs = {3, 4},
     .arguments = "epsilon",
     .infer = infer_standardize,
     .reference = standardize_elements,

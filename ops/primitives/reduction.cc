@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "kernels/reduce.h"
+#include "ops/normalization.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/shorthand.h"
@@ -62,8 +63,9 @@ void mean_elements(Evaluation& node) {
   node.set(means);
 }
 
-// Sums each run of neighbouring axes in turn, the outermost first, which reads the tensor in long rows.
-Kernel prepare_sum(const Inference& node, const Shape& kept, bool mean) {
+// Reduces each run of neighbouring axes in turn, the outermost first, which reads the tensor in long rows.
+Kernel prepare_sum(const Inference& node, const Shape& kept, bool mean,
+                   kernels::MiddleReduction sum = kernels::sum_middle) {
   if (node.dtype(0) != DType::kFloat32 || node.shape(0).size() == 0) return {};
   struct Stage {
     int64_t outer, length, inner;
@@ -87,17 +89,18 @@ Kernel prepare_sum(const Inference& node, const Shape& kept, bool mean) {
     Tensor partial;
     for (const Stage& stage : std::span(stages).first(stages.size() - 1)) {
       Tensor next = Tensor::uninitialized(DType::kFloat32, {stage.outer, stage.inner});
-      kernels::sum_middle(stage.outer, stage.length, stage.inner, 1, from, next.mutable_data<float>());
+      sum(stage.outer, stage.length, stage.inner, 1, from, next.mutable_data<float>());
       partial = std::move(next);
       from = partial.data<float>();
     }
-    kernels::sum_middle(stages.back().outer, stages.back().length, stages.back().inner, scale, from, at.out());
+    sum(stages.back().outer, stages.back().length, stages.back().inner, scale, from, at.out());
   };
 }
 
-template <bool kMean>
+template <bool kMean, kernels::MiddleReduction kSum = kernels::sum_middle>
 Kernel prepare_reduction(const Inference& node) {
-  return prepare_sum(node, reduced_shape(node.shape(0), node.input_count() > 1 ? node.value(1) : nullptr, true), kMean);
+  return prepare_sum(node, reduced_shape(node.shape(0), node.input_count() > 1 ? node.value(1) : nullptr, true), kMean,
+                     kSum);
 }
 
 // Makes a value of the output's shape broadcast against the input.
@@ -122,6 +125,71 @@ void reduced_extremum_gradient(Backward& back) {
   const Value g = with_reduced_axes(back, back.grad());
   const Value wins = equal(back.input(0), with_reduced_axes(back, back.output()));
   back.give(0, select(wins, g / reduce_alike(back, kReduceSum, cast_like(wins, g)), scalar_like(g, 0)));
+}
+
+double norm_order(Args args) { return args.real("p", 2); }
+
+void infer_reduced_norm(Inference& node) {
+  require_float(node, 0);
+  if (!(norm_order(node.args) > 0)) fail("p must be positive, not {}", norm_order(node.args));
+  infer_reduction(node);
+}
+
+// Each line is measured in a unit near its largest element, so that no power overflows or vanishes.
+void reduced_norm_elements(Evaluation& node) {
+  const double p = norm_order(node.args);
+  const Tensor& x = node.input(0);
+  const Tensor largest = fold(node, 0, []<class T>(T top, T next) { return kLarger(top, T(std::abs(double(next)))); });
+  const Elements<double> tops(largest);
+  // A power of two leaves whole norms exact.
+  const auto unit = [&](int64_t at) {
+    return tops[at] == 0 || !std::isfinite(tops[at]) ? 1 : p == 2 ? std::ldexp(1.0, std::ilogb(tops[at])) : tops[at];
+  };
+  const Elements<double> elements(x);
+  Result<double> norms(node.shape());
+  int64_t i = 0;
+  for_each_offset(Strided::broadcast(largest.shape(), x.shape()), [&](int64_t at) {
+    const double size = std::abs(elements[i++]) / unit(at);
+    norms[at] += p == 2 ? size * size : std::pow(size, p);
+  });
+  for (i = 0; i < norms.size(); ++i) norms[i] = unit(i) * (p == 2 ? std::sqrt(norms[i]) : std::pow(norms[i], 1 / p));
+  node.set(norms);
+}
+
+void reduced_norm_gradient(Backward& back) {
+  const Value norm = with_reduced_axes(back, back.output());
+  const Value vanishes = equal(norm, scalar_like(norm, 0));
+  Value slope = back.input(0) / select(vanishes, scalar_like(norm, kInfinity), norm);
+  if (const double p = norm_order(back.args); p != 2) {
+    const Value size = emit(kAbs, {slope});
+    const Value power = emit(kPow, {size, scalar_like(norm, p - 1)});
+    slope = emit(kSign, {slope}) * power;
+  }
+  back.give(0, with_reduced_axes(back, back.grad()) * slope);
+}
+
+// In float64. Where the powers may be out of its range too, they are taken in units of the largest element.
+std::vector<Value> decompose_reduced_norm(const Node& node, const Inference& types) {
+  const double p = norm_order(node.args());
+  const auto along_axes = [&](const Primitive& reduction, Value x, bool keep_dims) {
+    const Arguments arguments{{"keep_dims", keep_dims}};
+    return node.inputs.size() == 1 ? emit(reduction, {x}, arguments) : emit(reduction, {x, node.inputs[1]}, arguments);
+  };
+  Value size = cast(emit(kAbs, {node.inputs[0]}), DType::kFloat64);
+  const auto number = [like = size](double value) { return scalar_like(like, value); };
+  Value unit;
+  if (types.dtype(0) == DType::kFloat64 || p > 6) {
+    const Value largest = along_axes(kReduceMax, size, true);
+    const Value orders = emit(kAbs, {emit(kLog, {largest})});
+    const Value is_far = less(number(200 / p), orders);
+    const Value needs_unit = emit(kAnd, {is_far, less(orders, number(kInfinity))});
+    unit = select(needs_unit, largest, number(1));
+    size = size / unit;
+  }
+  const Value sum =
+      along_axes(kReduceSum, p == 2 ? size * size : emit(kPow, {size, number(p)}), node.args().flag("keep_dims"));
+  const Value root = p == 2 ? emit(kSqrt, {sum}) : emit(kPow, {sum, number(1 / p)});
+  return {cast(unit ? root * reshape(unit, shape_of(root)) : root, types.dtype(0))};
 }
 
 void product_gradient(Backward& back) {
@@ -301,6 +369,23 @@ constinit const Primitive kReduceProd{
     .gradient = product_gradient,
 };
 
+constinit const Primitive kReduceNorm{
+    .name = "ReduceNorm",
+    .doc =
+        "(x, [axes]): `p`-norms along the axes, or along all, without overflow or underflow. The gradient at 0 is 0.",
+    .inputs = {1, 2},
+    .arguments = "keep_dims p",
+    .infer = infer_reduced_norm,
+    .reference = reduced_norm_elements,
+    .prepare =
+        [](const Inference& node) {
+          return norm_order(node.args) == 2 ? prepare_reduction<false, kernels::norm_middle>(node) : Kernel();
+        },
+    .differentiable = 1,
+    .gradient = reduced_norm_gradient,
+    .decompose = decompose_reduced_norm,
+};
+
 constinit const Primitive kProductOfOthers{
     .name = "ProductOfOthers",
     .doc =
@@ -321,8 +406,8 @@ constinit const Primitive kArgMax{
 };
 
 PrimitiveTable reduction_primitives() {
-  static constexpr std::array kTable{&kSumTo,     &kReduceSum,  &kReduceMean,      &kReduceMax,
-                                     &kReduceMin, &kReduceProd, &kProductOfOthers, &kArgMax};
+  static constexpr std::array kTable{&kSumTo,      &kReduceSum,  &kReduceMean,      &kReduceMax, &kReduceMin,
+                                     &kReduceProd, &kReduceNorm, &kProductOfOthers, &kArgMax};
   return kTable;
 }
 

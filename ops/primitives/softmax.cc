@@ -5,6 +5,8 @@
 #include "kernels/softmax.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
+#include "ops/shorthand.h"
+#include "ops/softmax_loss.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
@@ -42,14 +44,26 @@ void normalise(Evaluation& node, bool logarithm) {
   node.set(y);
 }
 
-void softmax_gradient_elements(Evaluation& node) {
+void infer_softmax_gradient(Inference& node) {
+  require_same_dtype(node, 2);
+  if (!shapes_agree(node.shape(0), node.shape(1))) fail("the gradient must have the shape of the softmax");
+  infer_softmax(node);
+}
+
+void softmax_gradient_elements(Evaluation& node, bool logarithm) {
   const Elements<double> g(node.input(0));
   const Elements<double> y(node.input(1));
   Result<double> result(node.shape());
   for_each_line(node, [&](int64_t first, int64_t end, int64_t stride) {
-    double dot = 0;
-    for (int64_t i = first; i < end; i += stride) dot += g[i] * y[i];
-    for (int64_t i = first; i < end; i += stride) result[i] = y[i] * (g[i] - dot);
+    double total = 0;
+    bool is_used = false;
+    for (int64_t i = first; i < end; i += stride) {
+      total += logarithm ? g[i] : g[i] * y[i];
+      is_used |= g[i] != 0;
+    }
+    for (int64_t i = first; is_used && i < end; i += stride) {
+      result[i] = logarithm ? g[i] - std::exp(y[i]) * total : y[i] * (g[i] - total);
+    }
   });
   node.set(result);
 }
@@ -61,7 +75,48 @@ Kernel prepare_rows(const Inference& node) {
   return [=](const Operands& at) { Function(dims.outer, dims.length, at); };
 }
 
-Value line_sums(const Backward& back, Value x) { return reduce(kReduceSum, x, {axis_argument(back.args)}, true); }
+Value line_sums(Args args, Value x) { return reduce(kReduceSum, x, {axis_argument(args)}, true); }
+
+void softmax_second_gradient(Backward& back) {
+  const Value g = back.input(0);
+  const Value y = unless_unused(back.input(1), g);
+  const Value h = back.grad();
+  if (back.wants(0)) back.give(0, emit(kSoftmaxGradient, {h, y}, back.args.all()));
+  if (back.wants(1)) {
+    const Value centred = g - line_sums(back.args, g * y);
+    const Value first = h * centred;
+    back.give(1, first - g * line_sums(back.args, h * y));
+  }
+}
+
+Value used_probabilities(const Node& node) {
+  return emit(kExp, {unless_unused(node.inputs[1], node.inputs[0], -kInfinity)});
+}
+
+void log_softmax_second_gradient(Backward& back) {
+  const Value spread = back.grad() * used_probabilities(back.node);
+  if (back.wants(0)) back.give(0, back.grad() - line_sums(back.args, spread));
+  if (back.wants(1)) back.give(1, spread * -line_sums(back.args, back.input(0)));
+}
+
+std::vector<Value> decompose_log_softmax_gradient(const Node& node, const Inference& /*types*/) {
+  const Value total = line_sums(node.args(), node.inputs[0]);
+  return {node.inputs[0] - used_probabilities(node) * total};
+}
+
+constinit const Primitive kLogSoftmaxGradient{
+    .name = "LogSoftmaxGradient",
+    .doc = "(g, y): g - exp(y) * sum(g), the sum being along `axis`. A line of g that is all 0 gives zeros.",
+    .inputs = 2,
+    .arguments = "axis",
+    .infer = infer_softmax_gradient,
+    .reference = [](Evaluation& node) { softmax_gradient_elements(node, true); },
+    .prepare = prepare_rows<[](int64_t rows, int64_t n, const Operands& at) {
+      kernels::log_softmax_gradient(rows, n, at.in(1), at.in(0), at.out());
+    }>,
+    .gradient = log_softmax_second_gradient,
+    .decompose = decompose_log_softmax_gradient,
+};
 
 }  // namespace
 
@@ -88,39 +143,24 @@ constinit const Primitive kLogSoftmax{
       kernels::log_softmax(rows, n, at.in(0), at.out());
     }>,
     .gradient =
-        [](Backward& back) { back.give(0, back.grad() - emit(kExp, {back.output()}) * line_sums(back, back.grad())); },
+        [](Backward& back) { back.give(0, emit(kLogSoftmaxGradient, {back.grad(), back.output()}, back.args.all())); },
 };
 
 constinit const Primitive kSoftmaxGradient{
     .name = "SoftmaxGradient",
-    .doc = "(g, y): y * (g - sum(g * y)), the sum being along `axis`.",
+    .doc = "(g, y): y * (g - sum(g * y)), the sum being along `axis`. A line of g that is all 0 gives zeros.",
     .inputs = 2,
     .arguments = "axis",
-    .infer =
-        [](Inference& node) {
-          require_same_dtype(node, 2);
-          if (!shapes_agree(node.shape(0), node.shape(1))) fail("the gradient must have the shape of the softmax");
-          infer_softmax(node);
-        },
-    .reference = softmax_gradient_elements,
+    .infer = infer_softmax_gradient,
+    .reference = [](Evaluation& node) { softmax_gradient_elements(node, false); },
     .prepare = prepare_rows<[](int64_t rows, int64_t n, const Operands& at) {
       kernels::softmax_gradient(rows, n, at.in(1), at.in(0), at.out());
     }>,
-    .gradient =
-        [](Backward& back) {
-          const auto [g, y] = back.inputs<2>();
-          const Value h = back.grad();
-          if (back.wants(0)) back.give(0, emit(kSoftmaxGradient, {h, y}, back.args.all()));
-          if (back.wants(1)) {
-            const Value centred = g - line_sums(back, g * y);
-            const Value first = h * centred;
-            back.give(1, first - g * line_sums(back, h * y));
-          }
-        },
+    .gradient = softmax_second_gradient,
 };
 
 PrimitiveTable softmax_primitives() {
-  static constexpr std::array kTable{&kSoftmax, &kLogSoftmax, &kSoftmaxGradient};
+  static constexpr std::array kTable{&kSoftmax, &kLogSoftmax, &kSoftmaxGradient, &kLogSoftmaxGradient};
   return kTable;
 }
 

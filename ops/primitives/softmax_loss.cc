@@ -6,6 +6,7 @@
 
 #include "kernels/softmax.h"
 #include "ops/reference.h"
+#include "ops/shorthand.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
@@ -87,6 +88,10 @@ void scaled_errors(int64_t rows, int64_t classes, const T* scales, const T* soft
   for (int64_t row = 0; row < rows; ++row, softmax += classes, errors += classes) {
     const T scale = scales[row];
     const int64_t label = checked_label(labels[row], classes);
+    if (scale == 0) {
+      std::fill_n(errors, classes, T{0});
+      continue;
+    }
     for (int64_t i = 0; i < classes; ++i) errors[i] = scale * softmax[i];
     errors[label] = scale * (softmax[label] - 1);
   }
@@ -111,11 +116,13 @@ void loss_second_gradient(Backward& back) {
   const auto [scales, softmax, labels] = back.inputs<3>();
   const Value h = back.grad();
   const Value second_axis = integers(h.graph(), {1});
+  const Value column = emit(kUnsqueeze, {scales, second_axis});
   if (back.wants(0)) {
     const Value own = emit(kGatherElements, {h, emit(kUnsqueeze, {labels, second_axis})}, {{"axis", 1}});
-    back.give(0, emit(kSqueeze, {reduce(kReduceSum, h * softmax, {1}, true) - own, second_axis}));
+    back.give(0,
+              emit(kSqueeze, {reduce(kReduceSum, h * unless_unused(softmax, column), {1}, true) - own, second_axis}));
   }
-  if (back.wants(1)) back.give(1, h * emit(kUnsqueeze, {scales, second_axis}));
+  if (back.wants(1)) back.give(1, h * column);
 }
 
 // The labels follow the input `Matrix`.
@@ -128,6 +135,20 @@ Kernel prepare_by_label_type(const Inference& node) {
 }
 
 }  // namespace
+
+Value unless_unused(Value y, Value g, double stand_in) {
+  const Value is_nan = emit(kNot, {equal(y, y)});
+  const Value is_unused = emit(kAnd, {is_nan, equal(g, scalar_like(y, 0))});
+  return select(is_unused, scalar_like(y, stand_in), y);
+}
+
+// A finite cost stays, since it is the weight's gradient.
+Value weighted_cost(Value weight, Value cost) {
+  const Value zero = scalar_like(cost, 0);
+  const Value size = emit(kAbs, {cost});
+  const Value is_wild = emit(kNot, {less(size, scalar_like(cost, kInfinity))});
+  return weight * select(emit(kAnd, {is_wild, equal(weight, zero)}), zero, cost);
+}
 
 constinit const Primitive kSoftmaxLoss{
     .name = "SoftmaxLoss",
@@ -144,7 +165,9 @@ constinit const Primitive kSoftmaxLoss{
 
 constinit const Primitive kSoftmaxLossGradient{
     .name = "SoftmaxLossGradient",
-    .doc = "(g, softmax, labels): each row of the softmax, less 1 at its label, times its element of g.",
+    .doc =
+        "(g, softmax, labels): each row of the softmax, less 1 at its label, times its element of g. Where that is 0, "
+        "so is the row.",
     .inputs = 3,
     .traits = kFallible,
     .infer = infer_loss_gradient,

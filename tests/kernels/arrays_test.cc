@@ -36,6 +36,24 @@ TEST(SumMiddle, MatchesLoops) {
   }
 }
 
+TEST(NormMiddle, MatchesLoopsWhereSquaresAreOutOfRange) {
+  for (const auto& view : kViews) {
+    const int64_t outer = view[0], n = view[1], inner = view[2];
+    Floats x = random_floats(outer * n * inner);
+    for (float& element : x) element *= 1e30f;
+    std::vector<double> expected(outer * inner);
+    for (int64_t i = 0; i < std::ssize(x); ++i) {
+      double& norm = expected[i / (n * inner) * inner + i % inner];
+      norm = std::hypot(norm, double{x[i]});
+    }
+    on_every_target([&] {
+      const Floats y(outer * inner);
+      norm_middle(outer, n, inner, 1, x.data(), y.data());
+      EXPECT_TRUE(close_to(y, expected, 2e-7)) << testing::PrintToString(view);
+    });
+  }
+}
+
 TEST(SumMiddle, StaysAccurateOverMillionsOfTerms) {
   const Floats x(3000000);
   std::fill_n(x.data(), x.size(), 0.1f);
@@ -98,6 +116,21 @@ TEST(Softmax, MatchesLoopsInPlace) {
       EXPECT_TRUE(close_to(y, plain, 2e-7)) << n;
       EXPECT_TRUE(close_to(log_y, logarithm, 4e-7)) << n;
       EXPECT_TRUE(close_to(dx, gradient, 2e-7)) << n;
+    });
+  }
+}
+
+TEST(Softmax, TheLogarithmsGradientMatchesLoopsInPlace) {
+  for (const int64_t n : {0, 1, 10, 67, 3001}) {
+    constexpr int64_t kRows = 121;
+    const Floats y = random_floats(kRows * n), dy = random_floats(kRows * n);
+    std::vector<double> sums(kRows), expected(kRows * n);
+    for (int64_t i = 0; i < kRows * n; ++i) sums[i / n] += dy[i];
+    for (int64_t i = 0; i < kRows * n; ++i) expected[i] = dy[i] - std::exp(y[i] -= 5) * sums[i / n];
+    on_every_target([&] {
+      const Floats dx = dy.copy();
+      log_softmax_gradient(kRows, n, y.data(), dx.data(), dx.data());
+      EXPECT_TRUE(close_to(dx, expected, 1e-6)) << n;
     });
   }
 }

@@ -37,6 +37,14 @@ double evaluate(const Instruction& step, double x, double y, double z) {
       return std::tanh(x);
     case Opcode::kSigmoid:
       return 1 / (1 + std::exp(-x));
+    case Opcode::kExpm1:
+      return std::expm1(x);
+    case Opcode::kNormalCdf:
+      return std::erfc(-x / M_SQRT2) / 2;
+    case Opcode::kSoftsign:
+      return std::isinf(x) ? std::copysign(1, x) : x / (1 + std::abs(x));
+    case Opcode::kSaturate:
+      return std::min(std::max(x, -y), y);
     case Opcode::kErf:
       return std::erf(x);
     case Opcode::kRelu:
@@ -106,8 +114,8 @@ TEST(Elementwise, FunctionsAreWithinThreeUlp) {
   for (const float x : random_floats(20000)) points.push_back(x * x * x * 110);
   for (int turn = 1; turn < 20000; ++turn) points.push_back(static_cast<float>(turn * M_PI_2));  // Where sines cancel.
   const Floats x{std::span<const float>(points)}, out(std::ssize(points));
-  for (const Opcode opcode :
-       {Opcode::kExp, Opcode::kLog, Opcode::kSin, Opcode::kCos, Opcode::kTanh, Opcode::kSigmoid, Opcode::kErf}) {
+  for (const Opcode opcode : {Opcode::kExp, Opcode::kLog, Opcode::kSin, Opcode::kCos, Opcode::kTanh, Opcode::kSigmoid,
+                              Opcode::kErf, Opcode::kExpm1, Opcode::kSoftsign}) {
     const Instruction step{opcode, 3};
     std::vector<double> expected(points.size());
     for (size_t i = 0; i < points.size(); ++i) expected[i] = evaluate(step, points[i], 0, 0);
@@ -120,6 +128,19 @@ TEST(Elementwise, FunctionsAreWithinThreeUlp) {
       }
     });
   }
+}
+
+// Without fused products, the rounding of x^2 costs up to x^2 / 2 ulp more.
+TEST(Elementwise, TheNormalDistributionKeepsItsLowerTail) {
+  Floats x = random_floats(20000);
+  for (float& point : x) point *= 15;
+  const Floats out(std::ssize(x));
+  const Instruction step{Opcode::kNormalCdf, 3};
+  on_every_target([&] {
+    run_one(step, x, x, x, out);
+    for (size_t i = 0; i < x.size(); ++i)
+      ASSERT_LE(error_in_ulp(out[i], evaluate(step, x[i], 0, 0)), 8 + (x[i] < 0 ? x[i] * x[i] / 2 : 0)) << x[i];
+  });
 }
 
 /// The element of `input` that lands on element `index` of `output`.

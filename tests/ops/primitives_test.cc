@@ -32,9 +32,9 @@ Tensor counting(const Shape& shape) {
 
 std::vector<Case> core_cases() {
   std::vector<Case> cases;
-  for (const char* name : {"Identity", "StopGradient", "Alias",   "Neg",        "Abs",       "Sign",    "Floor",
-                           "Ceil",     "Exp",          "Sin",     "Cos",        "Tanh",      "Sigmoid", "Erf",
-                           "Softplus", "Relu",         "Softmax", "LogSoftmax", "Transpose", "Shape"}) {
+  for (const char* name : {"Identity", "StopGradient", "Alias",     "Neg",   "Abs",     "Sign",      "Floor",    "Ceil",
+                           "Exp",      "Sin",          "Cos",       "Tanh",  "Sigmoid", "Erf",       "Softplus", "Relu",
+                           "Softmax",  "LogSoftmax",   "Transpose", "Shape", "Expm1",   "NormalCdf", "Softsign"}) {
     cases.push_back({name, {any({3, 7})}});
   }
   for (const char* name : {"Log", "Sqrt"}) cases.push_back({name, {positive({19})}});
@@ -42,11 +42,11 @@ std::vector<Case> core_cases() {
     cases.push_back({name, {any({2, 1, 5}), positive({3, 1})}});
     cases.push_back({name, {any({}), positive({2, 9})}});
   }
-  for (const char* name : {"ReluGradient", "TanhGradient", "SigmoidGradient", "SoftmaxGradient", "Sum", "Seed",
-                           "GradientOf", "ZerosIfUnset"}) {
+  for (const char* name : {"ReluGradient", "TanhGradient", "SigmoidGradient", "SoftmaxGradient", "LogSoftmaxGradient",
+                           "Sum", "Seed", "GradientOf", "ZerosIfUnset"}) {
     cases.push_back({name, {any({3, 5}), any({3, 5})}});
   }
-  for (const char* name : {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"}) {
+  for (const char* name : {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceNorm"}) {
     cases.push_back({name, {any({3, 4})}});
     cases.push_back({name, {any({2, 3, 4}), ints({-2})}});
     cases.push_back({name, {any({2, 3, 2}), ints({0, 2})}, {{"keep_dims", 1}}});
@@ -62,6 +62,8 @@ std::vector<Case> core_cases() {
   }
   const std::vector<Case> others{
       {"Affine", {floats({2}, {1, 2})}, {{"scale", 3}, {"shift", -1}}, 1, floats({2}, {2, 5})},
+      {"Saturate", {any({5}), one(3)}},
+      {"ReduceNorm", {floats({3}, {3, -4, 5})}, {{"p", 3}}, 1, one(6)},
       {"Not", {bools({true, false})}, {}, 1, bools({false, true})},
       {"And", {bools({true, true, false}), bools({true, false, false})}, {}, 1, bools({true, false, false})},
       {"Or", {bools({true, true, false}), bools({true, false, false})}, {}, 1, bools({true, true, false})},
@@ -180,6 +182,7 @@ std::vector<Case> layer_cases() {
       {"PerChannel", {counting({3}), ints({2, 3, 4, 5})}, {}, 1, counting({3, 1, 1})},
       {"Standardize", {line({1, 7})}, {{"epsilon", 16}}, 3, line({-0.6F, 0.6F})},
       {"Standardize", {any({2, 3, 19})}, {{"epsilon", 0.01}}, 3},
+      {"Standardize", {any({2, 3, 4})}, {{"epsilon", 0.01}}, 4},
       {"Standardize", {any({5, 2})}, {{"epsilon", 0}}, 3},
       {"LayerNorm", {line({1, 7}), one(10), one(1)}, {{"epsilon", 16}}, 3, line({-5, 7})},
       {"LayerNorm", {any({3, 2, 3}), any({2, 3}), any({1, 2, 3})}, {{"epsilon", 0.01}, {"axis", 1}}, 3},
