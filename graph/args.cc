@@ -71,6 +71,7 @@ double Args::real(std::string_view name, std::optional<double> fallback) const {
   const Argument* argument = find(name);
   if (argument != nullptr) {
     if (const auto* number = std::get_if<int64_t>(&argument->value)) return static_cast<double>(*number);
+    if (const std::optional<double> unrounded = argument->unrounded()) return *unrounded;
     const auto* exact = std::get_if<Tensor>(&argument->value);
     if (exact != nullptr && exact->size() == 1) return exact->item<double>();
   }
@@ -114,7 +115,8 @@ Argument exact_real(std::string name, double value) {
 
 bool same_arguments(const Arguments& a, const Arguments& b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const Argument& x, const Argument& y) {
-    return x.name == y.name && x.value.index() == y.value.index() && std::visit(SameValue{y.value}, x.value);
+    return x.name == y.name && x.value.index() == y.value.index() && std::visit(SameValue{y.value}, x.value) &&
+           x.unrounded() == y.unrounded();
   });
 }
 

@@ -178,6 +178,14 @@ Argument::Value take_value(ArgumentDef& def, Lines& lines) {
   return value;
 }
 
+// A double is written as the float that Caffe2 reads, with a tensor beside it that has all the digits.
+void take_unrounded(ArgumentDef& def, Argument& argument) {
+  const bool is_double = def.t().data_type() == TensorProto::DOUBLE && def.t().double_data_size() == 1;
+  if (!is_double || !std::holds_alternative<float>(argument.value)) return;
+  argument.rounded_from = def.t().double_data(0);
+  def.clear_t();
+}
+
 Argument take_argument(ArgumentDef& def, Lines& lines, const Operator& op) {
   Argument argument;
   argument.name = def.name();
@@ -190,6 +198,7 @@ Argument take_argument(ArgumentDef& def, Lines& lines, const Operator& op) {
     fail("{}argument {} of {}: {}", op.line > 0 ? fmt::format("line {}: ", op.line) : "", quote(argument.name),
          quote(op.type), error.what());
   }
+  take_unrounded(def, argument);
   argument.opaque = print_binary(def);
   return argument;
 }
@@ -309,6 +318,8 @@ void put_operator(const Operator& op, OperatorDef& def, int depth) {
     put_opaque(argument.opaque, argument_def);
     if (!argument.name.empty()) argument_def.set_name(argument.name);
     std::visit(PutValue{argument_def, depth, is_own_domain(op.domain)}, argument.value);
+    if (const auto unrounded = argument.unrounded())
+      put_tensor(Tensor::scalar(*unrounded), *argument_def.mutable_t(), false);
   }
 }
 

@@ -6,6 +6,11 @@ namespace backflow::detail {
 
 /// The inside of tensors and blobs, for the code that manages their memory.
 struct Access {
+  /// Whether the memory is the caller's, from Tensor::wrap().
+  static bool is_borrowed(const Tensor& tensor) {
+    const Buffer::Header* header = tensor.buffer_.header_;
+    return header != nullptr && header->data != header + 1;
+  }
   static const Buffer& buffer(const Tensor& tensor) { return tensor.buffer_; }
   static const Buffer& buffer(const Blob& blob) { return blob.tensor_.buffer_; }
 

@@ -32,6 +32,12 @@ const Net* Argument::net() const {
 
 Net* Argument::net() { return const_cast<Net*>(std::as_const(*this).net()); }
 
+std::optional<double> Argument::unrounded() const {
+  const auto* rounded = std::get_if<float>(&value);
+  const bool holds = rounded != nullptr && rounded_from && static_cast<float>(*rounded_from) == *rounded;
+  return holds ? rounded_from : std::nullopt;
+}
+
 const Net* Operator::subnet(std::string_view argument) const {
   for (const Argument& candidate : arguments) {
     if (candidate.name == argument) return candidate.net();

@@ -40,7 +40,7 @@ target_link_libraries(onnx_import_test PRIVATE protobuf::libprotobuf)
 backflow_test(export control_test.cc ranks_test.cc round_trip.cc rules_test.cc runtimes_test.cc
               ../gradient/random_nets.cc)
 backflow_test(data data_test.cc file_kinds_test.cc)
-backflow_test(trace functions_test.cc modules_test.cc)
+backflow_test(trace functions_test.cc modules_test.cc precision_test.cc)
 find_package(Eigen3 REQUIRED NO_MODULE)
 target_link_libraries(trace_test PRIVATE Eigen3::Eigen)
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.

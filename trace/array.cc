@@ -3,10 +3,11 @@
 
 #include "ops/fitting.h"
 #include "runtime/fail.h"
-#include "trace/tracer.h"
+#include "trace/widening.h"
 
 namespace backflow {
 
+using detail::can_widen;
 using detail::Inside;
 using detail::Tracer;
 
@@ -40,6 +41,8 @@ DType common_type(const Arrays& operands, bool to_float) {
     const DType dtype = x.dtype();
     if (Inside::is_number(x)) {
       if (is_float(dtype) && plain_float != DType::kFloat64) plain_float = dtype;
+    } else if (can_widen(x)) {
+      plain_float = fixed_other = dtype;
     } else if (!is_float(dtype)) {
       fixed_other = dtype;
     } else if (std::exchange(fixed_float, dtype).value_or(dtype) != dtype) {
@@ -53,7 +56,8 @@ DType common_type(const Arrays& operands, bool to_float) {
 
 // For a model whose element type only the running net will know.
 Array cast_like(const Array& x, const Array& model) {
-  const Array result = detail::applied(kCastLike, {x, detail::applied(kScalarLike, {model}, {{"value", 0}})});
+  const Array precise = can_widen(x) ? detail::recomputed_wide(x) : x;
+  const Array result = detail::applied(kCastLike, {precise, detail::applied(kScalarLike, {model}, {{"value", 0}})});
   // Affine refuses integers, which would have cut off a fraction.
   return detail::is_typed(x) && !is_float(x.dtype()) ? result : detail::applied(kAffine, {result});
 }
@@ -62,7 +66,9 @@ Array cast_like(const Array& x, const Array& model) {
 
 Arrays detail::promoted(Arrays operands, bool to_float) {
   if (!std::ranges::all_of(operands, is_typed)) {
-    const auto adapts = [](const Array& x) { return Inside::is_number(x) || (is_typed(x) && !is_float(x.dtype())); };
+    const auto adapts = [](const Array& x) {
+      return Inside::is_number(x) || can_widen(x) || (is_typed(x) && !is_float(x.dtype()));
+    };
     const auto model = std::ranges::find_if_not(operands, adapts);
     for (Array& x : operands) {
       if (model != operands.end() && adapts(x)) x = cast_like(x, *model);
@@ -71,12 +77,14 @@ Arrays detail::promoted(Arrays operands, bool to_float) {
   }
   const DType dtype = common_type(operands, to_float);
   const bool are_numbers = std::ranges::all_of(operands, Inside::is_number);
-  for (Array& x : operands) x = Inside::as_number(cast(x, dtype), are_numbers);
+  const auto decides = [](const Array& x) { return is_float(x.dtype()) && !Inside::is_number(x) && !can_widen(x); };
+  const bool by_default = dtype == DType::kFloat32 && !are_numbers && std::ranges::none_of(operands, decides);
+  for (Array& x : operands) x = by_default ? float_by_default(x) : Inside::as_number(cast(x, dtype), are_numbers);
   return operands;
 }
 
 Array detail::adapted(const Array& x, const Array& model) {
-  if (!Inside::is_number(x)) return x;
+  if (!Inside::is_number(x) && !can_widen(x)) return x;
   if (!is_typed(model)) return cast_like(x, model);
   const bool is_exact =
       is_float(model.dtype()) || x.dtype() == model.dtype() || (!is_float(x.dtype()) && fits(x, model.dtype()));

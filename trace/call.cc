@@ -5,7 +5,7 @@
 #include "ops/registry.h"
 #include "passes/types.h"
 #include "runtime/fail.h"
-#include "trace/tracer.h"
+#include "trace/widening.h"
 
 namespace backflow {
 namespace detail {
@@ -95,7 +95,9 @@ Arrays record(Tracer& tracer, const Graph& graph, Operator& op, const Arrays& in
 }  // namespace
 
 Array applied(const Primitive& primitive, const Arrays& inputs, Arguments arguments) {
-  return call(primitive_operator(primitive, std::move(arguments)), inputs)[0];
+  if (std::ranges::none_of(inputs, can_widen))
+    return call(primitive_operator(primitive, std::move(arguments)), inputs)[0];
+  return with_recipe(call(primitive_operator(primitive, arguments), inputs)[0], primitive, inputs, arguments);
 }
 
 }  // namespace detail

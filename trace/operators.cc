@@ -5,7 +5,7 @@
 #include "ops/registry.h"
 #include "ops/softmax_loss.h"
 #include "ops/type_rules.h"
-#include "trace/tracer.h"
+#include "trace/widening.h"
 
 namespace backflow {
 
@@ -29,12 +29,17 @@ Array compare(const Primitive& primitive, const Array& x, const Array& y) {
 
 Array floats(const Array& x) { return promoted({x}, true)[0]; }
 
+// A plain number as an array of the default type.
+Array settled(const Array& x) {
+  return Inside::is_number(x) && is_typed(x) && is_float(x.dtype()) ? detail::float_by_default(x) : as_tensor(x);
+}
+
 Array list(const Axes& values) { return Tensor::from({std::ssize(values)}, values); }
 
 // The same array, of a type that says more than the type rules could.
 Array assuming(const Array& x, Type type) {
   if (!x.is_traced() || Inside::traced(x)->type.is_static()) return x;
-  return Tracer::current()->array(Inside::traced(x)->blob, std::move(type));
+  return Inside::with_widening(Tracer::current()->array(Inside::traced(x)->blob, std::move(type)), Inside::widening(x));
 }
 
 void require_integer_scalar(const Array& x, std::string_view role) {
@@ -171,12 +176,15 @@ Array where(const Array& condition, const Array& yes, const Array& no) {
   Arrays sides = promoted({yes, no});
   const bool is_number =
       std::ranges::all_of(sides, Inside::is_number) && (!is_typed(condition) || condition.rank() == 0);
-  if (!is_number) sides = {as_tensor(sides[0]), as_tensor(sides[1])};
+  if (!is_number) sides = {settled(sides[0]), settled(sides[1])};
   return Inside::as_number(applied(kSelect, {sides[0], sides[1], condition}), is_number);
 }
 
 Array cast(const Array& x, DType dtype) {
-  if (is_typed(x) && x.dtype() == dtype) return Inside::with_mark(Inside::as_number(x, false), 'r');
+  if (dtype == DType::kFloat64 && detail::can_widen(x)) return detail::recomputed_wide(x);
+  if (is_typed(x) && x.dtype() == dtype) {
+    return Inside::with_mark(Inside::as_number(Inside::with_widening(x, nullptr), false), 'r');
+  }
   if (!x.is_traced()) return x.tensor().cast(dtype);
   return applied(kCast, {x}, {{"to", std::string(to_string(dtype))}});
 }
@@ -220,7 +228,7 @@ Array squeeze(const Array& x, int axis) { return applied(kSqueeze, {x, list({axi
 
 Array broadcast_to(const Array& x, const Sizes& shape) {
   const Array dims = dimensions(shape);
-  const Array spread = applied(kBroadcast, {as_tensor(x), dims});
+  const Array spread = applied(kBroadcast, {settled(x), dims});
   if (is_typed(x) && x.rank() == 0) return with_sizes(spread, shape);
   // The primitive also lets x widen the shape.
   return with_sizes(applied(kExpectShape, {spread, dims}, {{"role", "the broadcast array"}}), shape);
@@ -234,7 +242,7 @@ Array concatenate(const Arrays& parts, int axis) {
 Array stack(const Arrays& parts, int axis) {
   if (parts.empty()) fail("there are no arrays to stack");
   Arrays rows = promoted(parts);
-  for (Array& row : rows) row = expand_dims(as_tensor(row), axis);
+  for (Array& row : rows) row = expand_dims(settled(row), axis);
   return concatenate(rows, axis);
 }
 

@@ -63,6 +63,12 @@ struct Inside {
     x.is_number_ = is_number;
     return x;
   }
+  /// Null unless it is float32 only by default.
+  static const std::shared_ptr<const Widening>& widening(const Array& x) { return x.widening_; }
+  static Array with_widening(Array x, std::shared_ptr<const Widening> widening) {
+    x.widening_ = std::move(widening);
+    return x;
+  }
   static const Flat& flat(const Nest& nest) { return nest.flat_; }
   static Nest make(Flat flat) {
     Nest nest;

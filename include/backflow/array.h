@@ -20,12 +20,14 @@ namespace detail {
 struct Inside;
 struct ParameterState;
 struct Traced;
+struct Widening;
 }  // namespace detail
 
 /// An immutable tensor or, inside a trace, a stand-in for the one that the net will compute.
 ///
 /// One made of a plain C++ number takes the element type of the array that it meets. Integers that meet floats become
-/// floats, but float32 and float64 never mix unless you cast.
+/// floats, but float32 and float64 never mix unless you cast. What is float32 only for want of any float array,
+/// as `where(c, 0.1, 0.2)` is, is computed afresh in float64 if it meets that type or is cast to it.
 class Array {
  public:
   Array() = default;
@@ -67,6 +69,7 @@ class Array {
   std::shared_ptr<const detail::Traced> traced_;
   bool is_number_ = false;
   char mark_ = 'r';
+  std::shared_ptr<const detail::Widening> widening_;
 };
 
 using Arrays = std::vector<Array>;

@@ -30,7 +30,9 @@ struct Argument {
   Argument();
   Argument(std::string key, Value content);
   Argument(std::string key, std::integral auto number) : Argument(std::move(key), Value(int64_t(number))) {}
-  Argument(std::string key, std::floating_point auto number) : Argument(std::move(key), Value(float(number))) {}
+  Argument(std::string key, std::floating_point auto number) : Argument(std::move(key), Value(float(number))) {
+    if (float(number) != double(number)) rounded_from = double(number);
+  }
   Argument(std::string key, const char* text);
   Argument(std::string key, std::initializer_list<int64_t> numbers);
   Argument(std::string key, Net subnet);
@@ -43,10 +45,14 @@ struct Argument {
   /// The subnet, or null.
   const Net* net() const;
   Net* net();
+  /// `rounded_from`, unless `value` has since been set to something else.
+  std::optional<double> unrounded() const;
 
   std::string name;
   Value value;
   std::string opaque;  ///< Fields of a file that Backflow does not use, kept so that saving loses nothing.
+  /// The double that a float `value` stands for. Work in float64 uses it, and saving keeps it.
+  std::optional<double> rounded_from;
 };
 
 using Arguments = std::vector<Argument>;

@@ -57,7 +57,7 @@ void one_hot(Lowering& op) {
 // An operator's own seed takes the place of the net's. The count of draws still moves on, so each run differs.
 Value key_of(const Lowering& op) {
   if (!op.args.has("seed")) return op.random_key();
-  const Value seed = integers(op.graph, {std::bit_cast<int64_t>(op.args.real("seed"))});
+  const Value seed = integers(op.graph, {std::bit_cast<int64_t>(double{static_cast<float>(op.args.real("seed"))})});
   return join({seed, gather(op.random_key(), integers(op.graph, {1}))});
 }
 

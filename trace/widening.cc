@@ -1,0 +1,58 @@
+#include "trace/widening.h"
+
+#include <algorithm>
+
+#include "runtime/access.h"
+
+namespace backflow::detail {
+namespace {
+
+// A recipe keeps its ingredients alive, so a running total must not grow one without end.
+constexpr int kMostRecipeCost = 32;
+
+// Wrapped memory may have changed, or be gone, by the time that a recipe is used.
+Array ingredient(const Array& x) {
+  if (x.is_traced() || !Access::is_borrowed(x.tensor())) return x;
+  Tensor copy = x.tensor();
+  copy.mutable_bytes();
+  return copy;
+}
+
+}  // namespace
+
+Array recomputed_wide(const Array& x) {
+  if (x.is_traced()) return Inside::widening(x)->compute();
+  const Tracer::Turn eagerly(nullptr);
+  return Inside::widening(x)->compute();
+}
+
+Array float_by_default(const Array& x) {
+  if (can_widen(x)) return x;
+  const Widening recipe{[source = ingredient(x)] { return cast(source, DType::kFloat64); }};
+  return Inside::with_widening(cast(x, DType::kFloat32), std::make_shared<const Widening>(recipe));
+}
+
+Array with_recipe(Array result, const Primitive& primitive, const Arrays& inputs, const Arguments& arguments) {
+  const auto adapts = [](const Array& x) { return can_widen(x) || (is_typed(x) && !is_float(x.dtype())); };
+  if (!std::ranges::all_of(inputs, adapts)) return result;
+  if (!is_typed(result) || result.dtype() != DType::kFloat32) return result;
+  std::vector<std::function<Array()>> sources;
+  int cost = 1;
+  for (const Array& x : inputs) {
+    if (can_widen(x)) {
+      sources.emplace_back([recipe = Inside::widening(x)] { return recipe->compute(); });
+      cost += Inside::widening(x)->cost;
+    } else {
+      sources.emplace_back([source = ingredient(x)] { return source; });
+    }
+  }
+  if (cost > kMostRecipeCost) return result;
+  auto compute = [&primitive, sources = std::move(sources), arguments] {
+    Arrays wide(sources.size());
+    std::ranges::transform(sources, wide.begin(), [](const auto& source) { return source(); });
+    return applied(primitive, wide, arguments);
+  };
+  return Inside::with_widening(std::move(result), std::make_shared<const Widening>(Widening{std::move(compute), cost}));
+}
+
+}  // namespace backflow::detail
