@@ -3,6 +3,8 @@
 
 #include "cli/commands.h"
 #include "cli/job.h"
+#include "controlflow/dataflow.h"
+#include "ops/registry.h"
 #include "runtime/fail.h"
 #include "train/model.h"
 
@@ -22,6 +24,18 @@ void warn_of_caffe2_backward_loop(const Net& net) {
        "`backflow grad` on the forward net gives the right gradient.");
 }
 
+// A declared output may belong to a branch that does not run, which is no error unless the user asks for it by name.
+// Returns a blob to fetch for each output.
+std::vector<std::string> make_optional(Net& net, std::vector<std::string> outputs) {
+  const std::vector<std::string> conditional = conditional_blobs(net);
+  for (std::string& name : outputs) {
+    if (std::ranges::count(conditional, name) == 0) continue;
+    const std::string optional = "backflow/optional/" + name;
+    net.add("AbsentIfUnset", {std::exchange(name, optional)}, {optional}).domain = kPrimitiveDomain;
+  }
+  return outputs;
+}
+
 void execute(Net net, const std::vector<std::string>& fetch, Workspace& workspace, const Flags& flags) {
   if (flags.reference) {
     for (int64_t i = 0; i < flags.repeat; ++i) run(net, workspace);
@@ -35,7 +49,6 @@ void run_command(const Flags& flags) {
   Job job(flags);
   warn_of_caffe2_backward_loop(job.net);
   const std::vector<std::string> fetch = job.fetch();
-  std::vector<std::string> wanted = fetch;
   std::vector<Gradient> gradients;
   if (!flags.training.losses.empty()) {
     const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};
@@ -44,15 +57,16 @@ void run_command(const Flags& flags) {
     Differentiated training = differentiate(std::move(job.net), options);
     job.net = std::move(training.net);
     gradients = std::move(training.gradients);
-    for (const Gradient& gradient : gradients) wanted.push_back(gradient.name);
   }
+  std::vector<std::string> wanted = flags.fetch.empty() ? make_optional(job.net, fetch) : fetch;
+  for (const Gradient& gradient : gradients) wanted.push_back(gradient.name);
   execute(std::move(job.net), wanted, job.workspace, flags);
 
   TensorMap results;
-  for (const std::string& name : fetch) {
-    // What the user did not ask for by name may be a scope, or belong to a branch that did not run.
-    const Blob* blob = job.workspace.find(name);
-    if (!flags.fetch.empty() || (blob != nullptr && blob->is_tensor())) results[name] = job.workspace.tensor(name);
+  for (size_t i = 0; i < fetch.size(); ++i) {
+    const Blob* blob = job.workspace.find(wanted[i]);
+    if (!flags.fetch.empty() || (blob != nullptr && blob->is_tensor()))
+      results[fetch[i]] = job.workspace.tensor(wanted[i]);
   }
   for (const Gradient& gradient : gradients) {
     if (!results.emplace("grad/" + gradient.blob, job.workspace.tensor(gradient.name)).second) {

@@ -1,4 +1,5 @@
 target_sources(backflow PRIVATE
+  aliases.cc
   constructs.cc
   dataflow.cc
   declared_types.cc

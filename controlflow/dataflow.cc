@@ -107,6 +107,8 @@ class Dataflow {
   }
 
   void visit_operator(const Operator& op, Construct construct, const Frame* frame) {
+    // What a net only shows is still its result, and what it frees is none.
+    if (op.domain.empty() && (op.type == "Print" || op.type == "Free")) return;
     for (const std::string& name : op.inputs) read(name, frame);
     for (const std::string& name : op.outputs) write(name, frame);
     if (construct == Construct::kCreateScope) read(op.outputs[0], frame);  // A scope is no result.
@@ -132,8 +134,16 @@ std::vector<std::string> state_blobs(const Net& net) {
   return Dataflow(net).names_where([](const Dataflow::Facts& blob) { return blob.free && blob.written; });
 }
 
+std::vector<std::string> conditional_blobs(const Net& net) {
+  return Dataflow(net).names_where([](const Dataflow::Facts& blob) { return blob.written && !blob.surely_written; });
+}
+
 std::vector<std::string> final_outputs(const Net& net) {
-  if (!net.outputs.empty()) return net.outputs;
+  std::vector<std::string> declared = net.outputs;
+  for (const Operator& op : net.operators) {  // Caffe2's builder declares them.
+    if (construct_of(op) == Construct::kCreateScope && !op.outputs.empty()) std::erase(declared, op.outputs[0]);
+  }
+  if (!declared.empty()) return declared;
   return Dataflow(net).names_where([](const Dataflow::Facts& blob) { return blob.surely_written && blob.unread; });
 }
 

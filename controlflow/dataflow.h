@@ -14,7 +14,11 @@ std::vector<std::string> free_inputs(const Net& net);
 /// Those of the free inputs that are also written: what one run hands to the next.
 std::vector<std::string> state_blobs(const Net& net);
 
-/// The declared outputs or, without any, the blobs that are written on every path and not read afterwards.
+/// The blobs that only some paths write.
+std::vector<std::string> conditional_blobs(const Net& net);
+
+/// The declared outputs, but for scopes, or, without any, the blobs that are written on every path and not read
+/// afterwards.
 std::vector<std::string> final_outputs(const Net& net);
 
 }  // namespace backflow

@@ -4,6 +4,7 @@
 
 #include <backflow/program.h>
 
+#include <cstdio>
 #include <map>
 #include <memory>
 #include <set>
@@ -18,6 +19,7 @@
 #include "runtime/access.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
+#include "runtime/text.h"
 
 namespace backflow {
 namespace {
@@ -251,6 +253,15 @@ class Interpreter {
   Evaluator evaluator_;
 };
 
+bool is_print(const Operator& op) { return op.domain.empty() && op.type == "Print"; }
+
+void print_if_asked(const Operator& op, const TensorMap& inputs) {
+  if (!is_print(op)) return;
+  for (const auto& [name, tensor] : inputs) {
+    std::fputs(fmt::format("{}: {}\n", visible(name), to_string(tensor)).c_str(), stderr);
+  }
+}
+
 }  // namespace
 
 void interpret(const Net& net, Workspace& workspace, const InterpreterHooks& hooks) {
@@ -264,7 +275,9 @@ void interpret(const Net& net, Workspace& workspace, const InterpreterHooks& hoo
 void run(const Net& net, Workspace& workspace) {
   validate(net);
   check_declared_types(net, workspace);
-  interpret(net, workspace);
+  InterpreterHooks hooks;
+  if (any_operator(net, is_print)) hooks.before_operator = print_if_asked;
+  interpret(net, workspace, hooks);
 }
 
 void seed_random(Workspace& workspace, uint64_t seed) {

@@ -1,6 +1,7 @@
 #include "controlflow/recurrent_loop.h"
 
 #include "controlflow/regions.h"
+#include "ops/cell_variants.h"
 #include "ops/sequences.h"
 #include "ops/shorthand.h"
 
@@ -9,8 +10,6 @@ namespace {
 
 using kernels::CellKind;
 
-Value sigmoid(Value x) { return emit(kSigmoid, {x}); }
-Value tanh(Value x) { return emit(kTanh, {x}); }
 ValueList split(Value x, int64_t axis, size_t count) {
   return ValueList(x.graph().add(kSplit, {x}, {{"axis", axis}}, count).outputs);
 }
@@ -18,7 +17,7 @@ ValueList split(Value x, int64_t axis, size_t count) {
 // Making one takes the parameters apart, which belongs before the loop.
 class Step {
  public:
-  Step(const Form& form, ValueList inputs) : form_(form), r_(inputs[kR]) {
+  Step(const Form& form, ValueList inputs) : form_(form), variant_(variant_of(form.cell)), r_(inputs[kR]) {
     const Value gates = dimension(r_, 0);
     const Value sizes = join({gates, gates, shape_of(inputs[kB]) - gates - gates});
     const Values& parts = r_.graph().add(kSplit, {inputs[kB], sizes}, {{"axis", 0}}, 3).outputs;
@@ -36,22 +35,25 @@ class Step {
     const Value from_h = matmul(h, r_, false, true) + bias_;
     if (form_.cell.is_lstm()) return lstm(from_x + from_h, states[1]);
     if (form_.cell.is_gru()) return {gru(from_x, from_h, h)};
-    return {emit(form_.cell.kind == CellKind::kTanh ? kTanh : kRelu, {from_x + from_h})};
+    return {apply(kernels::kGates, from_x + from_h)};
   }
 
   Value input_bias;
 
  private:
+  Value apply(kernels::CellPart part, Value sum) const { return activate(variant_.activations[part], sum); }
+
   std::vector<Value> lstm(Value sums, Value c) const {
     const ValueList gates = split(sums, 1, 4);
     const auto [in, forget, fresh, out] = form_.cell.gate_blocks();
     const auto open = [&](int gate, int peephole, Value memory) {
-      return sigmoid(form_.peepholes ? gates[gate] + peepholes_[peephole] * memory : gates[gate]);
+      return apply(kernels::kGates, form_.peepholes ? gates[gate] + peepholes_[peephole] * memory : gates[gate]);
     };
-    const Value kept = open(forget, 2, c) * c;
-    const Value candidate = tanh(gates[fresh]);
-    const Value next = kept + open(in, 0, c) * candidate;
-    const Value shown = tanh(next);
+    const Value admitted = open(in, 0, c);
+    const Value kept = (variant_.input_forget ? affine(admitted, -1, 1) : open(forget, 2, c)) * c;
+    const Value candidate = apply(kernels::kCandidate, gates[fresh]);
+    const Value next = kept + admitted * candidate;
+    const Value shown = apply(kernels::kMemory, next);
     return {open(out, 1, next) * shown, next};
   }
 
@@ -59,15 +61,16 @@ class Step {
     const ValueList xs = split(from_x, 1, 3), hs = split(from_h, 1, 3);
     const auto open = [&](int gate) {
       const int block = form_.cell.gate_blocks()[gate];
-      return sigmoid(xs[block] + hs[block]);
+      return apply(kernels::kGates, xs[block] + hs[block]);
     };
     const Value reset = open(0), update = open(1);
     const Value term = candidate_r_ ? matmul(reset * h, candidate_r_, false, true) + candidate_bias_ : reset * hs[2];
-    const Value candidate = tanh(xs[2] + term);
+    const Value candidate = apply(kernels::kCandidate, xs[2] + term);
     return candidate + update * (h - candidate);
   }
 
   const Form& form_;
+  kernels::CellVariant variant_;
   Value r_, bias_, candidate_r_, candidate_bias_;
   ValueList peepholes_;
 };

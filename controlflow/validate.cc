@@ -1,5 +1,6 @@
 #include <backflow/program.h>
 
+#include "controlflow/aliases.h"
 #include "controlflow/constructs.h"
 #include "controlflow/faults.h"
 #include "controlflow/lone_operator.h"
@@ -25,6 +26,7 @@ void validate_operators(const Net& net) {
       }
     }
   }
+  check_aliases(net);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include "data/formats.h"
 #include "runtime/fail.h"
+#include "runtime/half.h"
 
 namespace backflow::data {
 namespace {
@@ -32,20 +33,26 @@ std::string_view value_of(std::string_view header, std::string_view key) {
   return skip(header.substr(colon + 1), " ");
 }
 
-std::pair<DType, std::endian> parse_type(std::string_view text) {
+struct StoredType {
+  DType dtype;
+  std::endian order;
+  bool is_half;  // Its bits are read as uint16.
+};
+
+StoredType parse_type(std::string_view text) {
   if (text.starts_with('[')) fail("the array has named fields; save each of them as an array of its own");
   const size_t end = text.find_first_of("'\"", 1);
   if (end == std::string_view::npos) damaged_header();
   const std::string_view description = text.substr(1, end - 1);
   const std::string_view code = skip(description, "<>|=");
   if (code.starts_with('O')) fail("the array holds pickled Python objects, which are never loaded; save numbers");
-  const auto found = std::ranges::find(kNumpyTypes, code);
+  const auto found = std::ranges::find(kNumpyTypes, code == "f2" ? "u2" : code);
   if (found == kNumpyTypes.end()) {
     fail("the element type {} is not supported; convert the array to float32, float64, bool or integers",
          quote(description));
   }
   return {static_cast<DType>(found - kNumpyTypes.begin()),
-          description.starts_with('>') ? std::endian::big : std::endian::little};
+          description.starts_with('>') ? std::endian::big : std::endian::little, code == "f2"};
 }
 
 Shape parse_shape(std::string_view text) {
@@ -86,6 +93,7 @@ Tensor from_fortran_order(const Tensor& stored) {
 struct Header {
   DType dtype;
   std::endian order;
+  bool is_half;
   bool is_fortran;
   Shape shape;
   size_t size;  // in bytes, with all that precedes it
@@ -100,10 +108,14 @@ Header read_header(Stream& stream) {
   if (length > kLongestHeader) damaged_header();
   const std::string header = stream.read(length);
 
-  const auto [dtype, order] = parse_type(value_of(header, "descr"));
+  const auto [dtype, order, is_half] = parse_type(value_of(header, "descr"));
   const std::string_view fortran = value_of(header, "fortran_order");
   if (!fortran.starts_with("True") && !fortran.starts_with("False")) damaged_header();
-  return {dtype, order, fortran.starts_with("True"), parse_shape(value_of(header, "shape")),
+  return {dtype,
+          order,
+          is_half,
+          fortran.starts_with("True"),
+          parse_shape(value_of(header, "shape")),
           kSignature.size() + 2 + length_size + length};
 }
 
@@ -127,8 +139,9 @@ bool is_npy(std::string_view start) { return start.starts_with(kSignature); }
 
 Tensor read_npy(Stream& stream) {
   const Header header = read_header(stream);
-  const Tensor tensor = stream.read_tensor(header.dtype, header.shape, header.order);
+  Tensor tensor = stream.read_tensor(header.dtype, header.shape, header.order);
   stream.expect_end();
+  if (header.is_half) tensor = from_half_bits(tensor, Half::kFloat16);
   return header.is_fortran ? from_fortran_order(tensor) : tensor;
 }
 
@@ -141,8 +154,8 @@ std::optional<Tensor> map_npy(const std::string& path) {
   const size_t width = size_of(header.dtype);
   const auto size = static_cast<size_t>(status.st_size);
   // Bools must be checked, and a file of the wrong length gets its message from the reader.
-  if (header.is_fortran || (header.order != std::endian::native && width > 1) || header.dtype == DType::kBool ||
-      header.size % width != 0 || size != header.size + header.shape.size() * width) {
+  if (header.is_fortran || header.is_half || (header.order != std::endian::native && width > 1) ||
+      header.dtype == DType::kBool || header.size % width != 0 || size != header.size + header.shape.size() * width) {
     return {};
   }
   std::shared_ptr<const void> pages = map_file(path, size);

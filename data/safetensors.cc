@@ -3,6 +3,7 @@
 
 #include "data/formats.h"
 #include "runtime/fail.h"
+#include "runtime/half.h"
 #include "runtime/text.h"
 
 namespace backflow::data {
@@ -21,6 +22,7 @@ struct Entry {
   DType dtype;
   Shape shape;
   std::pair<int64_t, int64_t> offsets;
+  std::optional<Half> half;  // Its bits are read as uint16.
 };
 
 int64_t whole_number(const Json& value) {
@@ -30,14 +32,17 @@ int64_t whole_number(const Json& value) {
 
 Entry parse_entry(const std::string& name, const Json& json) {
   const auto& code = json.at("dtype").get_ref<const std::string&>();
-  const auto found = std::ranges::find(kTypeCodes, code);
+  std::optional<Half> half;
+  if (code == "F16" || code == "BF16") half = code == "F16" ? Half::kFloat16 : Half::kBfloat16;
+  const auto found = std::ranges::find(kTypeCodes, half ? "U16" : code);
   if (found == kTypeCodes.end()) {
     fail("{}: the element type {} is not supported; convert it to F32", quote(name), quote(code));
   }
   const Json& offsets = json.at("data_offsets");
   Entry entry{.name = name,
               .dtype = static_cast<DType>(found - kTypeCodes.begin()),
-              .offsets = {whole_number(offsets.at(0)), whole_number(offsets.at(1))}};
+              .offsets = {whole_number(offsets.at(0)), whole_number(offsets.at(1))},
+              .half = half};
   for (const Json& dim : json.at("shape").get_ref<const Json::array_t&>()) entry.shape.push_back(whole_number(dim));
   return entry;
 }
@@ -47,7 +52,7 @@ std::vector<Entry> parse_header(const std::string& text, Metadata* metadata) {
   std::vector<Entry> entries;
   try {
     const Json header = Json::parse(text);
-    if (metadata != nullptr && header.contains(kMetadataKey)) {
+    if (metadata != nullptr && header.contains(kMetadataKey) && !header.at(kMetadataKey).is_null()) {
       for (const auto& [key, value] : header.at(kMetadataKey).get_ref<const Json::object_t&>()) {
         (*metadata)[key] = value.get_ref<const std::string&>();
       }
@@ -81,7 +86,8 @@ TensorMap read_safetensors(Stream& stream, Metadata* metadata) {
       fail("the header is damaged: {} is {} and belongs at bytes {} to {}, not {} to {}", quote(entry.name),
            describe(entry.dtype, entry.shape), position, end, entry.offsets.first, entry.offsets.second);
     }
-    tensors[entry.name] = stream.read_tensor(entry.dtype, entry.shape, std::endian::little);
+    const Tensor stored = stream.read_tensor(entry.dtype, entry.shape, std::endian::little);
+    tensors[entry.name] = entry.half ? from_half_bits(stored, *entry.half) : stored;
     position = end;
   }
   stream.expect_end();

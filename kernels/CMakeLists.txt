@@ -16,6 +16,7 @@ add_library(backflow_kernels OBJECT
   schedule.cc
   softmax.cc
   transpose.cc
+  variant_cells.cc
 )
 target_include_directories(backflow_kernels PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(backflow_kernels PRIVATE hwy::hwy)

@@ -1,6 +1,7 @@
 #include "kernels/cells.h"
 
 #include "kernels/targets.h"
+#include "kernels/variant_cells.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cells.cc"
@@ -165,17 +166,23 @@ HWY_EXPORT(advance);
 HWY_EXPORT(retreat);
 HWY_EXPORT(retreat_reset);
 
-void open_gru_gates(const Cell& cell, float* record) { HWY_DYNAMIC_DISPATCH(open_gates)(cell, record); }
+void open_gru_gates(const Cell& cell, float* record) {
+  if (cell.variant) return variant::open_gru_gates(cell, record);
+  HWY_DYNAMIC_DISPATCH(open_gates)(cell, record);
+}
 
 void advance_cell(const Cell& cell, float* record, float* h, float* c) {
+  if (cell.variant) return variant::advance_cell(cell, record, h, c);
   HWY_DYNAMIC_DISPATCH(advance)(cell, record, h, c);
 }
 
 void retreat_cell(const Cell& cell, const float* record, const float* dy, float* dh, float* dc, float* dgates) {
+  if (cell.variant) return variant::retreat_cell(cell, record, dy, dh, dc, dgates);
   HWY_DYNAMIC_DISPATCH(retreat)(cell, record, dy, dh, dc, dgates);
 }
 
 void retreat_reset_gate(const Cell& cell, const float* record, float* dh, float* dgates) {
+  if (cell.variant) return variant::retreat_reset_gate(cell, record, dh, dgates);
   HWY_DYNAMIC_DISPATCH(retreat_reset)(cell, record, dh, dgates);
 }
 

@@ -3,7 +3,10 @@ find_package(Protobuf REQUIRED)
 # A target of its own, since it needs the headers that protoc writes.
 add_library(backflow_onnx OBJECT
   net_files.cc
+  import/classical.cc
   import/control.cc
+  import/element_types.cc
+  import/import.cc
   import/linear_attention.cc
   import/model_edits.cc
   import/node_order.cc

@@ -1,6 +1,7 @@
 find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 
 target_sources(backflow PRIVATE
+  cell_variants.cc
   primitives.cc
   reference.cc
   registry.cc
@@ -41,6 +42,7 @@ target_sources(backflow PRIVATE
   primitives/update.cc
 
   caffe2/activations.cc
+  caffe2/blobs.cc
   caffe2/elementwise.cc
   caffe2/fills.cc
   caffe2/gradients.cc
@@ -62,6 +64,7 @@ target_sources(backflow PRIVATE
 
   onnx/activations.cc
   onnx/attention.cc
+  onnx/classical.cc
   onnx/convolutions.cc
   onnx/einsum.cc
   onnx/elementwise.cc

@@ -42,7 +42,8 @@ PrimitiveTable random_primitives();
 extern const Primitive kNextRandom, kRandomUniform, kRandomNormal, kDropoutMask;
 
 PrimitiveTable adjoint_primitives();
-extern const Primitive kAbsent, kSum, kSeed, kGradientOf, kDensify, kAlias, kUnset, kNewTape, kPush, kPop, kNotEmpty;
+extern const Primitive kAbsent, kSum, kSeed, kGradientOf, kDensify, kAlias, kAbsentIfUnset, kUnset, kNewTape, kPush,
+    kPop, kNotEmpty;
 
 PrimitiveTable update_primitives();
 extern const Primitive kZerosIfUnset, kIncrement, kSgdUpdate, kMomentumUpdate, kAdagradUpdate, kAdamUpdate;

@@ -133,7 +133,8 @@ void check_count(Arity arity, size_t count, std::string_view noun) {
 // Arguments that any operator of the domain may have.
 std::string_view common_arguments(const Operator& op) {
   if (op.domain.empty()) return caffe2::kHarmlessArguments;
-  return op.domain == kOnnxDomain ? kOmittedInputs : "";
+  static const std::string of_onnx = std::string(kOmittedInputs) + " consumed_inputs";  // A hint, before opset 6.
+  return op.domain == kOnnxDomain ? std::string_view(of_onnx) : "";
 }
 
 std::span<const int64_t> omitted_inputs(const Operator& op) {

@@ -147,6 +147,13 @@ class Lines {
   size_t used_ = 0;
 };
 
+template <class Def>
+void respell_device(Def& def) {
+  if (!def.device_option().has_cuda_gpu_id()) return;
+  def.mutable_device_option()->set_device_id(def.device_option().cuda_gpu_id());
+  def.mutable_device_option()->clear_cuda_gpu_id();
+}
+
 Net take_net(NetDef& def, Lines& lines);
 
 Argument::Value take_value(ArgumentDef& def, Lines& lines) {
@@ -223,6 +230,7 @@ Operator take_operator(OperatorDef& def, Lines& lines) {
   op.arguments.reserve(def.arg_size());
   for (ArgumentDef& argument : *def.mutable_arg()) op.arguments.push_back(take_argument(argument, lines, op));
   def.clear_arg();
+  respell_device(def);
   op.opaque = print_binary(def);
   return op;
 }
@@ -237,6 +245,7 @@ Net take_net(NetDef& def, Lines& lines) {
   def.clear_op();
   take_initializers(def, net);
   take_types(def, net);
+  respell_device(def);
   net.opaque = print_binary(def);
   return net;
 }

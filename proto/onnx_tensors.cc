@@ -11,6 +11,7 @@
 
 #include "runtime/fail.h"
 #include "runtime/file.h"
+#include "runtime/half.h"
 
 namespace backflow::onnx {
 namespace {
@@ -122,22 +123,32 @@ Tensor from_fields(DType dtype, const Shape& shape, const Proto& proto) {
   return from_field(dtype, shape, proto.int32_data());
 }
 
+Half half_format(int64_t data_type) { return data_type == Proto::FLOAT16 ? Half::kFloat16 : Half::kBfloat16; }
+
 }  // namespace
 
 DType from_onnx_type(int64_t data_type) {
   const auto* found = std::find(kDataTypes.begin(), kDataTypes.end(), data_type);
   if (found != kDataTypes.end()) return static_cast<DType>(found - kDataTypes.begin());
   if (data_type == Proto::UNDEFINED) fail("the element type is missing");
+  fail("the element type {} is not supported", onnx_type_name(data_type));
+}
+
+std::string onnx_type_name(int64_t data_type) {
   const bool is_named = data_type > 0 && data_type <= Proto::DataType_MAX;
   std::string name = is_named ? Proto::DataType_Name(static_cast<int>(data_type)) : std::to_string(data_type);
   for (char& c : name) c = static_cast<char>(std::tolower(c));
-  fail("the element type {} is not supported", name);
+  return name;
 }
+
+bool is_half(int64_t data_type) { return data_type == Proto::FLOAT16 || data_type == Proto::BFLOAT16; }
+
+bool is_readable(int64_t data_type) { return is_half(data_type) || std::ranges::count(kDataTypes, data_type) > 0; }
 
 int32_t to_onnx_type(DType dtype) { return kDataTypes[static_cast<size_t>(dtype)]; }
 
 Tensor read_tensor(const Proto& proto, const std::string& model_path) {
-  const DType dtype = from_onnx_type(proto.data_type());
+  const DType dtype = is_half(proto.data_type()) ? DType::kUint16 : from_onnx_type(proto.data_type());
   const Shape shape = read_shape(proto.dims());
   if (proto.has_segment()) fail("tensors in segments are not supported");
   Tensor tensor;
@@ -149,8 +160,9 @@ Tensor read_tensor(const Proto& proto, const std::string& model_path) {
     tensor = for_bytes(dtype, shape, proto.raw_data().size());
     std::copy_n(proto.raw_data().data(), tensor.byte_size(), static_cast<char*>(tensor.mutable_bytes()));
   } else {
-    return from_fields(dtype, shape, proto);
+    tensor = from_fields(dtype, shape, proto);
   }
+  if (is_half(proto.data_type())) return from_half_bits(tensor, half_format(proto.data_type()));
   if (dtype == DType::kBool) {
     for (uint8_t& byte : std::span(static_cast<uint8_t*>(tensor.mutable_bytes()), tensor.byte_size())) {
       byte = std::min<uint8_t>(byte, 1);
@@ -186,10 +198,12 @@ Tensor read_tensor(const pb::SparseTensorProto& proto, const std::string& model_
 }
 
 void write_tensor(const Tensor& tensor, Proto& proto) {
-  proto.set_data_type(to_onnx_type(tensor.dtype()));
+  const bool stays_half = is_half(proto.data_type()) && tensor.dtype() == DType::kFloat32;
+  const Tensor stored = stays_half ? to_half_bits(tensor, half_format(proto.data_type())) : tensor;
+  if (!stays_half) proto.set_data_type(to_onnx_type(tensor.dtype()));
   proto.mutable_dims()->Assign(tensor.shape().begin(), tensor.shape().end());
-  const auto* bytes = static_cast<const char*>(tensor.bytes());
-  proto.mutable_raw_data()->assign(bytes, bytes + tensor.byte_size());
+  const auto* bytes = static_cast<const char*>(stored.bytes());
+  proto.mutable_raw_data()->assign(bytes, bytes + stored.byte_size());
   proto.clear_float_data();
   proto.clear_int32_data();
   proto.clear_int64_data();

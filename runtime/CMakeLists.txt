@@ -9,6 +9,7 @@ target_sources(backflow PRIVATE
   fail.cc
   file.cc
   file_kinds.cc
+  half.cc
   name_table.cc
   net.cc
   no_gradient.cc
@@ -20,3 +21,6 @@ target_sources(backflow PRIVATE
   workspace.cc
 )
 target_link_libraries(backflow PRIVATE TBB::tbb ZLIB::ZLIB)
+# After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
+set_source_files_properties(half.cc TARGET_DIRECTORY backflow PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                            SKIP_UNITY_BUILD_INCLUSION ON)

@@ -6,6 +6,7 @@ target_sources(backflow PRIVATE
   fingerprint.cc
   history.cc
   inference.cc
+  init_net.cc
   model.cc
   non_finite.cc
   optimizers.cc

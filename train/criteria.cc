@@ -25,7 +25,8 @@ Squashing squashing_by(const Operator& op) {
 }
 
 bool only_reshapes(const Operator& op) {
-  constexpr std::string_view kTypes[] = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "ExpandDims", "Transpose"};
+  constexpr std::string_view kTypes[] = {"Reshape",    "Flatten",   "Squeeze", "Unsqueeze",
+                                         "ExpandDims", "Transpose", "ZipMap"};
   const bool is_idle_dropout =
       op.type == "Dropout" && (op.domain == kOnnxDomain ? op.inputs.size() < 3 : Args(op.arguments).flag("is_test"));
   return is_copy(op) || is_idle_dropout || std::ranges::find(kTypes, op.type) != std::end(kTypes);

@@ -96,8 +96,9 @@ NameSet reached_from(const Net& net, NameSet names) {
 }  // namespace
 
 bool is_copy(const Operator& op) {
-  return (op.type == "Identity" || op.type == "Copy" || op.type == "Alias") && op.domain != "custom" &&
-         op.inputs.size() == 1 && op.outputs.size() == 1;
+  if (op.domain == "custom" || op.inputs.size() != 1 || op.outputs.size() != 1) return false;
+  return op.type == "Identity" || op.type == "Free" || op.type.starts_with("Copy") || op.type.starts_with("Alias") ||
+         op.type == "EnsureCPUOutput" || op.type == "EnsureDense";
 }
 
 Originals::Originals(const Net& net) {
@@ -179,19 +180,6 @@ Net in_training_mode(Net net, const std::vector<std::string>& trained, bool per_
     operators.push_back(op);
     for (const size_t output : {1, 2}) operators.push_back(copy_of(op.outputs[output], statistic(output), op));
   });
-  return net;
-}
-
-Net init_net(const TensorMap& parameters) {
-  Net net{.name = "init"};
-  for (const auto& [name, tensor] : parameters) {
-    if (tensor.dtype() == DType::kFloat32) {  // Spelt so that Caffe2 can run it too.
-      const std::vector<int64_t> dims(tensor.shape().begin(), tensor.shape().end());
-      net.add("GivenTensorFill", {}, {name}, {{"shape", dims}, {"values", tensor.to_vector<float>()}});
-    } else {
-      net.add("Constant", {}, {name}, {{"value", tensor}}).domain = "backflow";
-    }
-  }
   return net;
 }
 

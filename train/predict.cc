@@ -28,6 +28,9 @@ std::vector<std::string> computable_outputs(const Net& net, const Workspace& wor
   std::ranges::copy_if(inputs, std::back_inserter(missing), [&](const std::string& name) {
     return !is_there(name) && std::ranges::find(written, name) == written.end();
   });
+  for (const Operator& op : net.operators) {
+    if (op.type == "AbsentIfUnset") std::erase(missing, op.inputs[0]);  // An optional input.
+  }
   const std::string scores = scores_of_own_loss(net);
   if (!scores.empty() && std::ranges::find(outputs, scores) == outputs.end()) outputs.push_back(scores);
   if (missing.empty()) return outputs;

@@ -69,6 +69,7 @@ class Emitter {
         {&kUnset, &Emitter::emit_nothing},
         {&kNewTape, &Emitter::emit_nothing},
         {&kAlias, &Emitter::emit_alias},
+        {&kAbsentIfUnset, &Emitter::emit_alias},
         {&kIdentity, &Emitter::emit_alias},
         {&kRequireSet, &Emitter::emit_require_set},
         {&kZerosIfUnset, &Emitter::emit_zeros_if_unset},

@@ -174,8 +174,11 @@ bool write_other_layers_as_loops(Graph& graph, Types& types) {
   return rewrite(graph, types, kRecurrent, [](Rewriter& edit, const Node& node) {
     if (!node.is(kRecurrent)) return false;
     const Type& state = edit.type(node.outputs[1]);
-    if (!state.is_tensor() || (state.dtype == DType::kFloat32 && state.shape[1] != kUnknownDim)) return false;
-    std::vector<Value> outputs = recurrent::write_as_loop(Form::of(node.args()), ValueList(node.inputs));
+    if (!state.is_tensor()) return false;
+    const Form form = Form::of(node.args());
+    // Runtimes differ in how they read the settings of other activations, and none differs over a loop.
+    if (state.dtype == DType::kFloat32 && state.shape[1] != kUnknownDim && !form.cell.variant) return false;
+    std::vector<Value> outputs = recurrent::write_as_loop(form, ValueList(node.inputs));
     outputs.push_back(constant(edit.graph, Tensor::zeros(state.dtype, {0, 0})));  // Nothing reads the records.
     for (size_t i = 0; i < outputs.size(); ++i) edit.replace(node.outputs[i], outputs[i]);
     return true;

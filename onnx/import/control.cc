@@ -79,12 +79,21 @@ class Control {
     allow_only({"body"});
     const Names initial = required(part(call_.inputs, 2));
     const Names arguments = body_arguments(2 + initial.size());
-    Repetition loop{.counter = arguments[0],
+    // The body says whether it takes the counter and the condition as scalars or as vectors of one element.
+    const auto is_vector = [&](int input) {
+      return subgraph("body").proto->g().input(input).type().tensor_type().shape().dim_size() > 0;
+    };
+    const std::string counter = is_vector(0) ? fresh("trip") : arguments[0];
+    const auto read_body = [&](Net& body) {
+      if (is_vector(0)) assign_as_vector(body, counter, arguments[0]);
+      return reader_.read_subgraph(subgraph("body"), arguments, call_, body);
+    };
+    Repetition loop{.counter = counter,
                     .limit = call_.inputs.empty() ? "" : call_.inputs[0],
                     .condition = arguments[1],
                     .carries = part(arguments, 1),
                     .stacks = stacks(1 + initial.size(), {}, {}),
-                    .body = [&](Net& body) { return reader_.read_subgraph(subgraph("body"), arguments, call_, body); },
+                    .body = read_body,
                     .outputs = Names(1) + call_.outputs};
     require_outputs(initial.size() + loop.stacks.size(), "body");
     if (call_.inputs.size() > 1 && !call_.inputs[1].empty()) {
@@ -92,6 +101,7 @@ class Control {
     } else {
       add(net, "Constant", {}, {loop.condition}, {{"value", Tensor::scalar(true)}});
     }
+    if (is_vector(1)) assign_as_vector(net, loop.condition, loop.condition);
     for (size_t i = 0; i < initial.size(); ++i) assign(net, initial[i], arguments[2 + i]);
     repeat(net, loop);
   }
@@ -227,6 +237,11 @@ class Control {
 
   void assign(Net& net, const std::string& from, const std::string& to) const {
     if (!to.empty() && from != to) add(net, "Identity", {from}, {to});
+  }
+
+  void assign_as_vector(Net& net, const std::string& from, const std::string& to) {
+    const std::string shape = add(net, "Constant", {}, {fresh("shape")}, {{"value", Tensor::from<int64_t>({1}, {1})}});
+    add(net, "Reshape", {from, shape}, {to});
   }
 
   // All at once: a value may be one of the carries that change.

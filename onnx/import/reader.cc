@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <set>
 
+#include "onnx/import/classical.h"
 #include "onnx/import/control.h"
-#include "onnx/import/import.h"
 #include "onnx/import/linear_attention.h"
-#include "onnx/import/provenance.h"
 #include "onnx/import/scopes.h"
 #include "onnx/import/sigmoids.h"
+#include "ops/onnx/tables.h"
 #include "ops/registry.h"
-#include "proto/formats.h"
 #include "proto/onnx_tensors.h"
 #include "runtime/bounds.h"
 #include "runtime/encodings_blob.h"
@@ -34,14 +33,27 @@ void at(std::string_view kind, std::string_view name, const Action& action) {
   }
 }
 
+// Of several, the highest counts.
 int64_t standard_opset(const Opsets& opsets, int64_t fallback) {
-  const auto found =
-      std::find_if(opsets.begin(), opsets.end(), [](auto& opset) { return is_standard(opset.domain()); });
-  if (found == opsets.end()) return fallback;
-  if (found->version() < 1 || found->version() > kNewestOpset) {
-    fail("opset {} is not supported: the newest that Backflow knows is {}", found->version(), kNewestOpset);
+  std::optional<int64_t> highest;
+  for (const pb::OperatorSetIdProto& opset : opsets) {
+    if (is_standard(opset.domain())) highest = std::max(highest.value_or(INT64_MIN), opset.version());
   }
-  return found->version();
+  if (highest && (*highest < 1 || *highest > kNewestOpset)) {
+    fail("opset {} is not supported: the newest that Backflow knows is {}", *highest, kNewestOpset);
+  }
+  return highest.value_or(fallback);
+}
+
+// The element type of a tensor that the node holds, as Constant and ConstantOfShape do.
+std::optional<int64_t> stored_type(const Call& call) {
+  for (const auto& [name, attribute] : call.attributes) {
+    if (name == "value")
+      return attribute.proto->has_t() ? std::optional(attribute.proto->t().data_type()) : std::nullopt;
+    if (name == "sparse_value") return attribute.proto->sparse_tensor().values().data_type();
+    if (name == "value_string" || name == "value_strings") return pb::TensorProto::STRING;
+  }
+  return {};
 }
 
 void drop_trailing_gaps(Names& names) {
@@ -113,6 +125,8 @@ void Reader::survey() {
   std::unordered_set<std::string_view> known(kControlTypes.begin(), kControlTypes.end());
   for (const OperatorType* type : operator_types(kOnnxDomain)) known.insert(type->name);
   known.insert(kLinearAttention);
+  std::unordered_set<std::string_view> classical;
+  for (const OperatorType& type : classical_operators()) classical.insert(known.extract(type.name));
   std::set<std::string> unknown;
   std::unordered_set<const pb::FunctionProto*> called;
   std::vector<std::tuple<const Nodes*, bool, int>> pending;
@@ -131,6 +145,7 @@ void Reader::survey() {
       if (const pb::FunctionProto* function = function_of(node)) {
         if (called.insert(function).second) pending.emplace_back(&function->node(), true, 0);
       } else if (!is_standard(node.domain())) {
+        if (node.domain() == kClassicalDomain && classical.contains(node.op_type())) continue;
         unknown.insert(fmt::format("{} (domain {})", visible(node.op_type()), visible(node.domain())));
       } else if (!known.contains(node.op_type())) {
         unknown.insert(node.op_type().empty() ? "one without a type" : visible(node.op_type()));
@@ -157,37 +172,47 @@ std::string Reader::claim(std::string_view value) {
   return is_free ? std::string(value) : fresh(value);
 }
 
+void Reader::add_initializer(const std::string& blob, Tensor value, const google::protobuf::Message& origin) {
+  net_.initializers[blob] = std::move(value);
+  origins_.by_blob[blob] = &origin;
+}
+
 void Reader::read_initializers(const pb::GraphProto& graph, Frame& frame) {
-  const auto read = [&](const std::string& name, const auto& proto) {
+  const auto read = [&](const pb::TensorProto& values, const auto& proto) {
+    const std::string& name = values.name();
     at("initializer", name, [&] {
       const auto [entry, is_new] = frame.blobs.try_emplace(name);
       if (!is_new) fail("it is defined twice");
       entry->second = claim(name);
-      net_.initializers[entry->second] = read_tensor(proto, path_);
-      origins_.by_blob[entry->second] = &proto;
+      foreign_.note(entry->second, values.data_type());
+      if (is_readable(values.data_type())) add_initializer(entry->second, read_tensor(proto, path_), proto);
       ++origins_.uses[&proto];
     });
   };
-  for (const pb::TensorProto& tensor : graph.initializer()) read(tensor.name(), tensor);
-  for (const pb::SparseTensorProto& tensor : graph.sparse_initializer()) read(tensor.values().name(), tensor);
+  for (const pb::TensorProto& tensor : graph.initializer()) read(tensor, tensor);
+  for (const pb::SparseTensorProto& tensor : graph.sparse_initializer()) read(tensor.values(), tensor);
 }
 
-void Reader::read_declarations(Frame& frame) {
-  const auto declare = [&](const pb::ValueInfoProto& value) {
-    const pb::TypeProto::Tensor& type = value.type().tensor_type();
-    if (type.elem_type() != 0) net_.types.try_emplace(value.name(), read_type(type));
-  };
+void Reader::declare(const pb::ValueInfoProto& value) {
+  const pb::TypeProto::Tensor& type = value.type().tensor_type();
+  if (type.elem_type() != 0) net_.types.try_emplace(value.name(), read_type(type));
+}
+
+void Reader::read_inputs(Frame& frame) {
+  const auto stored = frame.blobs;
   for (const pb::ValueInfoProto& input : model_.graph().input()) {
     at("input", input.name(), [&] {
-      declare(input);
-      if (net_.initializers.contains(input.name())) return;
-      if (!frame.blobs.emplace(input.name(), claim(input.name())).second) fail("it is defined twice");
+      const int32_t type = input.type().tensor_type().elem_type();
+      const bool is_stored = stored.contains(input.name());
+      if (!is_stored || (is_readable(type) && !is_half(type))) declare(input);
+      if (is_stored) return;
+      const auto [entry, is_new] = frame.blobs.emplace(input.name(), claim(input.name()));
+      if (!is_new) fail("it is defined twice");
       net_.inputs.push_back(input.name());
+      if (!input.type().has_optional_type()) return;
+      entry->second = fresh(input.name() + "/optional");
+      net_.add("AbsentIfUnset", {input.name()}, {entry->second}).domain = kPrimitiveDomain;
     });
-  }
-  for (const pb::ValueInfoProto& output : model_.graph().output()) {
-    at("output", output.name(), [&] { declare(output); });
-    net_.outputs.push_back(output.name());
   }
 }
 
@@ -212,11 +237,11 @@ Argument::Value Reader::value_of(const pb::AttributeProto& attribute) {
   return tensors_[&attribute];
 }
 
-void Reader::add_operator(Call call, Net& net) {
+Operator Reader::operator_of(const Call& call) {
   Operator op{.type = call.node.op_type(),
-              .outputs = std::move(call.outputs),
+              .outputs = call.outputs,
               .name = call.node.name(),
-              .scope = std::move(call.scope),
+              .scope = call.scope,
               .domain = std::string(kOnnxDomain),
               .version = call.opset};
   for (const auto& entry : call.attributes) {
@@ -230,13 +255,13 @@ void Reader::add_operator(Call call, Net& net) {
   if (op.type == "Resize" && model_.producer_name() == "pytorch") align_corners_as_pytorch(op);
   std::vector<int64_t> omitted;
   for (int64_t i = 0; i < std::ssize(call.inputs); ++i) {
-    call.inputs[i].empty() ? omitted.push_back(i) : op.inputs.push_back(std::move(call.inputs[i]));
+    call.inputs[i].empty() ? omitted.push_back(i) : op.inputs.push_back(call.inputs[i]);
   }
   if (!omitted.empty()) op.arguments.emplace_back(std::string(kOmittedInputs), std::move(omitted));
   for (std::string& output : op.outputs) {
     if (output.empty()) output = fresh("unused");
   }
-  net.operators.push_back(std::move(op));
+  return op;
 }
 
 void Reader::expand(const pb::FunctionProto& function, const Call& call, Net& net) {
@@ -264,6 +289,7 @@ void Reader::expand(const pb::FunctionProto& function, const Call& call, Net& ne
     if (call.outputs[i].empty()) continue;
     const std::string& result = blob_of(function.output(i), frame);
     if (result.empty()) fail("its output {} is an input that was left out", i);
+    foreign_.follow("Identity", {&result, 1}, {&call.outputs[i], 1});
     net.operators.push_back({.type = "Identity",
                              .inputs = {result},
                              .outputs = {call.outputs[i]},
@@ -288,6 +314,7 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
   drop_trailing_gaps(call.inputs);
   drop_trailing_gaps(call.outputs);
   for (const pb::AttributeProto& proto : node.attribute()) {
+    if (proto.name().starts_with("__")) continue;  // A tool's own note.
     Attribute attribute{&proto, &frame};
     if (!proto.ref_attr_name().empty()) {
       if (frame.passed == nullptr) fail("the attribute {} refers to a call, outside any function", quote(proto.name()));
@@ -304,10 +331,16 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
     fail_at_limit(Limit::kFunctionNodes, "the model's functions expand to too many nodes");
   }
   if (const pb::FunctionProto* function = function_of(node)) return expand(*function, call, net);
+  foreign_.follow(node.op_type(), call.inputs, call.outputs);
+  if (const std::optional<int64_t> type = stored_type(call); type && !call.outputs.empty()) {
+    foreign_.note(call.outputs[0], *type);
+    if (!is_readable(*type)) return;
+  }
+  if (node.domain() == kClassicalDomain) return add_classical(*this, call, operator_of(call), net);
   if (call.opset == 0) fail("the model imports no opset of the standard operators");
   if (std::ranges::find(kControlTypes, node.op_type()) != kControlTypes.end()) return read_control(*this, call, net);
   if (node.op_type() == kLinearAttention) return expand(built_in_.emplace_back(linear_attention(call)), call, net);
-  add_operator(std::move(call), net);
+  net.operators.push_back(operator_of(call));
 }
 
 void Reader::read_nodes(const Nodes& nodes, Frame& frame, Net& net) {
@@ -350,6 +383,7 @@ Names Reader::read_subgraph(const Attribute& subgraph, const Names& inputs, cons
   for (const pb::ValueInfoProto& output : graph.output()) {
     outputs.push_back(blob_of(output.name(), frame));
     if (outputs.back().empty()) fail("the output {} is an input that was left out", quote(output.name()));
+    foreign_.refuse(outputs.back());
   }
   return outputs;
 }
@@ -368,42 +402,23 @@ Net Reader::read() {
   net_.name = graph.name();
   net_.source = path_;
   read_initializers(graph, frame);
-  read_declarations(frame);
+  read_inputs(frame);
   net_.operators.reserve(graph.node_size());
   read_nodes(graph.node(), frame, net_);
   if (model_.producer_name() == "backflow") restore_sigmoids(net_);
-  for (const std::string& output : net_.outputs) at("output", output, [&] { blob_of(output, frame); });
+  for (const pb::ValueInfoProto& output : graph.output()) {
+    at("output", output.name(), [&] {
+      foreign_.refuse(blob_of(output.name(), frame));
+      declare(output);
+    });
+    net_.outputs.push_back(output.name());
+  }
   for (const pb::StringStringEntryProto& entry : model_.metadata_props()) {
     if (entry.key() != kEncodingsBlob) continue;
     const std::vector<uint8_t> bytes(entry.value().begin(), entry.value().end());
     net_.initializers[entry.key()] = Tensor::from({std::ssize(bytes)}, bytes);
   }
   return std::move(net_);
-}
-
-// Field 1 comes first in both. It is a number in an ONNX model, its IR version, and a string in a NetDef.
-bool is_model(std::string_view bytes) {
-  return bytes.size() > 2 && bytes[0] == '\x08' && bytes[1] > 0 && bytes[1] < 64;
-}
-
-void parse_model(std::string bytes, pb::ModelProto& model) {
-  if (!proto::parse_binary(bytes, model)) {
-    fail("the ONNX model is cut short or damaged, or its subgraphs are nested more than {} deep",
-         limit(Limit::kNesting));
-  }
-  std::string().swap(bytes);
-}
-
-Net read_model(std::string bytes, const std::string& path) {
-  try {
-    pb::ModelProto model;
-    parse_model(std::move(bytes), model);
-    Net net = Reader(model, path).read();
-    note_provenance(model, net);
-    return net;
-  } catch (const Error& error) {
-    fail("{}: {}", path, error.what());
-  }
 }
 
 }  // namespace backflow::onnx

@@ -12,6 +12,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "onnx/import/element_types.h"
 #include "onnx/import/node_order.h"
 
 namespace backflow::onnx {
@@ -71,6 +72,8 @@ class Reader {
   std::string fresh(std::string_view start);
   /// The blob for a new value of the file.
   std::string claim(std::string_view value);
+  /// `origin` is where the file holds it.
+  void add_initializer(const std::string& blob, Tensor value, const google::protobuf::Message& origin);
   /// Appends the operators of a subgraph of `call` whose first inputs are in these blobs. Returns its outputs.
   Names read_subgraph(const Attribute& subgraph, const Names& inputs, const Call& call, Net& net);
 
@@ -78,13 +81,14 @@ class Reader {
   void survey();
   const pb::FunctionProto* function_of(const pb::NodeProto& node) const;
 
-  void read_declarations(Frame& frame);
+  void declare(const pb::ValueInfoProto& value);
+  void read_inputs(Frame& frame);
   void read_initializers(const pb::GraphProto& graph, Frame& frame);
   void read_nodes(const Nodes& nodes, Frame& frame, Net& net);
   void read_node(const pb::NodeProto& node, const Frame& frame, Net& net);
   std::string scope_of(const pb::NodeProto& node, const Frame& frame) const;
   void expand(const pb::FunctionProto& function, const Call& call, Net& net);
-  void add_operator(Call call, Net& net);
+  Operator operator_of(const Call& call);
   Argument::Value value_of(const pb::AttributeProto& attribute);
 
   const pb::ModelProto& model_;
@@ -92,6 +96,7 @@ class Reader {
   Net net_;
   NodeOrders orders_;
   Origins origins_;
+  ForeignValues foreign_;
   std::map<std::array<std::string_view, 3>, const pb::FunctionProto*> functions_;  // by domain, name and overload
   std::deque<pb::FunctionProto> built_in_;  // Standard operators that are read as functions.
   std::vector<const pb::FunctionProto*> call_stack_;

@@ -2,6 +2,8 @@
 #include "ops/activations.h"
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
+#include "ops/functions.h"
+#include "runtime/fail.h"
 
 namespace backflow::caffe2 {
 namespace {
@@ -47,6 +49,32 @@ void leaky_relu(Lowering& op) {
 
 void gelu(Lowering& op) { op.set(gelu_of(op.input(0), op.args.flag("fast_gelu"))); }
 
+// Near 0, where 1 + x would round, it is 2 atanh(x / (2 + x)). Each side gets a harmless x where it is not taken.
+void log_of_one_plus(Lowering& op) {
+  const Value x = op.input(0), zero = scalar_like(x, 0);
+  const Value is_small = less(emit(kAbs, {x}), float_like(x, 0.5));
+  const Value small = select(is_small, x, zero), large = select(is_small, zero, x);
+  const Value near_zero = emit(kAtanh, {small / (small + 2.0)}) * 2.0;
+  op.set(select(is_small, near_zero, emit(kLog, {large + 1.0})));
+}
+
+// At a bound the gradient goes to x.
+void logit(Lowering& op) {
+  const double margin = op.args.real("eps", 1e-6F);
+  if (!(margin > 0 && margin < 0.5)) fail("eps must lie between 0 and 0.5, not {}", margin);
+  Value p = op.input(0);
+  const Value low = float_like(p, margin), high = affine(low, -1, 1);
+  p = select(less(p, low), low, p);
+  p = select(less(high, p), high, p);
+  op.set(emit(kLog, {p / affine(p, -1, 1)}));
+}
+
+void replace_nan(Lowering& op) {
+  const Value x = op.input(0);
+  const Value is_number = equal(x, x);
+  op.set(select(is_number, x, float_like(x, op.args.real("value", 0))));
+}
+
 Value reciprocal(Value x) { return float_like(x, 1) / x; }
 
 }  // namespace
@@ -60,6 +88,18 @@ OperatorTable activation_operators() {
       {.name = "Exp", .doc = "e to the power of x.", .primitive = &kExp},
       {.name = "Floor", .doc = "Rounds down.", .primitive = &kFloor},
       {.name = "Log", .doc = "The natural logarithm.", .primitive = &kLog},
+      {.name = "Log1p", .doc = "log(1 + x), with all its digits near 0.", .lower = log_of_one_plus},
+      {.name = "Logit",
+       .doc = "log(x / (1 - x)), with x kept `eps` away from 0 and 1.",
+       .arguments = "eps",
+       .lower = logit},
+      {.name = "IsNaN",
+       .doc = "Whether x is a NaN.",
+       .lower = [](Lowering& op) { op.set(emit(kNot, {equal(op.input(0), op.input(0))})); }},
+      {.name = "ReplaceNaN",
+       .doc = "x, with `value` in the place of each NaN.",
+       .arguments = "value",
+       .lower = replace_nan},
       {.name = "Negative", .doc = "-x", .primitive = &kNeg},
       {.name = "Relu", .doc = "max(x, 0)", .primitive = &kRelu},
       {.name = "Sigmoid", .doc = "1 / (1 + exp(-x))", .primitive = &kSigmoid},

@@ -153,7 +153,6 @@ OperatorTable elementwise_operators() {
        .inputs = 3,
        .arguments = "axis",
        .lower = elementwise_linear},
-      {.name = "Copy", .doc = "Passes a blob on.", .primitive = &kIdentity},
       {.name = "StopGradient", .doc = "Passes a tensor on, and no gradient back.", .primitive = &kStopGradient},
       {.name = "Cast",
        .doc = "Converts to the element type `to`, a number or a name of TensorProto.DataType.",

@@ -61,6 +61,12 @@ void constant_fill(Lowering& op) {
   op.set(stated_shape(op) == Shape() ? value : broadcast(value, fill_shape(op)));
 }
 
+Tensor given_bytes(Args args) {
+  const std::span<const std::string> texts = args.texts("values");
+  if (texts.size() != 1) fail(R"(the argument "values" must hold one string, not {})", texts.size());
+  return Tensor::from<uint8_t>({std::ssize(texts[0])}, {texts[0].begin(), texts[0].end()});
+}
+
 Tensor given_values(Args args, DType dtype) {
   if (!is_float(dtype)) return exact_integers(args.integers("values"), dtype);
   const auto numbers = args.reals("values");
@@ -74,7 +80,7 @@ void given_fill(Lowering& op) {
   // Only the float form reads `dtype` in Caffe2.
   const DType dtype = op.args.has("dtype") ? data_type(op.args, "dtype") : Default;
   if (Default != DType::kFloat32 && dtype != Default) fail("it makes {}, not {}", to_string(Default), to_string(dtype));
-  const Tensor values = given_values(op.args, dtype);
+  const Tensor values = Default == DType::kUint8 ? given_bytes(op.args) : given_values(op.args, dtype);
   const std::optional<Shape> shape = stated_shape(op);
   if (!shape) return op.set(reshape(constant(op.graph, values), fill_shape(op)));
   if (shape->size() != values.size()) {
@@ -201,8 +207,16 @@ OperatorTable fill_operators() {
       given<DType::kFloat32>("GivenTensorFill"),
       given<DType::kFloat64>("GivenTensorDoubleFill"),
       given<DType::kBool>("GivenTensorBoolFill"),
+      given<DType::kUint8>("GivenTensorByteStringToUInt8Fill"),
+      given<DType::kInt16>("GivenTensorInt16Fill"),
       given<DType::kInt32>("GivenTensorIntFill"),
       given<DType::kInt64>("GivenTensorInt64Fill"),
+      {.name = "GivenTensorStringFill",
+       .doc = "Leaves its output unset, since no tensor holds strings. Init nets carry labels so, which no operator "
+              "reads.",
+       .inputs = 0,
+       .arguments = "values shape",
+       .primitive = &kUnset},
       {.name = "UniformFill",
        .doc = "([like, [min, max]]): floats drawn evenly between `min` and `max`.",
        .inputs = {0, 3},

@@ -3,6 +3,7 @@
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
 #include "ops/channels.h"
+#include "ops/layer_norm.h"
 #include "ops/normalization.h"
 #include "ops/window.h"
 #include "runtime/fail.h"
@@ -98,6 +99,17 @@ void layer_norm(Lowering& op) {
   op.set(reshape(scalar_like(factor, 1) / factor, column), 2);
 }
 
+void root_mean_square_norm(Lowering& op) {
+  const int64_t axis = op.args.integer("axis", 1);
+  const Value x = op.input(0), rows = as_rows(x, axis), width = dimension(rows, 1);
+  const Value scale = expect_shape(as_vector(op.input(1)), width, "the scale");
+  const Value bias = expect_shape(as_vector(op.input(2)), width, "the bias");
+  const Node& norm =
+      op.graph.add(kLayerNorm, {rows, scale, bias}, {exact_real("epsilon", op.args.real("eps", 0)), {"rms", 1}}, 3);
+  op.set(reshape(norm.outputs[0], shape_of(x)));
+  op.set(reshape(norm.outputs[2], dimensions(x, 0, axis)), 1);
+}
+
 // The mean square over neighbouring channels is a pool over an image whose rows are the channels.
 void local_response_norm(Lowering& op) {
   const int64_t size = op.args.integer("size");
@@ -141,6 +153,12 @@ OperatorTable norm_operators() {
        .outputs = {1, 3},
        .arguments = "axis epsilon elementwise_affine",
        .lower = layer_norm},
+      {.name = "RMSNorm",
+       .doc = "(x, scale, bias) -> (y, [1 / root]): divides by the root mean square over the axes from `axis` on.",
+       .inputs = 3,
+       .outputs = {1, 2},
+       .arguments = "axis eps",
+       .lower = root_mean_square_norm},
       {.name = "LRN",
        .doc = "x -> (y, [scale]): x / scale^beta, where scale = bias + alpha * the mean square over `size` channels.",
        .outputs = {1, 2},

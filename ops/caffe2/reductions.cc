@@ -66,9 +66,11 @@ void reduce_end(Lowering& op) {
   op.set(emit(Reduction, {x, integers(op.graph, axes)}, arguments_of(Reduction)));
 }
 
-void arg_max(Lowering& op) {
-  op.set(emit(kArgMax, {op.input(0)},
-              {{"axis", op.args.integer("axis", -1)}, {"keep_dims", op.args.flag("keepdims", true)}}));
+template <bool kSmallest>
+void arg_extremum(Lowering& op) {
+  Arguments arguments{{"axis", op.args.integer("axis", -1)}, {"keep_dims", op.args.flag("keepdims", true)}};
+  if (kSmallest) arguments.emplace_back("smallest", 1);
+  op.set(emit(kArgMax, {op.input(0)}, std::move(arguments)));
 }
 
 constexpr OperatorType over_axes(std::string_view name, std::string_view doc, void (*lower)(Lowering&)) {
@@ -116,7 +118,11 @@ OperatorTable reduction_operators() {
       {.name = "ArgMax",
        .doc = "The place of the first largest element along `axis`.",
        .arguments = "axis keepdims",
-       .lower = arg_max},
+       .lower = arg_extremum<false>},
+      {.name = "ArgMin",
+       .doc = "The place of the first smallest element along `axis`.",
+       .arguments = "axis keepdims",
+       .lower = arg_extremum<true>},
   };
   return kTable;
 }

@@ -9,6 +9,7 @@ namespace backflow::caffe2 {
 
 OperatorTable elementwise_operators();
 OperatorTable activation_operators();
+OperatorTable blob_operators();
 OperatorTable fill_operators();
 OperatorTable indexing_operators();
 OperatorTable layout_operators();
@@ -30,7 +31,7 @@ inline constexpr std::array kTables{
     layout_operators,          loss_operators,       matrix_operators,    reduction_operators,
     segment_operators,         window_operators,     layer_operators,     norm_operators,
     recurrent_operators,       gradient_operators,   optimizer_operators, learning_rate_operators,
-    recurrent_layer_operators,
+    recurrent_layer_operators, blob_operators,
 };
 
 /// Arguments that Caffe2's own tools put on any operator, and that change no result where the operator ignores them.

@@ -30,8 +30,13 @@ void batch_norm(Lowering& op) {
   // Without `spatial`, each element of an example is a channel.
   const bool spatial = op.args.flag("spatial", true);
   const auto channels = [&](size_t i) { return spatial ? op.input(i) : as_vector(op.input(i)); };
-  const Value x = spatial ? op.input(0) : flatten(op.input(0), 1);
-  const auto finish = [&](Value y) { op.set(spatial ? y : reshape(y, shape_of(op.input(0)))); };
+  // A vector is one channel.
+  const Value two = integers(op.graph, {2});
+  const Value lacking = count_from(emit(kMin, {rank_of(op.input(0)), two}), two);
+  const Value x = spatial ? emit(kUnsqueeze, {op.input(0), lacking}) : flatten(op.input(0), 1);
+  const auto finish = [&](Value y) {
+    op.set(spatial ? emit(kSqueeze, {y, lacking}) : reshape(y, shape_of(op.input(0))));
+  };
   const double epsilon = epsilon_of(op.args);
   if (!is_training(op)) {
     const Value inverse = per_channel(inverse_deviation(cast_like(channels(4), x), epsilon), x);

@@ -1,9 +1,7 @@
 // RNN, GRU and LSTM.
 #include "ops/recurrent.h"
 
-#include <algorithm>
-#include <cctype>
-
+#include "ops/cell_variants.h"
 #include "ops/onnx/tables.h"
 #include "ops/shorthand.h"
 #include "runtime/fail.h"
@@ -16,30 +14,6 @@ using kernels::CellKind;
 enum Input : uint8_t { kX, kW, kR, kB, kLengths, kStates, kPeepholes = kStates + 2 };
 
 Value transposed(Value x, std::initializer_list<int64_t> axes) { return emit(kTranspose, {x}, {{"axes", axes}}); }
-
-bool is_named(std::string_view name, std::string_view lower_case) {
-  return std::ranges::equal(name, lower_case, [](unsigned char a, char b) { return std::tolower(a) == b; });
-}
-
-// The cell of one direction. Only an RNN has a choice of activations.
-CellKind checked_cell(Args args, CellKind kind, size_t side, size_t directions) {
-  if (args.has("clip")) fail("clip is not supported");
-  if (args.flag("input_forget")) fail("input_forget is not supported");
-  const std::span<const std::string> names = args.texts("activations");
-  if (names.empty()) return kind;
-  const size_t each = kind == CellKind::kTanh ? 1 : kind == CellKind::kLstm ? 3 : 2;
-  // An RNN's default names two, whatever its direction.
-  if (names.size() != each * directions && (each != 1 || names.size() != 2)) {
-    fail("it needs {} activations, but has {}", each * directions, names.size());
-  }
-  if (each == 1 && is_named(names[side], "relu")) return CellKind::kRelu;
-  for (size_t i = 0; i < each; ++i) {
-    const std::string& name = names[side * each + i];
-    if (is_named(name, i == 0 && each > 1 ? "sigmoid" : "tanh")) continue;
-    fail("the activation {} is not supported here, only {}", quote(name), each == 1 ? "Tanh or Relu" : "the default");
-  }
-  return kind;
-}
 
 void lower_layer(Lowering& op, CellKind kind) {
   const std::string_view direction = op.args.text("direction", "forward");
@@ -77,7 +51,8 @@ void lower_layer(Lowering& op, CellKind kind) {
   }
 
   for (int64_t side = 0; side < directions; ++side) {
-    form.cell.kind = checked_cell(op.args, kind, side, directions);
+    form.cell.kind = kind;
+    recurrent::read_variant(form.cell, op.args, side, directions);
     form.reverse = side == 1 || direction == "reverse";
     const std::array states{values[1][side], values.back()[side]};
     const Node& node =
@@ -93,16 +68,15 @@ void lower_layer(Lowering& op, CellKind kind) {
 }  // namespace
 
 OperatorTable recurrent_operators() {
-  // The supported activations take no alpha or beta.
   static constexpr OperatorType kTable[]{
       {.name = "RNN",
-       .doc = "(X, W, R, [B], [sequence_lens], [initial_h]) -> (Y, [Y_h]), with Tanh or Relu and without clip.",
+       .doc = "(X, W, R, [B], [sequence_lens], [initial_h]) -> (Y, [Y_h]).",
        .inputs = {3, 6},
        .outputs = {1, 2},
        .arguments = "activation_alpha activation_beta activations clip direction hidden_size layout output_sequence",
        .lower = [](Lowering& op) { lower_layer(op, CellKind::kTanh); }},
       {.name = "GRU",
-       .doc = "(X, W, R, [B], [sequence_lens], [initial_h]) -> (Y, [Y_h]), with the default activations and no clip.",
+       .doc = "(X, W, R, [B], [sequence_lens], [initial_h]) -> (Y, [Y_h]).",
        .inputs = {3, 6},
        .outputs = {1, 2},
        .arguments = "activation_alpha activation_beta activations clip direction hidden_size layout output_sequence "
@@ -112,8 +86,7 @@ OperatorTable recurrent_operators() {
              lower_layer(op, op.args.flag("linear_before_reset") ? CellKind::kGru : CellKind::kGruResetFirst);
            }},
       {.name = "LSTM",
-       .doc = "(X, W, R, [B], [sequence_lens], [initial_h], [initial_c], [P]) -> (Y, [Y_h], [Y_c]), with the default "
-              "activations, and without clip or input_forget.",
+       .doc = "(X, W, R, [B], [sequence_lens], [initial_h], [initial_c], [P]) -> (Y, [Y_h], [Y_c]).",
        .inputs = {3, 8},
        .outputs = {1, 3},
        .arguments = "activation_alpha activation_beta activations clip direction hidden_size layout output_sequence "

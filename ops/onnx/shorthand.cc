@@ -1,5 +1,7 @@
 #include "ops/onnx/shorthand.h"
 
+#include "ops/registry.h"
+
 namespace backflow::onnx {
 
 DType element_type(int64_t number) {
@@ -36,6 +38,17 @@ Value required_list(const Lowering& op, size_t input, std::string_view name, int
   const Value list = integer_list(op, input, name, since);
   if (!list) fail("the {} {} is missing", opset(op) >= since ? "input" : "argument", quote(name));
   return list;
+}
+
+Value lowered(std::string_view type, ValueList inputs, Arguments arguments) {
+  const Operator op{.type = std::string(type),
+                    .inputs = std::vector<std::string>(inputs.size()),
+                    .outputs = {""},
+                    .arguments = std::move(arguments),
+                    .domain = std::string(kOnnxDomain)};
+  Value output;
+  lower(inputs[0].graph(), checked_type(op), op, inputs, {&output, 1});
+  return output;
 }
 
 Value along(Value vector, Value like, int64_t axis) {

@@ -24,6 +24,9 @@ Value integer_list(const Lowering& op, size_t input, std::string_view name, int6
 /// Throws if that is null.
 Value required_list(const Lowering& op, size_t input, std::string_view name, int64_t since);
 
+/// The first output of another of ONNX's operators, in its newest meaning.
+Value lowered(std::string_view type, ValueList inputs, Arguments arguments = {});
+
 /// An int64 scalar.
 inline Value number(Graph& graph, int64_t value) { return constant(graph, Tensor::scalar(value)); }
 /// Integer arithmetic with a constant.

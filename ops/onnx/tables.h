@@ -25,12 +25,14 @@ OperatorTable training_operators();
 OperatorTable attention_operators();
 OperatorTable resizing_operators();
 OperatorTable sampling_operators();
+/// Those of the domain ai.onnx.ml.
+OperatorTable classical_operators();
 
 inline constexpr std::array kTables{
-    elementwise_operators, activation_operators, fill_operators,         layout_operators,   indexing_operators,
-    reduction_operators,   matrix_operators,     quantization_operators, signal_operators,   recurrent_operators,
-    convolution_operators, pooling_operators,    norm_operators,         training_operators, attention_operators,
-    resizing_operators,    sampling_operators,   sequence_operators,
+    elementwise_operators, activation_operators, fill_operators,         layout_operators,    indexing_operators,
+    reduction_operators,   matrix_operators,     quantization_operators, signal_operators,    recurrent_operators,
+    convolution_operators, pooling_operators,    norm_operators,         training_operators,  attention_operators,
+    resizing_operators,    sampling_operators,   sequence_operators,     classical_operators,
 };
 
 }  // namespace backflow::onnx

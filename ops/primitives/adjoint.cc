@@ -270,6 +270,15 @@ constinit const Primitive kAlias{
     .gradient = pass_back,
 };
 
+constinit const Primitive kAbsentIfUnset{
+    .name = "AbsentIfUnset",
+    .doc = "Passes a blob on. One that is unset, as an optional input that was not fed, becomes absent.",
+    .traits = kTakesUnset,
+    .infer = [](Inference& node) { node.set(node.input(0)); },
+    .apply = [](Args, std::span<Blob> in, std::span<Blob> out) { out[0] = in[0].is_set() ? in[0] : absent_blob(); },
+    .gradient = pass_back,
+};
+
 constinit const Primitive kUnset{
     .name = "Unset",
     .doc = "Leaves its outputs unset.",
@@ -325,8 +334,8 @@ constinit const Primitive kNotEmpty{
 };
 
 PrimitiveTable adjoint_primitives() {
-  static constexpr std::array kTable{&kAbsent, &kSum,     &kSeed, &kGradientOf, &kDensify, &kAlias,
-                                     &kUnset,  &kNewTape, &kPush, &kPop,        &kNotEmpty};
+  static constexpr std::array kTable{&kAbsent,        &kSum,   &kSeed,    &kGradientOf, &kDensify, &kAlias,
+                                     &kAbsentIfUnset, &kUnset, &kNewTape, &kPush,       &kPop,     &kNotEmpty};
   return kTable;
 }
 

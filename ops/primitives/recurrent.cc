@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/recurrent.h"
+#include "ops/cell_variants.h"
 #include "ops/shorthand.h"
 #include "ops/type_rules.h"
 
@@ -179,11 +180,12 @@ Form Form::of(Args args) {
   const std::string_view name = args.text("cell");
   const auto found = std::ranges::find(kCellNames, name);
   if (found == kCellNames.end()) fail("the cell must be tanh, relu, lstm, gru or gru_reset_first, not {}", quote(name));
-  const Form form{.cell = {static_cast<kernels::CellKind>(found - kCellNames.begin()), args.flag("onnx_order")},
-                  .reverse = args.flag("reverse"),
-                  .packed = args.flag("packed"),
-                  .peepholes = args.flag("peepholes")};
+  Form form{.cell = {static_cast<kernels::CellKind>(found - kCellNames.begin()), args.flag("onnx_order")},
+            .reverse = args.flag("reverse"),
+            .packed = args.flag("packed"),
+            .peepholes = args.flag("peepholes")};
   if (form.peepholes && !form.cell.is_lstm()) fail("only an LSTM has peepholes");
+  read_variant(form.cell, args);
   return form;
 }
 
@@ -194,6 +196,7 @@ Arguments Form::arguments() const {
   if (reverse) arguments.emplace_back("reverse", 1);
   if (packed) arguments.emplace_back("packed", 1);
   if (peepholes) arguments.emplace_back("peepholes", 1);
+  write_variant(cell, arguments);
   return arguments;
 }
 
@@ -257,7 +260,8 @@ constinit const Primitive kRecurrent{
         "batch sizes in place of lengths. The records are for RecurrentGradient, and count as constants.",
     .inputs = {5, 7},
     .outputs = {3, 4},
-    .arguments = "cell onnx_order reverse packed peepholes",
+    .arguments =
+        "cell onnx_order reverse packed peepholes activations activation_alpha activation_beta clip input_forget",
     .traits = kFallible,
     .infer = recurrent::infer_layer,
     .reference = recurrent::reference,
@@ -270,7 +274,9 @@ constinit const Primitive kRecurrentGradient{
     .doc = "(the inputs of a Recurrent, its records, dy, dh, [dc]): the gradients of the inputs that are `wanted`.",
     .inputs = {8, 11},
     .outputs = {1, 6},
-    .arguments = "cell onnx_order reverse packed peepholes wanted",
+    .arguments =
+        "cell onnx_order reverse packed peepholes activations activation_alpha activation_beta clip input_forget "
+        "wanted",
     .traits = kFallible,
     .infer = recurrent::infer_recurrent_gradient,
     .reference = recurrent::reference_gradient,

@@ -1,4 +1,5 @@
 // The reference kernels of a recurrent layer: one sequence after another, one step at a time.
+#include "ops/cell_variants.h"
 #include "ops/recurrent.h"
 #include "ops/reference.h"
 
@@ -6,17 +7,17 @@ namespace backflow::recurrent {
 namespace {
 
 using kernels::CellKind;
+using kernels::kCandidate;
+using kernels::kGates;
+using Gate = kernels::Activated<double>;
 using Reals = std::vector<double>;
-
-double logistic(double x) { return 1 / (1 + std::exp(-x)); }
-double sigmoid_slope(double y) { return y * (1 - y); }
-double tanh_slope(double y) { return 1 - y * y; }
 
 // A layer, from the first `count` inputs of a node.
 struct Layer {
   Layer(const Evaluation& node, size_t count)
       : form(Form::of(node.args)),
         cell(form.cell),
+        variant(variant_of(cell)),
         hidden(node.input(kR).shape()[1]),
         width(node.input(kW).shape()[1]) {
     cell.hidden = hidden;
@@ -33,8 +34,22 @@ struct Layer {
     return form.peepholes ? in[kB][peephole(which, unit)] * c : 0;
   }
 
+  // Activates the sum of a gate, and notes in `entry` what a record holds of it.
+  double open(kernels::CellPart part, double sum, double& entry) const {
+    const double value = variant.activations[part](sum).value;
+    entry = cell.variant ? sum : value;
+    return value;
+  }
+  Gate recall(kernels::CellPart part, double entry) const {
+    const kernels::CellActivation& activation = variant.activations[part];
+    if (cell.variant) return activation(entry);
+    if (activation.kind == kernels::CellActivation::kRelu) return {entry, entry > 0 ? 1.0 : 0.0};
+    return {entry, activation.kind == kernels::CellActivation::kTanh ? 1 - entry * entry : entry * (1 - entry)};
+  }
+
   Form form;
   kernels::Cell cell;
+  kernels::CellVariant variant;
   int64_t hidden, width;
   std::vector<Reals> in;
   kernels::Schedule schedule;
@@ -60,30 +75,31 @@ void advance(const Layer& layer, const double* x, double* record, double* h, dou
   if (cell.is_gru()) {
     double* term = record + cell.reset_term();
     const bool resets_last = cell.kind == CellKind::kGru;
-    for (int64_t row = 0; row < 2 * layer.hidden; ++row) record[row] = logistic(sum(row));
+    Reals gates(2 * layer.hidden);
+    for (int64_t row = 0; row < 2 * layer.hidden; ++row) gates[row] = layer.open(kGates, sum(row), record[row]);
     for (int64_t u = 0; u < layer.hidden; ++u) {
-      term[u] = resets_last ? from_state(cell.gate(2) + u, before) : record[cell.gate(0) + u] * before[u];
+      term[u] = resets_last ? from_state(cell.gate(2) + u, before) : gates[cell.gate(0) + u] * before[u];
     }
     for (int64_t u = 0; u < layer.hidden; ++u) {
       const int64_t fresh = cell.gate(2) + u;
-      const double reset = record[cell.gate(0) + u], update = record[cell.gate(1) + u];
-      record[fresh] = std::tanh(from_x(fresh) + (resets_last ? reset * term[u] : from_state(fresh, term)));
-      h[u] = update * before[u] + (1 - update) * record[fresh];
+      const double reset = gates[cell.gate(0) + u], update = gates[cell.gate(1) + u];
+      const double total = from_x(fresh) + (resets_last ? reset * term[u] : from_state(fresh, term));
+      h[u] = update * before[u] + (1 - update) * layer.open(kCandidate, total, record[fresh]);
     }
     return;
   }
   for (int64_t u = 0; u < layer.hidden; ++u) {
     if (!cell.is_lstm()) {
-      h[u] = record[u] = cell.kind == CellKind::kTanh ? std::tanh(sum(u)) : kLarger(sum(u), 0.0);
+      h[u] = layer.open(kGates, sum(u), record[u]);
       continue;
     }
     const int64_t in = cell.gate(0) + u, forget = cell.gate(1) + u, fresh = cell.gate(2) + u, out = cell.gate(3) + u;
-    record[in] = logistic(sum(in) + layer.peep(0, u, c[u]));
-    record[forget] = logistic(sum(forget) + layer.peep(2, u, c[u]));
-    record[fresh] = std::tanh(sum(fresh));
-    c[u] = record[forget] * c[u] + record[in] * record[fresh];
-    record[out] = logistic(sum(out) + layer.peep(1, u, c[u]));
-    h[u] = record[out] * std::tanh(c[u]);
+    const double admitted = layer.open(kGates, sum(in) + layer.peep(0, u, c[u]), record[in]);
+    const double kept = layer.open(kGates, sum(forget) + layer.peep(2, u, c[u]), record[forget]);
+    c[u] = (layer.variant.input_forget ? 1 - admitted : kept) * c[u] +
+           admitted * layer.open(kCandidate, sum(fresh), record[fresh]);
+    h[u] = layer.open(kGates, sum(out) + layer.peep(1, u, c[u]), record[out]) *
+           layer.variant.activations[kernels::kMemory](c[u]).value;
   }
 }
 
@@ -108,12 +124,15 @@ class Retreat {
       if (cell_.is_lstm()) {
         lstm_unit(u, of_h[u]);
       } else {
-        to_sum(u, cell_.kind == CellKind::kTanh ? of_h[u] * tanh_slope(record_[u]) : record_[u] > 0 ? of_h[u] : 0);
+        const double slope = gate(u).slope;
+        to_sum(u, slope == 0 && cell_.kind == CellKind::kRelu ? 0 : of_h[u] * slope);
       }
     }
   }
 
  private:
+  Gate gate(int64_t row, kernels::CellPart part = kGates) const { return layer_.recall(part, record_[row]); }
+
   void to_x(int64_t row, double gradient) {
     d_[kB][row] += gradient;
     for (int64_t i = 0; i < layer_.width; ++i) {
@@ -135,9 +154,9 @@ class Retreat {
     to_state(row, gradient, record_ + cell_.state(0), dh_);
   }
 
-  // For an LSTM's sigmoid gate, which may peep at the memory `c`. Returns what that memory gets.
+  // For an LSTM's gate, which may peep at the memory `c`. Returns what that memory gets.
   double to_gate(int64_t row, double of_gate, int peephole, int64_t unit, double c) {
-    const double gradient = of_gate * sigmoid_slope(record_[row]);
+    const double gradient = of_gate * gate(row).slope;
     to_sum(row, gradient);
     if (layer_.form.peepholes) d_[kB][layer_.peephole(peephole, unit)] += gradient * c;
     return layer_.peep(peephole, unit, gradient);
@@ -147,22 +166,26 @@ class Retreat {
     const int64_t in = cell_.gate(0) + u, forget = cell_.gate(1) + u;
     const int64_t fresh = cell_.gate(2) + u, out = cell_.gate(3) + u;
     const double before = record_[cell_.state(1) + u];
-    const double after = record_[forget] * before + record_[in] * record_[fresh], shown = std::tanh(after);
-    const double of_c = dc_[u] + of_h * record_[out] * tanh_slope(shown) + to_gate(out, of_h * shown, 1, u, after);
-    to_sum(fresh, of_c * record_[in] * tanh_slope(record_[fresh]));
-    dc_[u] = of_c * record_[forget] + to_gate(in, of_c * record_[fresh], 0, u, before);
-    dc_[u] += to_gate(forget, of_c * before, 2, u, before);
+    const bool is_coupled = layer_.variant.input_forget;
+    const Gate candidate = gate(fresh, kCandidate);
+    const double admitted = gate(in).value, kept = is_coupled ? 1 - admitted : gate(forget).value;
+    const double after = kept * before + admitted * candidate.value;
+    const Gate shown = layer_.variant.activations[kernels::kMemory](after);
+    const double of_c = dc_[u] + of_h * gate(out).value * shown.slope + to_gate(out, of_h * shown.value, 1, u, after);
+    to_sum(fresh, of_c * admitted * candidate.slope);
+    dc_[u] = of_c * kept + to_gate(in, of_c * (candidate.value - (is_coupled ? before : 0)), 0, u, before);
+    if (!is_coupled) dc_[u] += to_gate(forget, of_c * before, 2, u, before);
   }
 
   void gru(const Reals& of_h) {
-    const double *reset = record_ + cell_.gate(0), *update = record_ + cell_.gate(1), *fresh = record_ + cell_.gate(2);
     const double *before = record_ + cell_.state(0), *term = record_ + cell_.reset_term();
     const bool resets_last = cell_.kind == CellKind::kGru;
     Reals of_scaled(layer_.hidden);  // the gradient of the product with the reset gate
     for (int64_t u = 0; u < layer_.hidden; ++u) {
-      const double of_fresh = of_h[u] * (1 - update[u]) * tanh_slope(fresh[u]);
-      dh_[u] += of_h[u] * update[u];
-      to_sum(cell_.gate(1) + u, of_h[u] * (before[u] - fresh[u]) * sigmoid_slope(update[u]));
+      const Gate update = gate(cell_.gate(1) + u), fresh = gate(cell_.gate(2) + u, kCandidate);
+      const double of_fresh = of_h[u] * (1 - update.value) * fresh.slope;
+      dh_[u] += of_h[u] * update.value;
+      to_sum(cell_.gate(1) + u, of_h[u] * (before[u] - fresh.value) * update.slope);
       to_x(cell_.gate(2) + u, of_fresh);
       if (resets_last) {
         of_scaled[u] = of_fresh;
@@ -171,11 +194,12 @@ class Retreat {
       }
     }
     for (int64_t u = 0; u < layer_.hidden; ++u) {
-      to_sum(cell_.gate(0) + u, of_scaled[u] * (resets_last ? term[u] : before[u]) * sigmoid_slope(reset[u]));
+      const Gate reset = gate(cell_.gate(0) + u);
+      to_sum(cell_.gate(0) + u, of_scaled[u] * (resets_last ? term[u] : before[u]) * reset.slope);
       if (resets_last) {
-        to_state(cell_.gate(2) + u, of_scaled[u] * reset[u], before, dh_);
+        to_state(cell_.gate(2) + u, of_scaled[u] * reset.value, before, dh_);
       } else {
-        dh_[u] += of_scaled[u] * reset[u];
+        dh_[u] += of_scaled[u] * reset.value;
       }
     }
   }

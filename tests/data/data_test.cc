@@ -101,6 +101,19 @@ TEST(Arrays, EveryTypeSurvivesEveryFormat) {
   }
 }
 
+TEST(Arrays, SixteenBitFloatsBecomeFloat32) {
+  const Scratch scratch;
+  // As float16 these bits are 1, minus the least subnormal, and infinity.
+  const std::string little = from_hex("003c0180007c");
+  const Tensor halves = Tensor::from<float>({3}, {1, -0x1p-24F, std::numeric_limits<float>::infinity()});
+  EXPECT_EQ(load_tensor(scratch.write("a", npy("'<f2'", "False", "(3,)", little))), halves);
+  EXPECT_EQ(load_tensor(scratch.write("a", npy("'>f2'", "False", "(3,)", from_hex("3c0080017c00")))), halves);
+  const std::string header = R"({"a":{"dtype":"F16","shape":[3],"data_offsets":[0,6]},)"
+                             R"("b":{"dtype":"BF16","shape":[],"data_offsets":[6,8]}})";
+  EXPECT_EQ(load_tensors(scratch.write("a", safetensors(header, little + from_hex("20c0")))),
+            (TensorMap{{"a", halves}, {"b", Tensor::scalar(-2.5F)}}));
+}
+
 TEST(Arrays, BadFilesAreRefusedWithTheirCause) {
   const Scratch scratch;
   const std::pair<std::string, std::string_view> arrays[] = {
@@ -108,7 +121,7 @@ TEST(Arrays, BadFilesAreRefusedWithTheirCause) {
       {"1,2,3\n", ".npy or IDX"},
       {kPackedNpz, "zip archive"},
       {npy("'|O'", "False", "(1,)", "\x80"), "pickled"},
-      {npy("'<f2'", "False", "(1,)", "ab"), "\"<f2\" is not supported"},
+      {npy("'<c8'", "False", "(1,)", "abcdefgh"), "\"<c8\" is not supported"},
       {npy("[('x', '<f4')]", "False", "(1,)", "abcd"), "named fields"},
       {npy("'<f4'", "False", "(2,)", "abcd"), "float32[2] needs 8 bytes, and 4"},
       {npy("'<f4'", "False", "(1,)", "abcdefgh"), "more data"},
@@ -129,7 +142,8 @@ TEST(Arrays, BadFilesAreRefusedWithTheirCause) {
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
       {npz.substr(0, npz.size() / 2), "cut short"},
       {with_byte_flipped(npz, npz.find("wwww")), "\"w\": the archive is damaged"},
-      {safetensors(R"({"a":{"dtype":"BF16","shape":[],"data_offsets":[0,2]}})", "ab"), "\"BF16\" is not supported"},
+      {safetensors(R"({"a":{"dtype":"F8_E5M2","shape":[],"data_offsets":[0,1]}})", "a"),
+       "\"F8_E5M2\" is not supported"},
       {safetensors(R"({"a":{"dtype":"U8","shape":[2],"data_offsets":[1,3]}})", "abc"), "belongs at bytes 0 to 2"},
       {safetensors(R"({"a":{"dtype":"U8","shape":[2],"data_offsets":[0,2]}})", "a"), "cut short"},
       {safetensors(R"({"a":{"dtype":"U8","shape":[1.5],"data_offsets":[0,1]}})", "a"), "whole number"},

@@ -32,9 +32,10 @@ Tensor counting(const Shape& shape) {
 
 std::vector<Case> core_cases() {
   std::vector<Case> cases;
-  for (const char* name : {"Identity", "StopGradient", "Alias",     "Neg",   "Abs",     "Sign",      "Floor",    "Ceil",
-                           "Exp",      "Sin",          "Cos",       "Tanh",  "Sigmoid", "Erf",       "Softplus", "Relu",
-                           "Softmax",  "LogSoftmax",   "Transpose", "Shape", "Expm1",   "NormalCdf", "Softsign"}) {
+  for (const char* name :
+       {"Identity", "StopGradient", "Alias",     "Neg",   "Abs",     "Sign",      "Floor",    "Ceil",
+        "Exp",      "Sin",          "Cos",       "Tanh",  "Sigmoid", "Erf",       "Softplus", "Relu",
+        "Softmax",  "LogSoftmax",   "Transpose", "Shape", "Expm1",   "NormalCdf", "Softsign", "AbsentIfUnset"}) {
     cases.push_back({name, {any({3, 7})}});
   }
   for (const char* name : {"Log", "Sqrt"}) cases.push_back({name, {positive({19})}});

@@ -1,4 +1,5 @@
 #include <backflow/io.h>
+#include <backflow/onnx.h>
 
 #include <algorithm>
 #include <cmath>
@@ -6,9 +7,11 @@
 #include <random>
 
 #include "gradient/expand_recurrent.h"
+#include "ops/cell_variants.h"
 #include "tests/kernels/harness.h"
 #include "tests/recurrent/stacks.h"
 #include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace backflow::test {
 namespace {
@@ -278,10 +281,31 @@ std::vector<OnnxLayer> onnx_layers(const std::vector<int64_t>& lengths, int64_t 
           {"LSTM", {}, lengths, width, hidden}};
 }
 
+// Between them they have every activation in a place where it takes both of its sides.
+std::vector<OnnxLayer> variant_layers(const std::vector<int64_t>& lengths, int64_t width, int64_t hidden) {
+  const Argument alphas{"activation_alpha", std::vector{0.3F, 0.1F}}, betas{"activation_beta", std::vector{0.4F}};
+  const auto with = [](const Names& names) { return Argument("activations", names); };
+  return {
+      {"RNN", {with({"LeakyRelu", "Affine"}), alphas}, lengths, width, hidden},
+      {"RNN", {with({"Relu", "Tanh"}), {"clip", 0.7}}, lengths, width, hidden},
+      {"GRU", {with({"HardSigmoid", "Softsign", "Sigmoid", "ThresholdedRelu"}), alphas, betas}, lengths, width, hidden},
+      {"GRU",
+       {with({"Softplus", "Elu", "Sigmoid", "Relu"}), {"linear_before_reset", 1}, {"clip", 0.5}},
+       lengths,
+       width,
+       hidden},
+      {"LSTM",
+       {with({"HardSigmoid", "ScaledTanh", "Softsign", "Sigmoid", "Tanh", "Elu"}), alphas, betas},
+       lengths,
+       width,
+       hidden},
+      {"LSTM", {{"input_forget", 1}, {"clip", 0.9}}, lengths, width, hidden}};
+}
+
 TEST(Kernels, AgreeWithTheReferenceAtAwkwardSizes) {
   std::vector<OnnxLayer> layers = onnx_layers({5, 0, 9, 9, 1, 7, 3, 9, 8, 2, 9, 9, 6, 9, 4, 9, 9}, 17, 67);
   for (const auto& more : {onnx_layers({1}, 1, 1), onnx_layers({1, 0, 1}, 4, 21), onnx_layers({0, 0}, 2, 3),
-                           onnx_layers({3, 3, 3}, 33, 16)}) {
+                           onnx_layers({3, 3, 3}, 33, 16), variant_layers({3, 0, 2}, 4, 5)}) {
     layers.insert(layers.end(), more.begin(), more.end());
   }
   for (OnnxLayer& layer : layers) {
@@ -309,6 +333,8 @@ TEST(Kernels, AgreeWithTheReferenceAtAwkwardSizes) {
 TEST(OnnxLayers, AgreeWithDifferencesAndWithTheirLoops) {
   std::vector<OnnxLayer> layers = onnx_layers({2, 0, 3}, 2, 3);
   layers.push_back({"LSTM", {}, {2, 0, 3}, 2, 3, true});
+  layers.push_back({"LSTM", {{"input_forget", 1}, {"clip", 0.9}}, {2, 0, 3}, 2, 3, true});
+  std::ranges::move(variant_layers({2, 0, 3}, 2, 3), std::back_inserter(layers));
   for (OnnxLayer& layer : layers) {
     SCOPED_TRACE(layer.net.operators[0].type);
     EXPECT_TRUE(gradients_hold(layer.net, layer.inputs, of_all(layer.outputs, layer.wrt), 1));
@@ -320,11 +346,57 @@ TEST(OnnxLayers, AgreeWithDifferencesAndWithTheirLoops) {
   }
 }
 
+TEST(OnnxLayers, VariantsGiveTheValuesOfArithmetic) {
+  const Argument alphas{"activation_alpha", std::vector{0.25F, 3.0F}}, betas{"activation_beta", std::vector{0.125F}};
+  const Argument names{"activations", Names{"hardsigmoid", "Relu", "Affine"}};
+  // Every gate's sum is 2, and the memory starts at 4. Affine takes the second alpha, and its own beta of 0.
+  const std::pair<Arguments, float> cases[] = {
+      {{names, alphas, betas}, 0.625F * 3 * (0.625F * 4 + 0.625F * 2)},
+      {{names, alphas, betas, {"clip", 1.0}}, 0.375F * 3 * (0.375F * 4 + 0.375F * 1)},
+      {{names, alphas, betas, {"input_forget", 1}}, 0.625F * 3 * (0.375F * 4 + 0.625F * 2)},
+      {{names}, 0.9F * (0.9F * 4 + 0.9F * 2)},
+  };
+  const TensorMap inputs{{"x", floats({1, 1, 1}, {2})},
+                         {"w", floats({1, 4, 1}, {1, 1, 1, 1})},
+                         {"r", floats({1, 4, 1}, {0, 0, 0, 0})},
+                         {"c", floats({1, 1, 1}, {4})}};
+  for (auto [arguments, h] : cases) {
+    Net net;
+    arguments.push_back({"omitted_inputs", {3, 4, 5}});
+    net.add("LSTM", {"x", "w", "r", "c"}, {"y"}, arguments).domain = "onnx";
+    for (const auto engine : {interpreted, compiled}) {
+      EXPECT_TRUE(is_close(engine(net, inputs, {"y"}).at("y"), floats({1, 1, 1, 1}, {h})));
+    }
+  }
+}
+
+TEST(OnnxLayers, OnlyUnusualActivationsMakeAVariant) {
+  const auto is_variant = [](kernels::CellKind kind, const Names& names) {
+    kernels::Cell cell{kind};
+    recurrent::read_variant(cell, Arguments{{"activations", names}, {"activation_alpha", std::vector{0.5F}}});
+    return cell.variant.has_value();
+  };
+  EXPECT_FALSE(is_variant(kernels::CellKind::kLstm, {"Sigmoid", "tanh", "Tanh"}));
+  EXPECT_FALSE(is_variant(kernels::CellKind::kTanh, {"Relu"}));
+  EXPECT_TRUE(is_variant(kernels::CellKind::kGru, {"Sigmoid", "Relu"}));
+}
+
+TEST(OnnxLayers, VariantsHaveSecondDerivativesAndAreExported) {
+  const Scratch scratch;
+  for (OnnxLayer& layer : variant_layers({2, 1}, 1, 2)) {
+    SCOPED_TRACE(to_text(layer.net));
+    EXPECT_TRUE(gradients_hold(layer.net, layer.inputs, of_all({"y"}, {"r"}), 2));
+    const Net training = parse_net(to_text(layer.train_on_bad_padding()));
+    export_onnx(training, scratch.path("model.onnx"), {.examples = layer.inputs, .fetch = layer.outputs});
+    expect_close(interpreted(load_net(scratch.path("model.onnx")), layer.inputs, layer.outputs),
+                 interpreted(training, layer.inputs, layer.outputs));
+  }
+}
+
 TEST(OnnxLayers, RefuseWhatTheyCannotHonour) {
   for (const auto& [argument, words] : std::vector<std::pair<Argument, const char*>>{
-           {{"clip", 1.0}, "clip is not supported"},
-           {{"input_forget", 1}, "input_forget is not supported"},
-           {{"activations", Names{"Sigmoid", "Tanh", "Tanh", "Sigmoid", "Tanh", "Elu"}}, "\"Elu\" is not supported"},
+           {{"clip", -1.0}, "clip must be positive"},
+           {{"activations", Names{"Sigmoid", "Tanh", "Tanh", "Sigmoid", "Tanh", "Gelu"}}, "\"Gelu\" is none of"},
            {{"activations", Names{"Sigmoid"}}, "6 activations"},
            {{"hidden_size", 4}, "R must be"},
            {{"layout", 2}, "layout"}}) {
