@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/job.h"
+#include "controlflow/validate.h"
 #include "runtime/fail.h"
 #include "train/model.h"
 
@@ -11,6 +12,7 @@ namespace {
 void check_command(const Flags& flags) {
   Job job(flags);
   validate(job.net);
+  check_loops_can_end(job.net);
   if (flags.training.losses.empty()) return fmt::print("{}: valid\n", flags.model);
 
   const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};
@@ -19,7 +21,8 @@ void check_command(const Flags& flags) {
   if (!check.holds()) fail("{}: {}", flags.model, check.fault);
   fmt::print("{}: valid; {} derivatives up to order {} agree with finite differences\n", flags.model, check.compared,
              flags.order);
-  if (check.skipped > 0) fmt::print("{} more lie on a kink or at a change of path, and were left out\n", check.skipped);
+  if (check.skipped > 0)
+    fmt::print("{} more lie on a kink, on a jump or at a change of path, and were left out\n", check.skipped);
 }
 
 void declare_check(Syntax& syntax, Flags& flags) {

@@ -9,6 +9,7 @@ target_sources(backflow PRIVATE
   lift.cc
   lone_operator.cc
   recurrent_loop.cc
-  regions.cc runaway.cc
+  regions.cc
+  runaway.cc
   validate.cc
 )

@@ -1,39 +1,60 @@
+#include "controlflow/validate.h"
+
 #include <backflow/program.h>
 
 #include "controlflow/aliases.h"
 #include "controlflow/constructs.h"
 #include "controlflow/faults.h"
 #include "controlflow/lone_operator.h"
+#include "runtime/fail.h"
+#include "runtime/subnet_blobs.h"
 
 namespace backflow {
 namespace {
 
-void validate_operators(const Net& net) {
+// Visits each operator before those of its subnets, and each net after its operators. A fault gains its place.
+void check_each(const Net& net, void (*check_operator)(const Operator&), void (*check_net)(const Net&)) {
   for (const Operator& op : net.operators) {
+    at_operator(op, [&] { check_operator(op); });
     const Construct construct = construct_of(op);
-    if (construct == Construct::kNone) {
-      at_operator(op, [&] { const LoneOperator lowered(op); });
-      continue;
-    }
-    at_operator(op, [&] { check_construct(op, construct); });
     if (construct == Construct::kDo) {
-      at_operator(op, [&] { bindings_of(op); });
-      inside(op, "", [&] { validate_operators(*op.subnet("net")); });
-    } else if (construct == Construct::kIf || construct == Construct::kWhile) {
+      inside(op, "", [&] { check_each(*op.subnet("net"), check_operator, check_net); });
+    } else if (shares_workspace(op)) {
       const auto subnets = subnets_of(op, construct);
       for (size_t i = 0; i < subnets.size(); ++i) {
-        if (subnets[i] != nullptr) inside(op, subnet_role(construct, i), [&] { validate_operators(*subnets[i]); });
+        if (subnets[i] == nullptr) continue;
+        inside(op, subnet_role(construct, i), [&] { check_each(*subnets[i], check_operator, check_net); });
       }
     }
   }
-  check_aliases(net);
+  if (check_net != nullptr) check_net(net);
+}
+
+void validate_operator(const Operator& op) {
+  const Construct construct = construct_of(op);
+  if (construct == Construct::kNone) {
+    const LoneOperator lowered(op);
+    return;
+  }
+  check_construct(op, construct);
+  if (construct == Construct::kDo) bindings_of(op);
+}
+
+void check_can_end(const Operator& op) {
+  if (construct_of(op) != Construct::kWhile || SubnetBlobs(op).written.find(op.inputs[0]) >= 0) return;
+  fail("neither cond_net nor loop_net writes its condition {}, so once it has begun it never ends",
+       quote(op.inputs[0]));
 }
 
 }  // namespace
 
 void validate(const Net& net) {
   check_nesting(net);
-  in_file(net, [&] { validate_operators(net); });
+  in_file(net, [&] { check_each(net, validate_operator, check_aliases); });
+}
+
+void check_loops_can_end(const Net& net) {
+  in_file(net, [&] { check_each(net, check_can_end, nullptr); });
 }
 
 }  // namespace backflow

@@ -10,6 +10,7 @@
 #include "controlflow/inline_do.h"
 #include "controlflow/interpreter.h"
 #include "exec/machine.h"
+#include "graph/args.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
 #include "runtime/binding.h"
@@ -62,6 +63,7 @@ class Program::Impl {
  public:
   Impl(Net net, const CompileOptions& options) : threads_(options.threads) {
     check_nesting(net);
+    for (Operator& op : net.operators) own_arguments(op);  // Each plan folds constants anew.
     is_interpreted_ = any_operator(net, is_gradient_do);
     is_interpreted_ ? validate(net) : inline_do(net);
     NameTable stores;

@@ -120,9 +120,14 @@ class Checker {
     const double left = (centre_.value - objective_at(blob, direction, -kStep)) / kStep;
     const double central = (left + right) / 2;
     const double error = std::abs(slope.value - central);
+    // In the middle of a jump both sides agree, on a slope that grows as the step shrinks.
+    const auto is_unsettled = [&] {
+      const double rise = objective_at(blob, direction, kStep / 4) - objective_at(blob, direction, -kStep / 4);
+      return error <= 2 * std::abs(rise / (kStep / 2) - central);
+    };
     if (error <= kRelativeTolerance * std::abs(central) + kRoundingTolerance * (1 + centre_.magnitude)) {
       ++check.compared;
-    } else if (!std::isfinite(central) || error <= std::abs(left - right)) {
+    } else if (!std::isfinite(central) || error <= std::abs(left - right) || is_unsettled()) {
       ++check.skipped;
     } else {
       check.fault = fmt::format("by {}, {}: the gradient is {:.9g}, but finite differences give {:.9g}", quote(blob),

@@ -8,18 +8,13 @@
 #include "gradient/naming.h"
 #include "ops/registry.h"
 #include "runtime/fail.h"
+#include "runtime/subnet_blobs.h"
 
 namespace backflow {
 namespace {
 
 bool has(const std::vector<std::string>& names, const std::string& name) {
   return std::find(names.begin(), names.end(), name) != names.end();
-}
-
-// If and While share their workspace with their subnets. A Do has names of its own inside.
-bool shares_names(const Operator& op) {
-  const Construct construct = construct_of(op);
-  return construct == Construct::kIf || construct == Construct::kWhile;
 }
 
 // Follows one blob through an operator in the order of execution.
@@ -32,13 +27,16 @@ class Renamer {
 
   // Whether a reader could need either name.
   bool is_ambiguous() const { return is_ambiguous_; }
+  // Whether a writer that had the new name all along could replace the value.
+  bool is_overwritten() const { return is_overwritten_; }
 
   Place rename(Operator& op, Place place) {
-    if (!shares_names(op)) {
+    if (!shares_workspace(op)) {
       const bool is_do = construct_of(op) == Construct::kDo;
       // A Do binds an input and an output of one name to a single inner name.
       if (is_do && has(op.inputs, from_) && has(op.outputs, from_) && place == kOld) place = kEither;
       for (std::string& input : op.inputs) read(input, place);
+      is_overwritten_ |= has(op.outputs, to_) && (place != kOld || has(op.outputs, from_));
       return write(op.outputs) ? kNew : place;
     }
     check_construct(op, construct_of(op));
@@ -52,7 +50,7 @@ class Renamer {
       return static_cast<Place>(after_then | rename(op.subnet("else_net"), place));
     }
     // Later trips see what earlier ones wrote.
-    if (place == kOld && writes_inside(op)) place = kEither;
+    if (place == kOld && SubnetBlobs(op).written.find(from_) >= 0) place = kEither;
     place = rename(op.subnet("cond_net"), place);
     read(op.inputs[0], place);
     rename(op.subnet("loop_net"), place);
@@ -79,19 +77,19 @@ class Renamer {
     return found;
   }
 
-  bool writes_inside(const Operator& op) const {
-    for (const Net* net : subnets_of(op, construct_of(op))) {
-      for (const Operator& inner : net == nullptr ? std::span<const Operator>() : net->operators) {
-        if (shares_names(inner) ? writes_inside(inner) : has(inner.outputs, from_)) return true;
-      }
-    }
-    return false;
-  }
-
   const std::string from_;
   const std::string to_;
   bool is_ambiguous_ = false;
+  bool is_overwritten_ = false;
 };
+
+// Whether the operator may read the blob once a subnet has begun to run.
+bool reads_meanwhile(const Operator& op, const std::string& name) {
+  const Construct construct = construct_of(op);
+  if (construct == Construct::kDo) return has(op.inputs, name);
+  if (construct == Construct::kWhile && op.inputs[0] == name) return true;
+  return SubnetBlobs(op).read.find(name) >= 0;
+}
 
 void collect_names(const Net& net, NameTable& names) {
   for (const auto* list : {&net.inputs, &net.outputs}) {
@@ -200,7 +198,7 @@ class Disambiguator {
   Uses uses_of(Operator& op) {
     Uses uses;
     const Construct construct = construct_of(op);
-    if (!shares_names(op)) {
+    if (!shares_workspace(op)) {
       for (const std::string& name : op.inputs) {
         if (next_part_.contains(name)) uses[name].reads = uses[name].reads_any = true;
       }
@@ -242,12 +240,18 @@ class Disambiguator {
 
 void rename_output(Operator& op, size_t index, const std::string& name) {
   if (index >= op.outputs.size()) fail("{} has {} outputs, so none is number {}", op.type, op.outputs.size(), index);
+  if (op.outputs[index] == name) return;
   Operator renamed = op;
   Renamer renamer(op.outputs[index], name);
   renamer.rename(renamed, Renamer::kOld);
   if (renamer.is_ambiguous()) {
     fail("{} cannot be renamed: inside this {} it is read both before and after it is written",
          quote(op.outputs[index]), op.type);
+  }
+  const bool is_read = reads_meanwhile(op, name);
+  if (is_read || (construct_of(op) != Construct::kNone && renamer.is_overwritten())) {
+    fail("{} cannot be renamed to {}, which this {} {} too", quote(op.outputs[index]), quote(name), op.type,
+         is_read ? "reads" : "writes");
   }
   op = std::move(renamed);
 }

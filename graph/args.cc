@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "runtime/access.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -111,6 +112,13 @@ Argument exact_real(std::string name, double value) {
   const bool fits = !std::isfinite(value) || (std::abs(value) <= std::numeric_limits<float>::max() &&
                                               static_cast<double>(static_cast<float>(value)) == value);
   return fits ? Argument(std::move(name), value) : Argument(std::move(name), Tensor::scalar(value));
+}
+
+void own_arguments(Operator& op) {
+  for (Argument& argument : op.arguments) {
+    if (auto* tensor = std::get_if<Tensor>(&argument.value)) *tensor = detail::Access::owned(std::move(*tensor));
+    if (Net* subnet = argument.net()) std::ranges::for_each(subnet->operators, own_arguments);
+  }
 }
 
 bool same_arguments(const Arguments& a, const Arguments& b) {

@@ -133,7 +133,7 @@ void check_count(Arity arity, size_t count, std::string_view noun) {
 // Arguments that any operator of the domain may have.
 std::string_view common_arguments(const Operator& op) {
   if (op.domain.empty()) return caffe2::kHarmlessArguments;
-  static const std::string of_onnx = std::string(kOmittedInputs) + " consumed_inputs";  // A hint, before opset 6.
+  static const std::string of_onnx = fmt::format("{} consumed_inputs", kOmittedInputs);  // A hint, before opset 6.
   return op.domain == kOnnxDomain ? std::string_view(of_onnx) : "";
 }
 
@@ -201,6 +201,11 @@ const OperatorType& checked_type(const Operator& op) {
   if (found == nullptr && op.domain == kPrimitiveDomain) found = find_type(kCustomDomain, op.type);
   if (found == nullptr) {
     if (find_type(kCustomDomain, op.type) != nullptr) fail("an operator of your own needs `domain: \"custom\"`");
+    for (const std::string_view domain : {std::string_view(), kOnnxDomain, kPrimitiveDomain}) {
+      if (find_type(domain, op.type) == nullptr) continue;
+      fail("there is no operator of the type {} in this domain, but there is one with `domain: {}`", quote(op.type),
+           quote(domain));
+    }
     std::vector<std::string> names{"If", "While", "Do"};
     for (const OperatorType* type : operator_types(op.domain)) names.emplace_back(type->name);
     fail("there is no operator of the type {}.{}", quote(op.type), did_you_mean(op.type, names));

@@ -15,6 +15,7 @@ target_sources(backflow PRIVATE
   no_gradient.cc
   parallel.cc
   provenance.cc
+  subnet_blobs.cc
   tape.cc
   tensor.cc
   text.cc

@@ -11,6 +11,11 @@ struct Access {
     const Buffer::Header* header = tensor.buffer_.header_;
     return header != nullptr && header->data != header + 1;
   }
+  /// The tensor's present values, which its lender can no longer change. For what outlives the call that was given it.
+  static Tensor owned(Tensor tensor) {
+    if (is_borrowed(tensor)) tensor.mutable_bytes();
+    return tensor;
+  }
   static const Buffer& buffer(const Tensor& tensor) { return tensor.buffer_; }
   static const Buffer& buffer(const Blob& blob) { return blob.tensor_.buffer_; }
 

@@ -39,7 +39,7 @@ std::string did_you_mean(std::string_view word, std::span<const std::string> can
   constexpr size_t kLongestWord = 256;  // The distance is quadratic.
   if (word.size() > kLongestWord) return {};
   const std::string* best = nullptr;
-  size_t best_distance = word.size() / 2 + 1;
+  size_t best_distance = (word.size() + 2) / 3 + 1;
   for (const std::string& candidate : candidates) {
     if (candidate.size() > 2 * word.size() || candidate == word) continue;
     const size_t distance = edit_distance(word, candidate);

@@ -1,5 +1,7 @@
 #include <backflow/net.h>
 
+#include "runtime/subnet_blobs.h"
+
 namespace backflow {
 namespace {
 
@@ -7,6 +9,13 @@ Argument subnet_argument(const char* name, const Net::Body& body) {
   Net subnet;
   if (body) body(subnet);
   return {name, std::move(subnet)};
+}
+
+Operator& list_outputs(Operator& op) {
+  const SubnetBlobs blobs(op);
+  for (int i = 0; i < blobs.written.size(); ++i) op.outputs.emplace_back(blobs.written[i]);
+  std::ranges::stable_partition(op.outputs, [&](const std::string& name) { return blobs.read.find(name) < 0; });
+  return op;
 }
 
 }  // namespace
@@ -59,7 +68,7 @@ Operator& Net::add_if(const std::string& condition, const Body& then_body, const
   Arguments subnets;
   subnets.push_back(subnet_argument("then_net", then_body));
   if (else_body) subnets.push_back(subnet_argument("else_net", else_body));
-  return add("If", {condition}, {}, std::move(subnets));
+  return list_outputs(add("If", {condition}, {}, std::move(subnets)));
 }
 
 Operator& Net::add_while(const std::string& condition, const Body& loop_body) {
@@ -70,7 +79,7 @@ Operator& Net::add_while(const std::string& condition, const Body& condition_bod
   Arguments subnets;
   if (condition_body) subnets.push_back(subnet_argument("cond_net", condition_body));
   subnets.push_back(subnet_argument("loop_net", loop_body));
-  return add("While", {condition}, {}, std::move(subnets));
+  return list_outputs(add("While", {condition}, {}, std::move(subnets)));
 }
 
 }  // namespace backflow

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/digest.h"
+#include "runtime/subnet_blobs.h"
 
 namespace backflow {
 namespace {
@@ -26,7 +27,9 @@ const detail::Provenance& provenance_of(const Net& net) {
 std::string given_digest(const Net& net) {
   std::string operators = digest_of(net);
   if (provenance_of(net).made == operators) return provenance_of(net).given;
-  return is_plain_netdef(net) ? operators : "";
+  // The builder functions list the outputs of an If or a While.
+  const bool has_built_lists = net.source.empty() && std::ranges::any_of(net.operators, shares_workspace);
+  return is_plain_netdef(net) && !has_built_lists ? operators : "";
 }
 
 void change_on_request(Net& net, const std::vector<std::string>& request, const std::function<void()>& change) {

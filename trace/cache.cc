@@ -3,6 +3,7 @@
 #include <list>
 
 #include "controlflow/dataflow.h"
+#include "runtime/access.h"
 #include "runtime/fail.h"
 #include "trace/derivatives.h"
 #include "trace/recording.h"
@@ -45,6 +46,8 @@ class Passes {
   static FlatVjp run(const std::shared_ptr<const Passes>& passes, const Recording& recording, const Flat& arguments) {
     const auto saved = std::make_shared<Workspace>();
     recording.feed(arguments, *saved);
+    // Before the forward pass, since its tapes may hold an input too.
+    for (const std::string& name : saved->names()) saved->set(name, detail::Access::owned(saved->tensor(name)));
     passes->forward_->run(*saved);
     const Flat result = recording.collect(*saved);
     const auto run_order = [passes, saved](const std::vector<Arrays>& seeds) { return passes->pull(*saved, seeds); };

@@ -111,6 +111,7 @@ Arrays call(Operator op, const Arrays& inputs, size_t output_count) {
     }
     op.inputs = tracer == nullptr ? std::vector<std::string>(inputs.size()) : tracer->blobs_of(inputs);
     op.outputs.assign(output_count, {});
+    if (tracer != nullptr) own_arguments(op);
     Graph graph;
     detail::lower_alone(graph, checked_type(op), op);
     return tracer == nullptr ? detail::run_eagerly(graph, inputs, output_count)

@@ -1,6 +1,7 @@
 #include "trace/recording.h"
 
 #include "ops/registry.h"
+#include "runtime/access.h"
 #include "runtime/fail.h"
 
 namespace backflow::detail {
@@ -113,7 +114,7 @@ Net trace(const FlatFunction& f, const std::vector<Input>& inputs) {
   Net net = tracer.finish(result.leaves, outputs);
   for (const Capture& capture : tracer.dependencies.parameters) {
     claim(taken, capture.parameter.name(), "a parameter");
-    net.initializers[capture.blob] = Inside::state(capture.parameter)->load();
+    net.initializers[capture.blob] = Access::owned(Inside::state(capture.parameter)->load());
   }
   for (const Input& input : inputs) {
     net.inputs.push_back(input.name);

@@ -2,6 +2,7 @@
 
 #include "ops/primitives.h"
 #include "ops/registry.h"
+#include "runtime/access.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -94,12 +95,15 @@ std::string Tracer::blob_of(const Array& x) {
   for (const Frame* frame : frames_) {
     for (auto [known, end] = frame->constants_.equal_range(tensor.bytes()); known != end; ++known) {
       const auto& [other, blob] = known->second;
-      if (other.dtype() == tensor.dtype() && other.shape() == tensor.shape()) return blob;
+      // Wrapped memory may have been filled anew since.
+      const bool is_alike = other.dtype() == tensor.dtype() && other.shape() == tensor.shape();
+      if (is_alike && (other.bytes() == tensor.bytes() || other == tensor)) return blob;
     }
   }
   std::string blob = fresh();
-  append(primitive_operator(kConstant, {{"value", tensor}})).outputs = {blob};
-  frames_.back()->constants_.emplace(tensor.bytes(), std::pair(tensor, blob));
+  const Tensor kept = Access::owned(tensor);
+  append(primitive_operator(kConstant, {{"value", kept}})).outputs = {blob};
+  frames_.back()->constants_.emplace(tensor.bytes(), std::pair(kept, blob));
   return blob;
 }
 

@@ -12,10 +12,7 @@ constexpr int kMostRecipeCost = 32;
 
 // Wrapped memory may have changed, or be gone, by the time that a recipe is used.
 Array ingredient(const Array& x) {
-  if (x.is_traced() || !Access::is_borrowed(x.tensor())) return x;
-  Tensor copy = x.tensor();
-  copy.mutable_bytes();
-  return copy;
+  return x.is_traced() || !Access::is_borrowed(x.tensor()) ? x : Access::owned(x.tensor());
 }
 
 }  // namespace

@@ -52,7 +52,8 @@ GradientCheck check_gradients(const Net& net, const Workspace& workspace, const 
                               int order = 1);
 
 /// Renames output `index` of an operator. In an If or a While it also renames every writer of that blob and every
-/// reader of what they wrote, in every subnet, at any depth. Throws if a reader may see either the old or a new value.
+/// reader of what they wrote, in every subnet, at any depth. Throws, and changes nothing, if a reader may see either
+/// the old or a new value, or if a subnet reads `name` or would overwrite it.
 void rename_output(Operator& op, size_t index, const std::string& name);
 
 /// For backward passes written by hand: where several operators write one of `gradients` before it is read, each gets

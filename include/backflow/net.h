@@ -90,7 +90,8 @@ struct Net {
   /// Appends an operator. The reference holds until the next one is added.
   Operator& add(std::string type, std::vector<std::string> reads, std::vector<std::string> writes,
                 Arguments arguments = {});
-  /// Appends an If. Each body adds its operators to the subnet that it is given.
+  /// Appends an If. Each body adds its operators to the subnet that it is given. Its outputs list the blobs that they
+  /// write, at any depth, and first those that they never read. So do a While's.
   Operator& add_if(const std::string& condition, const Body& then_body, const Body& else_body = {});
   /// Appends a While that repeats `loop_body` for as long as the blob `condition` is true.
   Operator& add_while(const std::string& condition, const Body& loop_body);

@@ -72,7 +72,7 @@ class Control {
         for (size_t i = 0; i < call_.outputs.size(); ++i) assign(subnet, results[i], call_.outputs[i]);
       };
     };
-    stamp(net.add_if(call_.inputs[0], branch("then_branch"), branch("else_branch")));
+    finish(net.add_if(call_.inputs[0], branch("then_branch"), branch("else_branch")));
   }
 
   void read_loop(Net& net) {
@@ -222,6 +222,9 @@ class Control {
     return names;
   }
 
+  // Most of what its subnets write is their own affair.
+  void finish(Operator& construct) const { stamp(construct).outputs.clear(); }
+
   Operator& stamp(Operator& op) const {
     op.name = call_.node.name();
     op.scope = call_.scope;
@@ -272,14 +275,14 @@ class Control {
       add(body, "Add", {loop.counter, one}, {loop.counter});
     };
     if (loop.limit.empty()) {
-      stamp(net.add_while(loop.condition, write_body));
+      finish(net.add_while(loop.condition, write_body));
     } else {
       const std::string again = fresh("again");
       const auto write_test = [&](Net& test) {
         add(test, "Less", {loop.counter, loop.limit}, {again});
         if (!loop.condition.empty()) add(test, "And", {again, loop.condition}, {again});
       };
-      stamp(net.add_while(again, write_test, write_body));
+      finish(net.add_while(again, write_test, write_body));
     }
     for (size_t i = 0; i < carried; ++i) assign(net, loop.carries[i], output(i));
     // A plan knows the value of a Scan's limit, and so the shapes of its outputs.

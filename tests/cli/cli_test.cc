@@ -65,6 +65,25 @@ TEST_F(Cli, CheckValidatesAndComparesGradients) {
   EXPECT_TRUE(has(outcome.err, "Sigmoid"));
 }
 
+TEST_F(Cli, CheckNamesTheDomainOfAnOperatorAndNoFarFetchedOne) {
+  scratch.write("einsum.pbtxt", R"(op { type: "Einsum" input: "x" output: "y" })");
+  EXPECT_TRUE(has(backflow("check einsum.pbtxt").err, R"(domain: "onnx")"));
+  scratch.write("other.pbtxt", R"(op { type: "Zwosum" input: "x" output: "y" })");
+  const Outcome outcome = backflow("check other.pbtxt");
+  EXPECT_TRUE(has(outcome.err, "Zwosum"));
+  EXPECT_FALSE(has(outcome.err, "Did you mean"));
+}
+
+TEST_F(Cli, CheckRefusesALoopThatCannotEnd) {
+  scratch.write("stuck.pbtxt", R"(op { type: "If" input: "c" arg { name: "then_net" n {
+    op { type: "While" input: "go" output: "go"
+         arg { name: "cond_net" n { op { type: "LT" input: ["i", "n"] output: "goo" } } }
+         arg { name: "loop_net" n { op { type: "Add" input: ["i", "one"] output: "i" } } } } } } })");
+  const Outcome outcome = backflow("check stuck.pbtxt");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(has(outcome.err, R"(writes its condition "go")"));
+}
+
 TEST_F(Cli, OpsListsAndDescribesOperators) {
   for (const char* name : {"While", "SoftmaxWithLoss", "Push"}) EXPECT_TRUE(has(output_of("ops"), name));
   EXPECT_TRUE(has(output_of("ops FC"), "axis_w"));

@@ -86,6 +86,40 @@ TEST(RenameOutput, RefusesAReaderOfEitherValue) {
   EXPECT_EQ(to_text(net), before);
 }
 
+TEST(RenameOutput, TakesTheOutputsThatTheBuildersList) {
+  Net net;
+  net.add_if(
+      "yes",
+      [](Net& branch) {
+        branch.add("Sqr", {"x"}, {"square"});
+        branch.add_if("yes", does("Add", {"square", "x"}, "y"));
+      },
+      does("Copy", {"x"}, "y"));
+  EXPECT_EQ(net.operators[0].outputs, (Names{"y", "square"}));
+  rename_output(net.operators[0], 0, "z");
+  EXPECT_TRUE(gives(net, {{"x", 3}}, {{"z", 12}}));
+  EXPECT_EQ(net.add_while("go", does("LT", {"x", "n"}, "go"), does("Sqr", {"x"}, "x")).outputs, (Names{"go", "x"}));
+}
+
+TEST(RenameOutput, RefusesANameThatASubnetReadsOrWouldOverwrite) {
+  Net net;
+  net.add_while("go", [](Net& body) {
+    body.add("Sin", {"x"}, {"y"});
+    body.add_if("deep", does("Cos", {"w"}, "later"));
+  });
+  const std::string before = to_text(net);
+  for (const char* name : {"x", "w", "deep", "go"}) {
+    EXPECT_TRUE(fails_with([&] { rename_output(net.operators[0], 0, name); }, {name, "While reads"}));
+  }
+  EXPECT_TRUE(fails_with([&] { rename_output(net.operators[0], 0, "later"); }, {"While writes"}));
+  EXPECT_EQ(to_text(net), before);
+
+  // Blobs of different branches never meet.
+  Net choice;
+  rename_output(choice.add_if("yes", does("Copy", {"a"}, "y"), does("Copy", {"b"}, "z")), 0, "z");
+  EXPECT_TRUE(gives(choice, {{"a", 1}, {"b", 2}}, {{"z", 1}}));
+}
+
 TEST(Disambiguate, SumsEveryContribution) {
   const Net::Body a = does("Copy", {"a"}, "g");
   const Net::Body b = does("Copy", {"b"}, "g");
@@ -180,6 +214,18 @@ TEST(Checker, NamesARuleThatIsWrongOnlyAtSecondOrder) {
   const std::string fault = check_in_a_loop(kSlySin, 2).fault;
   EXPECT_NE(fault.find("order 2"), std::string::npos) << fault;
   EXPECT_NE(fault.find("that of BadCos"), std::string::npos) << fault;
+}
+
+TEST(Checker, SkipsTheMiddleOfAJump) {
+  Net net;
+  net.add("Sign", {"x"}, {"sign"});
+  net.add("Add", {"x", "sign"}, {"y"});
+  Workspace workspace;
+  workspace.set("x", Tensor::from<float>({2}, {0, 2}));
+  const GradientCheck check = check_gradients(net, workspace, {.losses = {"y"}, .wrt = {"x"}});
+  EXPECT_TRUE(check.holds()) << check.fault;
+  EXPECT_EQ(check.compared, 1);
+  EXPECT_EQ(check.skipped, 1);
 }
 
 TEST(Checker, HoldsAComputedSeedFixedAndSkipsAKink) {

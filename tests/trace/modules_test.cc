@@ -283,6 +283,38 @@ TEST(Hosts, CapTheThreadsOfAProgram) {
   EXPECT_EQ(jit(count)(0).item<int>(), thread_count());
 }
 
+TEST(Hosts, MayRefillWhatATraceOrAProgramHasSeen) {
+  std::vector<double> memory{1, 2};
+  const Tensor lent = Tensor::wrap({2}, memory.data());
+  const auto captures = jit(Unary([&](const Array& x) { return x * lent + exp(Array(lent) * 0) * lent; }));
+  EXPECT_TRUE(holds(captures(doubles({1, 1})), {2, 4}));
+  Net net;
+  net.add("Constant", {}, {"c"}, {{"value", lent}}).domain = "backflow";
+  net.add("Sqr", {"c"}, {"y"});
+  const Program program = compile(net, {.fetch = {"y"}});
+  memory[0] = 10;
+  EXPECT_TRUE(holds(captures(doubles({1, 1})), {2, 4}));
+  Workspace workspace;
+  program.run(workspace);
+  EXPECT_TRUE(holds(workspace.tensor("y"), {1, 4}));
+
+  const Unary refills = [&](const Array& x) {
+    const Array first = x * lent;
+    memory[0] = 100;
+    return first + x * lent;
+  };
+  EXPECT_TRUE(holds(jit(refills)(doubles({1, 1})), {110, 4}));
+}
+
+TEST(Hosts, MayRefillWhatAPullbackHasSeen) {
+  std::vector<double> memory{2, 3};
+  const Tensor lent = Tensor::wrap({2}, memory.data());
+  const Parameter w("w", lent);
+  const auto pullback = vjp(Unary([&](const Array& x) { return x * x * x * w; }), Array(lent)).second;
+  memory[0] = 10;
+  EXPECT_TRUE(holds(std::get<0>(pullback(doubles({1, 1}))), {24, 81}));
+}
+
 TEST(Hosts, LendTheirMemoryAndGetViews) {
   auto memory = std::make_shared<std::vector<float>>(std::vector<float>{1, 2, 3, 4, 5, 6});
   const std::weak_ptr<std::vector<float>> watch = memory;

@@ -97,6 +97,16 @@ TEST_F(Stored, AFingerprintOutlivesAChangeToWhatBackflowMakesOfAFile) {
   EXPECT_TRUE(mentions(compare_runs(saved, of(model)).at(0), "only the parameters are compared"));
 }
 
+TEST(Fingerprints, OfVersion1OutliveTheOutputsThatAddIfLists) {
+  Net net;
+  net.add_if("c", [](Net& branch) { branch.add("Sin", {"w"}, {"loss"}); });
+  Net released = net;
+  released.operators[0].outputs.clear();
+  data::Metadata saved = fingerprint(released, {}, {});
+  std::erase_if(saved, [](const auto& text) { return text.first.starts_with("model/"); });
+  EXPECT_TRUE(mentions(compare_runs(saved, fingerprint(net, {}, {})).at(0), "only the parameters are compared"));
+}
+
 // If a change to tracing moves this digest, raise kRevisionOfWrittenNets with it, or old checkpoints will be refused.
 TEST(Fingerprints, OfTracedModelsStayWithinARevision) {
   const nn::Linear layer(2, 3);
