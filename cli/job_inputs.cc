@@ -35,6 +35,24 @@ Tensor read_array(const Job& job, const Source& source) {
   return one.begin()->second;
 }
 
+// A stray spelling is a category of its own, which a mere mismatch of shapes would not show.
+void check_categories(const Source& source, const Encoding& encoding, int64_t width, const TensorType& type) {
+  constexpr size_t kMostListed = 20;
+  if (encoding.categories.empty() || !type.shape || type.shape->rank() != 2) return;
+  const int64_t wanted = (*type.shape)[1];
+  if (wanted < 0 || wanted == width) return;
+  std::string listed;
+  for (size_t column = 0; column < encoding.columns.size(); ++column) {
+    const std::vector<std::string>& all = encoding.categories[column];
+    if (all.empty()) continue;
+    std::vector<std::string> shown(std::min(all.size(), kMostListed));
+    std::transform(all.begin(), all.begin() + std::ssize(shown), shown.begin(), quote);
+    listed += fmt::format("\n  {} has {} categories: {}{}", quote(encoding.columns[column]), all.size(),
+                          join(shown, ", "), all.size() > kMostListed ? " and more" : "");
+  }
+  fail("{} gives {} features, but the model's {} takes {}{}", source.path, width, quote(source.blob), wanted, listed);
+}
+
 Tensor as_declared(Tensor cells, const TensorType& type) {
   const DType wider = is_float(cells.dtype()) ? DType::kFloat64 : DType::kInt64;
   if (type.dtype == wider) cells = cells.cast(wider);
@@ -61,7 +79,9 @@ Tensor Job::read(const Source& source, EncodingOptions options) {
   }
   Tensor cells = encode(*source.table(), encodings[source.blob] = std::move(encoding));
   const auto declared = net.types.find(source.blob);
-  return declared == net.types.end() ? cells : as_declared(std::move(cells), declared->second);
+  if (declared == net.types.end()) return cells;
+  if (cells.rank() == 2) check_categories(source, encodings[source.blob], cells.shape()[1], declared->second);
+  return as_declared(std::move(cells), declared->second);
 }
 
 }  // namespace backflow::cli

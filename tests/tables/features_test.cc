@@ -135,6 +135,13 @@ TEST_F(Features, TheModelGivesATableItsType) {
   }
 }
 
+TEST_F(Features, AStrayCategoryIsShownWhenTheModelHasNoRoomForIt) {
+  write_model("FLOAT", "dims: 2 float_data: [1, 1]", "shape { dims: [-1, 2] }");
+  scratch.write("soils.csv", "soil\nclay\nsand\nClay\n");
+  const std::string error = backflow("predict m.pbtxt --data x=soils.csv:soil@onehot --out y.csv").err;
+  EXPECT_NE(error.find(R"("soil" has 3 categories: "Clay", "clay", "sand")"), std::string::npos) << error;
+}
+
 TEST_F(Features, MeansComeFromTheTrainingRowsAndStayWithTheWeights) {
   write_model("FLOAT", "dims: 3 float_data: [1, 1, 1]");
   scratch.write("known.csv", "h,soil,p,q,r,gappy\n1,sand,0,0,0,1\n,clay,0,0,0,\n5,sand,0,0,0,1\n");
