@@ -84,8 +84,7 @@ void report_standardizing(const Job& job) {
   if (blobs.empty()) {
     fail(
         "--standardize has nothing to work on. It takes a table's columns of numbers, other than targets, integers and "
-        "those "
-        "that the weights were already trained on unscaled.");
+        "those that the weights were already trained on unscaled.");
   }
   say("standardising {}\n", join(blobs, ", "));
   if (file_ending(job.flags.out) == ".onnx") {

@@ -18,16 +18,6 @@ bool is_recurrent_gradient(const Operator& op) {
   return op.type == kRecurrentGradient.name && op.domain == kPrimitiveDomain;
 }
 
-// Each operator comes before those of its subnets.
-void for_each_operator(Net& net, const std::function<void(Operator&)>& visit) {
-  for (Operator& op : net.operators) {
-    visit(op);
-    for (Argument& argument : op.arguments) {
-      if (argument.net() != nullptr) for_each_operator(*argument.net(), visit);
-    }
-  }
-}
-
 void add_alias(Net& net, const std::string& from, const std::string& to) {
   net.add(std::string(kAlias.name), {from}, {to}).domain = kPrimitiveDomain;
 }

@@ -138,7 +138,8 @@ std::optional<Rows> clipped_rows(Value gradient) {
 
 bool is_sparse(Rewriter& edit, Path& path, Value gradient, int depth) {
   int count = 0;
-  return for_each_scatter(edit, path, gradient, depth, [&](const Node&) { ++count; }) && count > 0;
+  const bool only_scatters = for_each_scatter(edit, path, gradient, depth, [&](const Node&) { ++count; });
+  return only_scatters && count > 0;
 }
 
 // For a gradient that is_sparse().

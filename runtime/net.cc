@@ -13,8 +13,11 @@ Argument subnet_argument(const char* name, const Net::Body& body) {
 
 Operator& list_outputs(Operator& op) {
   const SubnetBlobs blobs(op);
-  for (int i = 0; i < blobs.written.size(); ++i) op.outputs.emplace_back(blobs.written[i]);
-  std::ranges::stable_partition(op.outputs, [&](const std::string& name) { return blobs.read.find(name) < 0; });
+  for (const bool also_read : {false, true}) {
+    for (int i = 0; i < blobs.written.size(); ++i) {
+      if ((blobs.read.find(blobs.written[i]) >= 0) == also_read) op.outputs.emplace_back(blobs.written[i]);
+    }
+  }
   return op;
 }
 

@@ -173,26 +173,25 @@ std::vector<std::string> doubts_about_ties(const Net& net, const std::vector<std
   const std::set<std::string> names(trained.begin(), trained.end());
   const Readers readers = readers_of_weights(net);
   std::vector<std::string> doubts;
-  if (const Pairs pairs = aliases_that_matter(net, names); !pairs.empty()) {
+  const auto doubt_merged = [&](const Pairs& pairs, const char* relation, const std::string& remedy) {
     doubts.push_back(fmt::format(
         "{}, so they stay equal in training. PyTorch's exporter merges weights that happen to be equal. Unless they "
-        "are "
-        "meant to be tied, add --untie {} (or --untie '*' for all), or export with keep_initializers_as_inputs=True.",
-        listed(pairs, "is a copy of"), quote(pairs[0].second)));
+        "are meant to be tied, {}.",
+        listed(pairs, relation), remedy));
+  };
+  if (const Pairs pairs = aliases_that_matter(net, names); !pairs.empty()) {
+    doubt_merged(pairs, "is a copy of",
+                 fmt::format("add --untie {} (or --untie '*' for all), or export with keep_initializers_as_inputs=True",
+                             quote(pairs[0].second)));
   }
   if (const Pairs pairs = merged_without_alias(net, readers, names); !pairs.empty()) {
-    doubts.push_back(
-        fmt::format("{}, so they stay equal in training. PyTorch's exporter merges weights that happen to be equal. "
-                    "Unless they are "
-                    "meant to be tied, export with optimize=False.",
-                    listed(pairs, "seems to have been merged into")));
+    doubt_merged(pairs, "seems to have been merged into", "export with optimize=False");
   }
   if (const Pairs pairs = split_weights(net, readers, names); !pairs.empty()) {
-    doubts.push_back(
-        fmt::format("{} hold the same numbers, but will be trained apart. If they were one tied weight, PyTorch's "
-                    "exporter has split "
-                    "it: export with optimize=False or, if dynamo=False, with do_constant_folding=False.",
-                    listed(pairs, "and")));
+    doubts.push_back(fmt::format(
+        "{} hold the same numbers, but will be trained apart. If they were one tied weight, PyTorch's exporter has "
+        "split it: export with optimize=False or, if dynamo=False, with do_constant_folding=False.",
+        listed(pairs, "and")));
   }
   return doubts;
 }

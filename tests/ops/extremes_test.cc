@@ -2,6 +2,8 @@
 // digits.
 #include <cmath>
 
+#include <fmt/format.h>
+
 #include "tests/export/round_trip.h"
 #include "tests/onnx_ops/rows.h"
 
@@ -94,10 +96,10 @@ TEST(Extremes, NormalisationsFindAnyVariance) {
   const std::pair<const char*, const char*> kinds[]{{"0 1e25 3e25", "2.290811e-26 -3.436216e-26 1.145405e-26"},
                                                     {"0 1e-25 3e-25", "2.290811e24 -3.436216e24 1.145405e24"},
                                                     {"5000000 5000001 5000003", ".2290811 -.3436216 .1145405"}};
-  for (const auto& [x, gradient] : kinds) {
-    const auto row = [&](const std::string& head, const std::string& shape, const std::string& others) {
-      return head + " epsilon=0.0 : f" + shape + x + others + " => f" + shape + "-1.069045 -.2672612 1.336306 ; f(3) " +
-             gradient;
+  for (const auto& kind : kinds) {
+    const auto row = [&](const char* head, const char* shape, const char* others) {
+      return fmt::format("{0} epsilon=0.0 : f{1}{2}{3} => f{1}-1.069045 -.2672612 1.336306 ; f(3) {4}", head, shape,
+                         kind.first, others, kind.second);
     };
     check_extreme(row("LayerNormalization", "(1,3) ", " ; f(3) 1 1 1"), "onnx", Seeded::kFirst);
     check_extreme(row("InstanceNormalization", "(1,1,3) ", " ; f(1) 1 ; f(1) 0"), "onnx", Seeded::kFirst);
