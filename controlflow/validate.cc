@@ -41,7 +41,7 @@ void validate_operator(const Operator& op) {
 }
 
 void check_can_end(const Operator& op) {
-  if (construct_of(op) != Construct::kWhile || SubnetBlobs(op).written.find(op.inputs[0]) >= 0) return;
+  if (construct_of(op) != Construct::kWhile || subnets_write(op, op.inputs[0])) return;
   fail("neither cond_net nor loop_net writes its condition {}, so once it has begun it never ends",
        quote(op.inputs[0]));
 }

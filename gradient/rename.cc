@@ -50,7 +50,7 @@ class Renamer {
       return static_cast<Place>(after_then | rename(op.subnet("else_net"), place));
     }
     // Later trips see what earlier ones wrote.
-    if (place == kOld && SubnetBlobs(op).written.find(from_) >= 0) place = kEither;
+    if (place == kOld && subnets_write(op, from_)) place = kEither;
     place = rename(op.subnet("cond_net"), place);
     read(op.inputs[0], place);
     rename(op.subnet("loop_net"), place);
@@ -88,7 +88,7 @@ bool reads_meanwhile(const Operator& op, const std::string& name) {
   const Construct construct = construct_of(op);
   if (construct == Construct::kDo) return has(op.inputs, name);
   if (construct == Construct::kWhile && op.inputs[0] == name) return true;
-  return SubnetBlobs(op).read.find(name) >= 0;
+  return subnets_read(op, name);
 }
 
 void collect_names(const Net& net, NameTable& names) {

@@ -12,12 +12,7 @@ Argument subnet_argument(const char* name, const Net::Body& body) {
 }
 
 Operator& list_outputs(Operator& op) {
-  const SubnetBlobs blobs(op);
-  for (const bool also_read : {false, true}) {
-    for (int i = 0; i < blobs.written.size(); ++i) {
-      if ((blobs.read.find(blobs.written[i]) >= 0) == also_read) op.outputs.emplace_back(blobs.written[i]);
-    }
-  }
+  op.outputs = subnet_outputs(op);
   return op;
 }
 

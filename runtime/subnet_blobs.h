@@ -3,20 +3,16 @@
 
 #include <backflow/net.h>
 
-#include "runtime/name_table.h"
-
 namespace backflow {
 
 inline bool shares_workspace(const Operator& op) {
   return op.domain.empty() && (op.type == "If" || op.type == "While");
 }
 
-/// At any depth, each once, in the order in which they first appear.
-struct SubnetBlobs {
-  explicit SubnetBlobs(const Operator& op);
-
-  NameTable read;
-  NameTable written;
-};
+/// These look at any depth.
+bool subnets_read(const Operator& op, const std::string& name);
+bool subnets_write(const Operator& op, const std::string& name);
+/// What the subnets write, each once and in order, but first what they never read.
+std::vector<std::string> subnet_outputs(const Operator& op);
 
 }  // namespace backflow
