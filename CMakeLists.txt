@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(backflow VERSION 0.1.0 LANGUAGES CXX
+file(STRINGS include/backflow/version.h version REGEX "^#define BACKFLOW_VERSION_[A-Z]+ [0-9]+$")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version . version)
+project(backflow VERSION ${version} LANGUAGES CXX
         DESCRIPTION "Differentiates and trains nets with branches and loops, on the CPU")
 
 option(BACKFLOW_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
@@ -32,7 +35,7 @@ target_link_libraries(backflow PRIVATE fmt::fmt)
 
 # Parsing these is half of the time that a typical file takes to compile.
 set(BACKFLOW_COMMON_HEADERS <algorithm> <bitset> <cmath> <deque> <map> <memory> <memory_resource> <optional>
-                            <unordered_map> <vector> <backflow/net.h> <backflow/workspace.h> <fmt/core.h>)
+                            <unordered_map> <vector> <backflow/net.h> <backflow/workspace.h> <fmt/format.h>)
 target_precompile_headers(backflow PRIVATE ${BACKFLOW_COMMON_HEADERS})
 
 # For the project's own programs, which also reach the headers that are not installed.
@@ -40,19 +43,11 @@ add_library(backflow_internal INTERFACE)
 target_include_directories(backflow_internal INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(backflow_internal INTERFACE backflow fmt::fmt)
 
-add_subdirectory(runtime)
-add_subdirectory(kernels)
-add_subdirectory(graph)
-add_subdirectory(ops)
-add_subdirectory(controlflow)
-add_subdirectory(gradient)
-add_subdirectory(passes)
-add_subdirectory(exec)
-add_subdirectory(proto)
-add_subdirectory(onnx)
-add_subdirectory(data)
-add_subdirectory(trace)
-add_subdirectory(train)
+include(cmake/layers.cmake)
+foreach(layer IN LISTS BACKFLOW_LAYERS)
+  string(REGEX MATCH "[a-z]+" folder "${layer}")
+  add_subdirectory(${folder})
+endforeach()
 foreach(target backflow backflow_onnx backflow_proto)
   backflow_compile_by_folder(${target})
 endforeach()

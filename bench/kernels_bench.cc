@@ -1,7 +1,7 @@
 // The kernels, on one thread and on all. "peak" is the share of what the same threads reach in a loop of nothing but
 // multiply-adds. Eigen is as the project builds it, for the baseline instruction set.
 #include <benchmark/benchmark.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <Eigen/Core>
 #include <algorithm>

@@ -3,7 +3,7 @@ find_package(CLI11 REQUIRED)
 # CLI11 is slow to optimise, and runs once.
 add_library(backflow_parser OBJECT parser.cc)
 target_compile_options(backflow_parser PRIVATE -O1)
-target_compile_definitions(backflow_parser PRIVATE BACKFLOW_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(backflow_parser PRIVATE BACKFLOW_VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(backflow_parser PRIVATE backflow_internal CLI11::CLI11)
 
 add_executable(backflow_cli

@@ -1,6 +1,6 @@
 #include <backflow/io.h>
 #include <backflow/onnx.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <malloc.h>
 
 #include "cli/commands.h"

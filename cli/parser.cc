@@ -66,7 +66,7 @@ void Syntax::toggle(std::string flag, std::string help, bool& target) {
 
 std::optional<size_t> parse(int argc, const char* const* argv, std::span<const Syntax> commands) {
   CLI::App app("Backflow differentiates and trains nets with branches and loops, on the CPU.", "backflow");
-  app.set_version_flag("--version", "backflow " BACKFLOW_VERSION);
+  app.set_version_flag("--version", "backflow " BACKFLOW_VERSION_TEXT);
   app.require_subcommand(0, 1);
   app.get_formatter()->label("SUBCOMMAND", "COMMAND");
   std::optional<size_t> chosen;

@@ -1,6 +1,6 @@
 #include "cli/profiling.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>

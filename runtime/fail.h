@@ -3,7 +3,7 @@
 
 #include <backflow/error.h>
 #include <backflow/workspace.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <span>
 #include <string>

@@ -9,45 +9,43 @@ add_library(test_support STATIC support/nets.cc support/scratch.cc)
 target_link_libraries(test_support PUBLIC backflow_internal GTest::gtest)
 target_precompile_headers(test_support PRIVATE ${BACKFLOW_COMMON_HEADERS} <gtest/gtest.h> <random>)
 
-# One program for each folder under tests/.
+# One program for each folder under tests/, from all its tests, so that none can be left out, and the helpers named.
 function(backflow_test name)
+  file(GLOB tests CONFIGURE_DEPENDS ${name}/*_test.cc)
   list(TRANSFORM ARGN PREPEND ${name}/)
-  add_executable(${name}_test ${ARGN})
+  add_executable(${name}_test ${tests} ${ARGN})
   target_link_libraries(${name}_test PRIVATE test_support GTest::gtest_main)
   target_precompile_headers(${name}_test REUSE_FROM test_support)
   backflow_compile_by_folder(${name}_test)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 
-backflow_test(runtime cgroups_test.cc runtime_test.cc)
-backflow_test(kernels arrays_test.cc elementwise_test.cc gemm_test.cc harness.cc layer_norm_test.cc window_test.cc)
+backflow_test(runtime)
+backflow_test(kernels harness.cc)
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
-backflow_test(ops extremes_test.cc primitives_test.cc ../export/round_trip.cc ../onnx_ops/rows.cc)
-backflow_test(caffe2 blobs_test.cc operators_test.cc)
-backflow_test(onnx_ops operators_test.cc rows.cc)
-backflow_test(onnx_nn operators_test.cc)
-backflow_test(nn layers_test.cc training_test.cc)
-backflow_test(recurrent export_test.cc layers_test.cc stacks.cc ../kernels/harness.cc)
+backflow_test(ops ../export/round_trip.cc ../onnx_ops/rows.cc)
+backflow_test(caffe2)
+backflow_test(onnx_ops rows.cc)
+backflow_test(onnx_nn)
+backflow_test(nn)
+backflow_test(recurrent stacks.cc ../kernels/harness.cc)
 target_link_libraries(recurrent_test PRIVATE hwy::hwy)
-backflow_test(gradient control_test.cc names_test.cc property_test.cc random_nets.cc)
-backflow_test(plan cancellation_test.cc limits_test.cc passes_test.cc products_test.cc program_test.cc scopes_test.cc)
-backflow_test(proto netdef_test.cc)
-backflow_test(onnx_import classical_test.cc control_test.cc files_test.cc linear_attention_test.cc models.cc
-              spellings_test.cc)
+backflow_test(gradient random_nets.cc)
+backflow_test(plan)
+backflow_test(proto)
+backflow_test(onnx_import models.cc)
 find_package(Protobuf REQUIRED)
 target_include_directories(onnx_import_test PRIVATE ${PROJECT_BINARY_DIR})
 target_compile_definitions(onnx_import_test PRIVATE BACKFLOW_STORED="${CMAKE_CURRENT_SOURCE_DIR}/onnx_import/stored")
 target_link_libraries(onnx_import_test PRIVATE protobuf::libprotobuf)
-backflow_test(export control_test.cc ranks_test.cc round_trip.cc rules_test.cc runtimes_test.cc
-              ../gradient/random_nets.cc)
-backflow_test(data data_test.cc file_kinds_test.cc)
-backflow_test(trace functions_test.cc modules_test.cc precision_test.cc)
+backflow_test(export round_trip.cc ../gradient/random_nets.cc)
+backflow_test(data)
+backflow_test(trace)
 find_package(Eigen3 REQUIRED NO_MODULE)
 target_link_libraries(trace_test PRIVATE Eigen3::Eigen)
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
 target_compile_definitions(trace_test PRIVATE EIGEN_DONT_VECTORIZE)
-backflow_test(train exported_test.cc optimizers_test.cc steps_test.cc stored_test.cc survival_test.cc train_test.cc
-                    ../onnx_import/models.cc)
+backflow_test(train ../onnx_import/models.cc)
 target_include_directories(train_test PRIVATE ${PROJECT_BINARY_DIR})
 target_link_libraries(train_test PRIVATE protobuf::libprotobuf)
 add_dependencies(train_test backflow_cli)
@@ -55,7 +53,7 @@ target_compile_definitions(train_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:bac
                                               BACKFLOW_TRAIN_TESTS="${CMAKE_CURRENT_SOURCE_DIR}/train"
                                               $<$<TARGET_EXISTS:backflow_mpi>:BACKFLOW_MPIRUN="${MPIEXEC_EXECUTABLE}">)
 
-backflow_test(cli cli_test.cc inspect_test.cc)
+backflow_test(cli)
 add_dependencies(cli_test backflow_cli nested_net train_model)
 target_compile_definitions(cli_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backflow_cli>"
                                             BACKFLOW_EXAMPLES="${PROJECT_SOURCE_DIR}/examples"
@@ -74,7 +72,7 @@ file(CONFIGURE OUTPUT bad_leaf.cc CONTENT "#include <backflow/nest.h>\nauto flat
 add_test(NAME bad_leaf COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}/include bad_leaf.cc)
 set_tests_properties(bad_leaf PROPERTIES PASS_REGULAR_EXPRESSION "unsupported leaf type")
 
-backflow_test(tables features_test.cc jobs_test.cc model_test.cc table_test.cc)
+backflow_test(tables)
 add_dependencies(tables_test backflow_cli)
 target_compile_definitions(tables_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:backflow_cli>"
                                                BACKFLOW_STORED="${CMAKE_CURRENT_SOURCE_DIR}/tables/stored"
@@ -86,7 +84,7 @@ target_include_directories(fuzz_targets PRIVATE ${PROJECT_BINARY_DIR})
 target_link_libraries(fuzz_targets PUBLIC test_support protobuf::libprotobuf)
 target_precompile_headers(fuzz_targets REUSE_FROM test_support)
 backflow_compile_by_folder(fuzz_targets)
-backflow_test(fuzz findings_test.cc fuzz_test.cc)
+backflow_test(fuzz)
 target_link_libraries(fuzz_test PRIVATE fuzz_targets)
 
 # Every build compiles the driver, but only clang has libFuzzer to link it with.

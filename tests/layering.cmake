@@ -3,21 +3,7 @@
 cmake_minimum_required(VERSION 3.25)
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH root)
 
-# Lowest first.
-set(rows
-    "runtime:"
-    "kernels: runtime"
-    "graph: runtime"
-    "ops: graph kernels"
-    "controlflow: ops"
-    "gradient: controlflow"
-    "passes: controlflow"
-    "exec: passes"
-    "proto: runtime"
-    "data: runtime"
-    "onnx: proto passes gradient"
-    "trace: gradient exec data"
-    "train: gradient exec data")
+include(${root}/cmake/layers.cmake)
 set(unrestricted bench cli examples tests)
 
 # A public header belongs to the folders that implement it.
@@ -25,6 +11,7 @@ set(owners_error.h runtime)
 set(owners_limits.h runtime)
 set(owners_net.h runtime)
 set(owners_tensor.h runtime)
+set(owners_version.h runtime)
 set(owners_workspace.h runtime)
 set(owners_gradient.h gradient)
 set(owners_program.h controlflow exec)
@@ -39,7 +26,7 @@ foreach(header array custom nest nn trace)
 endforeach()
 
 list(JOIN unrestricted "|" any_folder)
-foreach(row IN LISTS rows)
+foreach(row IN LISTS BACKFLOW_LAYERS)
   string(REGEX MATCHALL "[a-z]+" below "${row}")
   list(POP_FRONT below folder)
   string(APPEND any_folder "|${folder}")

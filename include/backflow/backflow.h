@@ -17,4 +17,5 @@
 #include <backflow/tensor.h>
 #include <backflow/trace.h>
 #include <backflow/train.h>
+#include <backflow/version.h>
 #include <backflow/workspace.h>

@@ -1,6 +1,6 @@
 // The binary and the examples, run as a user runs them.
 #include <backflow/io.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>

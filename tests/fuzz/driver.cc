@@ -3,7 +3,7 @@
 //   fuzzer --target=NAME --seeds=FOLDER   writes the target's seeds there
 //   fuzzer --target=NAME FOLDER           fuzzes
 #include <backflow/error.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 

@@ -1,6 +1,6 @@
 // BACKFLOW_SEEDS=5000 asks for more programs, and BACKFLOW_FIRST_SEED for others.
 #include <backflow/train.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <backflow/io.h>
 

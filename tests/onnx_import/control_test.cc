@@ -1,6 +1,6 @@
 // If, Loop, Scan and sequences: values by arithmetic, and derivatives to third order by finite differences.
 #include <backflow/io.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <random>
 

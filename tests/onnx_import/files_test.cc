@@ -1,6 +1,6 @@
 // Reading ONNX files, saving what was read as a NetDef, and writing weights back.
 #include <backflow/io.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <filesystem>
 

@@ -1,6 +1,6 @@
 #include "tests/recurrent/stacks.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // What a cell becomes: its digits, truth values, categories and gaps.
 #include <backflow/io.h>
 #include <backflow/table.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

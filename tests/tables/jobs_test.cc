@@ -2,7 +2,7 @@
 #include <backflow/io.h>
 #include <backflow/model.h>
 #include <backflow/table.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "data/stream.h"
 #include "tests/cli/command_line.h"

@@ -1,6 +1,6 @@
 // Fine-tuning what an exporter has merged, split, frozen or left in training mode.
 #include <backflow/backflow.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

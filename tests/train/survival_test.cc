@@ -1,6 +1,6 @@
 // Checkpoints, signals and MPI, mostly through the binary.
 #include <backflow/backflow.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <spawn.h>
 #include <unistd.h>
 

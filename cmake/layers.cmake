@@ -1,0 +1,15 @@
+# The folders of the library, lowest first, each with those that it may include.
+set(BACKFLOW_LAYERS
+    "runtime:"
+    "kernels: runtime"
+    "graph: runtime"
+    "ops: graph kernels"
+    "controlflow: ops"
+    "gradient: controlflow"
+    "passes: controlflow"
+    "exec: passes"
+    "proto: runtime"
+    "data: runtime"
+    "onnx: proto passes gradient"
+    "trace: gradient exec data"
+    "train: gradient exec data")
