@@ -6,39 +6,19 @@
 #include "data/numbers.h"
 #include "runtime/fail.h"
 #include "runtime/glob.h"
+#include "runtime/text.h"
 
 namespace backflow::data {
 namespace {
 
-// For the letters that UTF-8 writes in two bytes: Latin, Greek and Cyrillic.
-unsigned lower_case(unsigned code) {
-  const auto within = [&](unsigned first, unsigned last) { return code >= first && code <= last; };
-  if ((within(0xc0, 0xde) && code != 0xd7) || within(0x391, 0x3ab) || within(0x410, 0x42f)) return code + 0x20;
-  if (within(0x400, 0x40f)) return code + 0x50;
-  if (within(0x100, 0x137) || within(0x14a, 0x177)) return code | 1;
-  if (within(0x139, 0x148) || within(0x179, 0x17e)) return code + code % 2;
-  return code == 0x3c2 ? 0x3c3 : code;  // A final sigma.
-}
-
-// In lower case, and without spaces and underscores.
+// Without letter case, spaces and underscores.
 std::string folded(std::string_view name) {
   std::string key;
   if (name.starts_with("# ")) name.remove_prefix(2);  // NumPy writes its header as a comment.
-  while (!(name = trimmed(name)).empty()) {
-    const auto byte = static_cast<uint8_t>(name[0]);
-    const bool is_pair = (byte & 0xe0) == 0xc0 && name.size() > 1;
-    if (name.starts_with("ß")) {
-      key += "ss";
-    } else if (is_pair) {
-      const unsigned code = lower_case((byte & 0x1fU) << 6 | (name[1] & 0x3fU));
-      key += static_cast<char>(0xc0 | code >> 6);
-      key += static_cast<char>(0x80 | (code & 0x3f));
-    } else if (byte != '_') {
-      key += static_cast<char>(byte >= 'A' && byte <= 'Z' ? byte - 'A' + 'a' : byte);
-    }
-    name.remove_prefix(is_pair ? 2 : 1);
+  for (; !(name = trimmed(name)).empty(); name.remove_prefix(1)) {
+    if (name[0] != '_') key += name[0];
   }
-  return key;
+  return case_folded(key);
 }
 
 // At the commas outside double quotes, which are dropped.
@@ -75,7 +55,7 @@ ColumnNames::ColumnNames(std::vector<std::string> names, int64_t header_row)
 }
 
 const std::vector<size_t>* ColumnNames::matches(std::string_view name) const {
-  if (const auto found = exact_.find(std::string(trimmed(name))); found != exact_.end()) return &found->second;
+  if (const auto found = exact_.find(with_joined_accents(trimmed(name))); found != exact_.end()) return &found->second;
   const auto found = folded_.find(folded(name));
   return found == folded_.end() ? nullptr : &found->second;
 }

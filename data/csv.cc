@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "data/numbers.h"
 #include "runtime/bounds.h"
@@ -17,60 +18,17 @@ using namespace std::string_view_literals;
 // How many rows decide the delimiter and the header.
 constexpr size_t kSampleRows = 200;
 
-std::string from_windows_1252(std::string_view bytes) {
-  // It is Latin-1, but for these 32 characters from 0x80 on.
-  constexpr std::u16string_view kUpper = u"€\u0081‚ƒ„…†‡ˆ‰Š‹Œ\u008dŽ\u008f\u0090‘’“”•–—˜™š›œ\u009džŸ";
-  std::string utf16 = "\xff\xfe";
-  for (const char c : bytes) {
-    const auto byte = static_cast<uint8_t>(c);
-    const unsigned code = byte >= 0x80 && byte < 0xa0 ? kUpper[byte - 0x80] : byte;
-    utf16 += static_cast<char>(code);
-    utf16 += static_cast<char>(code >> 8);
+std::string decoded(std::string bytes, const std::string& encoding) {
+  if (encoding.empty() && (bytes.starts_with("\xff\xfe\0\0"sv) || bytes.starts_with("\0\0\xfe\xff"sv))) {
+    fail("the text is UTF-32. Save it as UTF-8, or name that encoding.");
   }
-  return to_utf8(std::move(utf16));
-}
-
-// Joins Latin letters with their accents, which macOS may store apart, so that equal names have equal bytes.
-std::string with_joined_accents(std::string text) {
-  struct Accent {
-    std::string_view mark;
-    std::string_view letters;
-    std::string_view joined;  // Two bytes for each letter.
-  };
-  constexpr Accent kAccents[] = {
-      {"\u0300", "AEIOUaeiou", "ÀÈÌÒÙàèìòù"},
-      {"\u0301", "AEIOUYCNSZaeiouycnsz", "ÁÉÍÓÚÝĆŃŚŹáéíóúýćńśź"},
-      {"\u0302", "AEIOUaeiou", "ÂÊÎÔÛâêîôû"},
-      {"\u0303", "ANOano", "ÃÑÕãñõ"},
-      {"\u0308", "AEIOUaeiouy", "ÄËÏÖÜäëïöüÿ"},
-      {"\u030a", "AUau", "ÅŮåů"},
-      {"\u030c", "CDENRSTZcdenrstz", "ČĎĚŇŘŠŤŽčďěňřšťž"},
-      {"\u0327", "CScs", "ÇŞçş"},
-  };
-  if (text.find('\xcc') == std::string::npos) return text;
-  std::string result;
-  for (const char c : text) {
-    result += c;
-    for (const auto& [mark, letters, joined] : kAccents) {
-      if (result.size() < 3 || !result.ends_with(mark)) continue;
-      const size_t letter = letters.find(result[result.size() - 3]);
-      if (letter != std::string_view::npos) result.replace(result.size() - 3, 3, joined.substr(2 * letter, 2));
-    }
-  }
-  return result;
-}
-
-std::string decoded(std::string bytes) {
-  if (bytes.starts_with("\xff\xfe\0\0"sv) || bytes.starts_with("\0\0\xfe\xff"sv)) {
-    fail("the text is UTF-32. Save it as UTF-8.");
-  }
-  std::string text = to_utf8(std::move(bytes));
+  std::string text = encoding.empty() ? to_utf8(std::move(bytes)) : decode_text(bytes, encoding);
   if (text.ends_with('\x1a')) text.pop_back();  // DOS marked the end so.
   if (const size_t zero = text.find('\0'); zero != std::string::npos) {
     fail("a table or one array is needed, but the file is neither: line {} holds a zero byte, which is no text",
          std::count(text.data(), text.data() + zero, '\n') + 1);
   }
-  return is_utf8(text) ? with_joined_accents(std::move(text)) : from_windows_1252(text);
+  return is_utf8(text) ? with_joined_accents(text) : from_windows_1252(text);
 }
 
 class Splitter {
@@ -263,8 +221,8 @@ void check_widths(const Records& records) {
 
 }  // namespace
 
-Records read_csv(std::string bytes) {
-  std::string text = decoded(std::move(bytes));
+Records read_csv(std::string bytes, const std::string& encoding) {
+  std::string text = decoded(std::move(bytes), encoding);
   // Excel's own way to name the delimiter. It does not show that line as a row.
   const size_t first_line = text.find_first_of("\r\n");
   const bool is_declared = first_line == 5 && text.starts_with("sep=");

@@ -33,7 +33,7 @@ struct Records {
   size_t header = 0;      ///< The rows before it are titles.
 };
 
-/// Works out the text's encoding, its delimiter and its header.
-Records read_csv(std::string bytes);
+/// Works out the text's delimiter and its header, and its encoding if that is empty.
+Records read_csv(std::string bytes, const std::string& encoding);
 
 }  // namespace backflow::data

@@ -3,9 +3,11 @@
 #include <cfloat>
 #include <cmath>
 #include <set>
+#include <unordered_map>
 
 #include "data/number_reader.h"
 #include "runtime/dispatch.h"
+#include "runtime/text.h"
 
 namespace backflow {
 namespace {
@@ -46,11 +48,18 @@ std::vector<std::string> names_in_column(const Table& table, size_t column, bool
   return classes;
 }
 
-using Places = std::unordered_map<std::string_view, int32_t>;
+struct TextHash {
+  using is_transparent = void;
+  size_t operator()(std::string_view text) const { return std::hash<std::string_view>()(text); }
+};
+using Places = std::unordered_map<std::string, int32_t, TextHash, std::equal_to<>>;
 
+// Cells have their accents joined, but stored names may not.
 Places places_of(const std::vector<std::string>& names) {
   Places places;
-  for (size_t place = 0; place < names.size(); ++place) places.emplace(names[place], static_cast<int32_t>(place));
+  for (size_t place = 0; place < names.size(); ++place) {
+    places.emplace(with_joined_accents(names[place]), static_cast<int32_t>(place));
+  }
   return places;
 }
 

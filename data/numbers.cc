@@ -1,5 +1,7 @@
 #include "data/numbers.h"
 
+#include <strings.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -14,8 +16,8 @@ constexpr std::string_view kWideSpaces[] = {"\u00a0", "\u202f", "\u2009", "\u200
 
 bool is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 
-bool is_word(std::string_view text, std::string_view lower_case_word) {
-  return std::ranges::equal(text, lower_case_word, {}, [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; });
+bool is_word(std::string_view text, std::string_view word) {
+  return text.size() == word.size() && strncasecmp(text.data(), word.data(), word.size()) == 0;
 }
 
 std::optional<double> plain_number(std::string_view text) {

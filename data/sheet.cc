@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/text.h"
+
 namespace backflow {
 namespace data {
 namespace {
@@ -35,8 +37,7 @@ void refuse_totals(const Records& records, std::span<const int64_t> body) {
   size_t column = 0;
   while (column < records.width(last) && records.cell(last, column).empty()) ++column;
   const std::string_view cell = records.cell(last, column);
-  std::string word(cell.substr(0, cell.find(':')));
-  for (char& c : word) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  const std::string word = case_folded(cell.substr(0, cell.find(':')));
   const auto is_same = [&](int64_t row) { return records.cell(row, column) == cell; };
   if (body.size() > 2 && std::ranges::find(kWords, word) != std::end(kWords) &&
       std::ranges::count_if(body, is_same) == 1) {
@@ -60,9 +61,9 @@ Sheet::Sheet(std::string file, Records cells)
   }
 }
 
-Table Sheet::read(const std::string& path, std::string bytes) {
+Table Sheet::read(const std::string& path, std::string bytes, const std::string& encoding) {
   Table table;
-  table.sheet_ = std::make_shared<const Sheet>(path, read_csv(std::move(bytes)));
+  table.sheet_ = std::make_shared<const Sheet>(path, read_csv(std::move(bytes), encoding));
   table.rows_ = table.sheet_->body;
   if (table.rows_.empty()) fail("the table has no rows under its header");
   refuse_totals(table.sheet_->records, table.rows_);

@@ -14,7 +14,7 @@ namespace backflow::data {
 
 class Sheet {
  public:
-  static Table read(const std::string& path, std::string bytes);
+  static Table read(const std::string& path, std::string bytes, const std::string& encoding);
   static const Sheet& of(const Table& table) {
     if (table.sheet_ == nullptr) fail("the table has no columns");
     return *table.sheet_;
@@ -34,8 +34,8 @@ class Sheet {
   std::vector<int64_t> body;  ///< The rows that hold data.
 };
 
-/// Reads the file once, so that it may be a pipe.
-std::variant<Tensor, Table> load_array_or_table(const std::string& path);
+/// Reads the file once, so that it may be a pipe. `encoding` is as for load_table().
+std::variant<Tensor, Table> load_array_or_table(const std::string& path, const std::string& encoding = {});
 
 /// What precedes "@class", if the list ends so.
 std::optional<std::string_view> class_column(std::string_view list);

@@ -30,9 +30,9 @@ std::string_view kind_of_file(data::Stream& stream) {
   fail("{} is needed, but the file is {}", wanted, kind.empty() ? "neither" : kind);
 }
 
-Table read_table(const std::string& path, data::Stream& stream, std::string_view wanted) {
+Table read_table(const std::string& path, const std::string& encoding, data::Stream& stream, std::string_view wanted) {
   if (const std::string_view kind = kind_of_file(stream); !kind.empty()) wrong_format(wanted, kind);
-  return data::Sheet::read(path, stream.read_rest());
+  return data::Sheet::read(path, stream.read_rest(), encoding);
 }
 
 // Workbooks and PyTorch's files are zip archives too.
@@ -65,16 +65,19 @@ Tensor load_tensor(const std::string& path) {
   });
 }
 
-std::variant<Tensor, Table> data::load_array_or_table(const std::string& path) {
+std::variant<Tensor, Table> data::load_array_or_table(const std::string& path, const std::string& encoding) {
   return read_with(path, [&](Stream& stream, std::string_view start) -> std::variant<Tensor, Table> {
     if (is_npy(start)) return read_npy(stream);
     if (is_idx(start)) return read_idx(stream);
-    return read_table(path, stream, "a table or one array");
+    return read_table(path, encoding, stream, "a table or one array");
   });
 }
 
-Table load_table(const std::string& path) {
-  return read_with(path, [&](data::Stream& stream, std::string_view) { return read_table(path, stream, "a table"); });
+Table load_table(const std::string& path) { return load_table(path, {}); }
+
+Table load_table(const std::string& path, const std::string& encoding) {
+  return read_with(
+      path, [&](data::Stream& stream, std::string_view) { return read_table(path, encoding, stream, "a table"); });
 }
 
 void save_tensor(const Tensor& tensor, const std::string& path) {

@@ -35,8 +35,10 @@ class Table {
   std::vector<int64_t> rows_;
 };
 
-/// Reads CSV or TSV, plain or gzipped, whatever the file is called.
+/// Reads CSV or TSV, plain or gzipped, whatever the file is called. The text is UTF-8, UTF-16 or Windows-1252.
 Table load_table(const std::string& path);
+/// The same for text in another encoding, by its iconv name, such as "SHIFT_JIS". An empty name is none.
+Table load_table(const std::string& path, const std::string& encoding);
 
 /// How columns become one tensor. It is fitted to the training rows, and then applied to all others.
 struct Encoding {

@@ -1,5 +1,6 @@
 // Reading and writing tables.
 #include <backflow/table.h>
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include "data/numbers.h"
@@ -54,6 +55,42 @@ TEST_F(Tables, ReadAlikeHoweverTheyWereSaved) {
        {"x\n1.5\n2\n", "x\n1,5\n2,0\n", "x\n1,5\n2\n", "Lengths\n\nx\n1.5\n2\n", ",x\n0,1.5\n1,2\n"}) {
     EXPECT_EQ(read(text, "x"), Tensor::from<float>({2, 1}, {1.5, 2})) << text;
   }
+}
+
+TEST_F(Tables, AreReadInTheEncodingThatIsNamed) {
+  const auto cells = [&](std::string_view text, const std::string& encoding) {
+    return load_table(scratch.write("t.csv", text), encoding).text("a");
+  };
+  EXPECT_EQ(cells("a,b\n\x83\x7c,1\n", "SHIFT_JIS"), Names{"ポ"});  // Its second byte is that of a delimiter.
+  EXPECT_EQ(cells("a,b\n\xe4\xe0,1\n", "cp1251"), Names{"да"});
+  EXPECT_EQ(cells("b,a\n1,x", "CP1258"), Names{"x"});
+  EXPECT_EQ(cells(utf16(u"\ufeffsep=;\na;b\né;1\n"), "UTF-16LE"), Names{"é"});
+  EXPECT_EQ(cells("\xff\xfe\0\0a\0\0\0\n\0\0\0\xe9\0\0\0"s, "UTF-32"), Names{"é"});
+  EXPECT_TRUE(fails_with([&] { cells("a\rx\r\xe9\r", "UTF-8"); }, {"t.csv: line 3 is not UTF-8", "0xe9"}));
+  EXPECT_TRUE(fails_with([&] { cells("a\n\x83", "SHIFT_JIS"); }, {"line 2"}));
+  EXPECT_TRUE(fails_with([&] { cells("a\n1\n", "klingon"); }, {"no text encoding \"klingon\""}));
+}
+
+TEST_F(Tables, KeepTheirCharacters) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"a\n\x80\x81\x8d\x8f\x90\x9d\x9f", "€\u0081\u008d\u008f\u0090\u009dŸ"},
+      {"a;b\n\u037e\u2126\uf900x²;1\n", "\u037e\u2126\uf900x²"},
+      {"a\n\u0438\u0306e\u0323\u0302\n", "\u0439\u1ec7"},
+      {utf16(u"a\n\U0001f600\n") + '\n', "\U0001f600"},
+      {utf16(u"a\n\xd83dé\n"), "\ufffdé"},
+      {"a\n" + std::string(100'000, '\xb5') + "x", fmt::format("{:µ>100001}", "x")},
+  };
+  for (const auto& [text, cell] : cases) EXPECT_EQ(table(text).text("a"), Names{cell});
+}
+
+TEST_F(Tables, NamesMatchInAnyLetterCaseAndWithAccentsApart) {
+  const Table rows = table("Maße,ΟΔΟΣ,Đơn vị,й,Й,x²,x2,e,é\n1,2,3,4,5,6,7,8,й\n");
+  EXPECT_EQ(rows.columns("MASSE,οδος,ĐƠN_VỊ,\u0418\u0306,X²,E\u0301"),
+            (Names{"Maße", "ΟΔΟΣ", "Đơn vị", "Й", "x²", "é"}));
+  EXPECT_EQ(rows.columns("E*"), Names{"e"});
+  EXPECT_TRUE(fails_with([&] { rows.columns("\xe9"); }, {"no column \"\\xe9\""}));
+  const Encoding stored{.columns = {"é"}, .classes = {"a", "\u0438\u0306"}};
+  EXPECT_EQ(encode(rows, stored), Tensor::from<int32_t>({1}, {1}));
 }
 
 TEST_F(Tables, ThreeDecimalsAreSettledByTheOtherCells) {
