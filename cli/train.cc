@@ -14,7 +14,6 @@
 #include "runtime/file.h"
 #include "runtime/parallel.h"
 #include "train/batches.h"
-#include "train/checkpoint.h"
 #include "train/model.h"
 #include "train/peers.h"
 
@@ -125,7 +124,7 @@ void train_with(const Peers& peers, Flags flags) {
   Progress result;
   try {
     result = train_in_view(*job, datasets, options);
-  } catch (const NotRecorded& error) {
+  } catch (const TrainingNotRecorded& error) {
     saver->save();
     fail("{}{}", error.what(), flags.out.empty() ? "" : ". The weights are in " + flags.out);
   }

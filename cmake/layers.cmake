@@ -12,4 +12,7 @@ set(BACKFLOW_LAYERS
     "data: runtime"
     "onnx: proto passes gradient"
     "trace: gradient exec data"
-    "train: gradient exec data")
+    "layers: trace"
+    "plot: passes"
+    "train: gradient exec data plot"
+    "predict: train")

@@ -4,15 +4,17 @@ target_sources(backflow PRIVATE
   criteria.cc
   dependence.cc
   fingerprint.cc
+  finite_guard.cc
   history.cc
-  inference.cc
   init_net.cc
   model.cc
   non_finite.cc
   optimizers.cc
   parameters.cc
   peers.cc
-  predict.cc
+  run.cc
+  run_record.cc
+  run_state.cc
   split_step.cc
   step.cc
   ties.cc

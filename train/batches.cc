@@ -1,6 +1,9 @@
 #include "train/batches.h"
 
+#include <backflow/model.h>
+
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <random>
 
@@ -53,6 +56,17 @@ std::vector<int64_t> shuffled_rows(int64_t count, uint64_t seed, int64_t epoch) 
   // std::shuffle differs between standard libraries.
   for (int64_t left = count; left > 1; --left) std::swap(rows[left - 1], rows[random() % left]);
   return rows;
+}
+
+RowSplit split_rows(int64_t rows, double holdout, uint64_t seed) {
+  if (rows < 2 || !(holdout > 0 && holdout < 1)) fail("cannot hold out a share of {} of {} rows", holdout, rows);
+  const int64_t held = std::clamp<int64_t>(std::llround(holdout * static_cast<double>(rows)), 1, rows - 1);
+  // Training counts its epochs from 1, so this order is none of theirs.
+  const std::vector<int64_t> order = shuffled_rows(rows, seed, 0);
+  RowSplit split{.train = {order.begin() + held, order.end()}, .test = {order.begin(), order.begin() + held}};
+  std::ranges::sort(split.train);
+  std::ranges::sort(split.test);
+  return split;
 }
 
 Tensor take_rows(const Tensor& tensor, std::span<const int64_t> rows) {

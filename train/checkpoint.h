@@ -8,12 +8,6 @@
 
 namespace backflow {
 
-/// The training is over and its weights are sound, but the last checkpoint or a log could not be written.
-class NotRecorded : public Error {
- public:
-  using Error::Error;
-};
-
 struct Checkpoint {
   std::string path;
   data::Metadata texts;

@@ -4,6 +4,8 @@
 
 #include <span>
 
+#include "plot/curves.h"
+
 namespace backflow {
 
 /// The metrics of a run: their means over this epoch, and a log of their means over stretches of steps. Each batch
@@ -29,7 +31,7 @@ class History {
  private:
   bool is_entry_due(const Progress& progress) const;
   size_t entry_size() const;
-  std::string curves() const;
+  std::vector<Curve> curves() const;
 
   std::vector<std::string> names_;
   std::vector<size_t> alphabetical_;  // The order of a Metrics.

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include <backflow/error.h>
 #include <backflow/gradient.h>
 #include <backflow/net.h>
 #include <backflow/workspace.h>
@@ -139,6 +140,12 @@ struct TrainOptions {
   Peers peers;
   /// Told of what may not be meant: weights that an exporter merged or split, or a branch that decides for many rows.
   std::function<void(const std::string&)> on_warning;
+};
+
+/// The training is over and its weights are sound, but the last checkpoint or a log could not be written.
+class TrainingNotRecorded : public Error {
+ public:
+  using Error::Error;
 };
 
 /// Trains the weights on shuffled batches of `data`, whose tensors have one row for each example along their first

@@ -1,4 +1,4 @@
-#include "train/inference.h"
+#include "predict/inference.h"
 
 #include <backflow/train.h>
 

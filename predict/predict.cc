@@ -4,12 +4,11 @@
 
 #include "controlflow/dataflow.h"
 #include "ops/registry.h"
+#include "predict/inference.h"
 #include "runtime/fail.h"
 #include "runtime/parallel.h"
-#include "train/batches.h"
 #include "train/criteria.h"
 #include "train/dependence.h"
-#include "train/inference.h"
 #include "train/model.h"
 
 namespace backflow {
@@ -114,17 +113,6 @@ TensorMap predict(Net net, const Workspace& workspace, const TensorMap& data, co
     if (!doubt.empty()) warn(doubt);
   }
   return results;
-}
-
-RowSplit split_rows(int64_t rows, double holdout, uint64_t seed) {
-  if (rows < 2 || !(holdout > 0 && holdout < 1)) fail("cannot hold out a share of {} of {} rows", holdout, rows);
-  const int64_t held = std::clamp<int64_t>(std::llround(holdout * static_cast<double>(rows)), 1, rows - 1);
-  // Training counts its epochs from 1, so this order is none of theirs.
-  const std::vector<int64_t> order = shuffled_rows(rows, seed, 0);
-  RowSplit split{.train = {order.begin() + held, order.end()}, .test = {order.begin(), order.begin() + held}};
-  std::ranges::sort(split.train);
-  std::ranges::sort(split.test);
-  return split;
 }
 
 Tensor class_probabilities(const Net& net, const std::string& output, const Tensor& scores) {

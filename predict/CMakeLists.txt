@@ -1,0 +1,1 @@
+target_sources(backflow PRIVATE inference.cc predict.cc)
