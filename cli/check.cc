@@ -1,23 +1,15 @@
-#include <backflow/program.h>
-
 #include "cli/commands.h"
-#include "cli/job.h"
-#include "controlflow/validate.h"
+#include "cli/loading.h"
 #include "runtime/fail.h"
-#include "train/model.h"
 
 namespace backflow::cli {
 namespace {
 
 void check_command(const Flags& flags) {
-  Job job(flags);
-  validate(job.net);
-  check_loops_can_end(job.net);
+  const LoadedModel model = load_model(flags);
+  require_weights(flags, model);
+  const GradientCheck check = model.check(flags.order);
   if (flags.training.losses.empty()) return fmt::print("{}: valid\n", flags.model);
-
-  const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};
-  declare_inputs(job.net, job.workspace, job.workspace.names());
-  const GradientCheck check = check_gradients(job.net, job.workspace, options, flags.order);
   if (!check.holds()) fail("{}: {}", flags.model, check.fault);
   fmt::print("{}: valid; {} derivatives up to order {} agree with finite differences\n", flags.model, check.compared,
              flags.order);

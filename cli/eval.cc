@@ -1,29 +1,25 @@
 #include "cli/commands.h"
-#include "cli/datasets.h"
-#include "cli/json.h"
-#include "runtime/fail.h"
+#include "cli/loading.h"
+#include "cli/messages.h"
+#include "cli/report.h"
 
 namespace backflow::cli {
 namespace {
 
 void eval_command(const Flags& flags) {
   if (flags.training.losses.empty()) throw UsageError("eval needs --loss or --criterion");
-  Job job(flags);
-  const TensorMap data = load_datasets(job).train;
-  warn_of_unsaved_classes(job);
-  TrainOptions options = flags.training;
-  options.on_warning = warn;
-  const Metrics metrics = evaluate(std::move(job.net), job.workspace, data, options);
+  LoadedModel model = load_model(flags);
+  const Metrics metrics = model.evaluate(load_data(flags, model).rows);
 
   std::vector<std::string> order = flags.training.metrics;
   std::erase(order, "loss");
   order.emplace(order.begin(), "loss");
-  JsonObject report;
+  Json report;
   for (const std::string& name : order) {
-    report.add(name, metrics.at(name));
+    report[json_name(name)] = metrics.at(name);
     if (!flags.json) fmt::print("{}: {:.4f}\n", printable(name), metrics.at(name));
   }
-  if (flags.json) report.print();
+  if (flags.json) print_report(report);
 }
 
 void declare_eval(Syntax& syntax, Flags& flags) {

@@ -1,17 +1,16 @@
 #include <backflow/onnx.h>
 
 #include "cli/commands.h"
-#include "cli/job.h"
+#include "cli/loading.h"
 
 namespace backflow::cli {
 namespace {
 
 void export_command(const Flags& flags) {
   if (!flags.training.losses.empty()) throw UsageError("export takes no --loss; grad --out F.onnx exports gradients");
-  Job job(flags);
-  ExportOptions options{job.fed, job.parameters, job.fetch(), flags.frozen, flags.opset};
-  store_encodings(job.saved_encodings, options.parameters);
-  export_onnx(std::move(job.net), flags.out, options);
+  LoadedModel model = load_model(flags);
+  const ExportOptions options = export_options(flags, model);
+  export_onnx(std::move(model.net()), flags.out, options);
 }
 
 void declare_export(Syntax& syntax, Flags& flags) {

@@ -1,12 +1,25 @@
 #include "cli/flags.h"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <memory>
 
-#include "onnx/export/opset.h"
+#include "cli/messages.h"
 #include "runtime/file.h"
 
 namespace backflow::cli {
 namespace {
+
+// Paths and columns may both hold colons, so the path is the shortest start that exists.
+size_t end_of_path(const std::string& word) {
+  const auto exists = [&](size_t length) { return ::access(word.substr(0, length).c_str(), F_OK) == 0; };
+  if (exists(word.size())) return word.size();
+  for (size_t colon = word.find(':'); colon != std::string::npos; colon = word.find(':', colon + 1)) {
+    if (exists(colon)) return colon;
+  }
+  return std::min(word.find(':'), word.size());
+}
 
 Reader losses(std::vector<Loss>& target) {
   return [&target](const std::string& word) {
@@ -50,11 +63,19 @@ void settle_criterion(Flags& flags) {
 
 }  // namespace
 
+Flags::Flags() {
+  training.losses.clear();
+  training.on_notice = [](const std::string& text) { say("{}\n", text); };
+  training.on_warning = warn;
+}
+
 Reader feeds(std::vector<Feed>& target) {
   return [&target](const std::string& word) {
     const size_t equals = word.find('=');
     if (equals == 0 || equals >= word.size() - 1 || word.empty()) throw UsageError("BLOB=FILE");
-    target.push_back({word.substr(0, equals), word.substr(equals + 1)});
+    const std::string file = word.substr(equals + 1);
+    const size_t end = end_of_path(file);
+    target.push_back({word.substr(0, equals), file.substr(0, end), file.substr(std::min(end + 1, file.size()))});
   };
 }
 
@@ -66,6 +87,8 @@ void declare_weights(Syntax& syntax, Flags& flags) {
                   [&flags](const std::string& word) { flags.archives.push_back(word); });
   syntax.repeated("--input", "BLOB=FILE[:COLUMNS]", "Feed a .npy or IDX array, or a table's columns",
                   feeds(flags.inputs));
+  syntax.once("--encoding", "NAME", "Of the tables, as iconv names it (default: UTF-8, UTF-16 or Windows-1252)",
+              text(flags.encoding));
   syntax.once("--seed", "N", "For random operators and shuffling (default: 0)",
               whole_number<uint64_t>(flags.training.seed, 0));
 }
@@ -90,6 +113,15 @@ void declare_model(Syntax& syntax, Flags& flags) {
   syntax.afterwards.emplace_back([&flags] { settle_criterion(flags); });
 }
 
+void declare_data(Syntax& syntax, Flags& flags) {
+  syntax
+      .repeated("--data", "BLOB=FILE[:COLUMNS]", "An array, or a table's columns, with a row for each example",
+                feeds(flags.data))
+      .is_required = true;
+  syntax.toggle("--per-example", "Run rows one at a time, so that each takes its own branches and trips",
+                flags.training.per_example);
+}
+
 void declare_fetch(Syntax& syntax, Flags& flags) {
   syntax.repeated("--fetch", "BLOB", "What to compute (default: the model's outputs)", names(flags.fetch));
 }
@@ -98,7 +130,7 @@ void declare_export_form(Syntax& syntax, Flags& flags) {
   syntax.toggle("--frozen", "Do not list the parameters as inputs, so that a runtime may fold and pack them",
                 flags.frozen);
   std::vector<std::pair<std::string, int>> opsets;
-  for (int opset = onnx_export::kLowestOpset; opset <= onnx_export::kHighestOpset; ++opset) {
+  for (int opset = ExportOptions::kLowestOpset; opset <= ExportOptions::kHighestOpset; ++opset) {
     opsets.emplace_back(std::to_string(opset), opset);
   }
   syntax.once("--opset", "N", "ONNX's opset, from 13 to 21 (default: the lowest that serves)",
@@ -112,11 +144,6 @@ void declare_export_form(Syntax& syntax, Flags& flags) {
 
 void declare_json(Syntax& syntax, Flags& flags) {
   syntax.toggle("--json", "Print the result as one JSON object", flags.json);
-}
-
-void declare_per_example(Syntax& syntax, Flags& flags) {
-  syntax.toggle("--per-example", "Run rows one at a time, so that each takes its own branches and trips",
-                flags.training.per_example);
 }
 
 void declare_optimizer(Syntax& syntax, Flags& flags) {

@@ -1,13 +1,19 @@
 #include <backflow/io.h>
 #include <backflow/onnx.h>
 #include <fmt/format.h>
+
+#include <chrono>
+#include <set>
+
+#ifdef __GLIBC__
 #include <malloc.h>
+#endif
 
 #include "cli/commands.h"
-#include "cli/job.h"
-#include "cli/json.h"
+#include "cli/loading.h"
+#include "cli/messages.h"
+#include "cli/report.h"
 #include "runtime/file.h"
-#include "train/model.h"
 
 namespace backflow::cli {
 namespace {
@@ -21,24 +27,36 @@ void keep_freed_memory() {
 #endif
 }
 
+// A blob that the net never reads then has a gradient of zeros, and no gradient takes its name.
+void declare_as_inputs(LoadedModel& model, const std::vector<std::string>& names) {
+  std::vector<std::string>& inputs = model.net().inputs;
+  std::set<std::string> declared(inputs.begin(), inputs.end());
+  for (const std::string& name : names) {
+    if (model.workspace().has(name) && declared.insert(name).second) inputs.push_back(name);
+  }
+}
+
 void grad_command(const Flags& flags) {
   if (flags.training.losses.empty()) throw UsageError("grad needs --loss or --criterion");
   keep_freed_memory();
-  Job job(flags);
-  const GradientOptions options{.losses = flags.training.losses, .wrt = job.wrt()};
+  LoadedModel model = load_model(flags);
+  require_weights(flags, model);
+  const GradientOptions options{.losses = flags.training.losses, .wrt = model.trained()};
   const bool is_onnx = file_ending(flags.out) == ".onnx";
-  ExportOptions exported{job.fed, job.parameters, is_onnx ? job.fetch() : flags.fetch, flags.frozen, flags.opset};
-  declare_inputs(job.net, job.workspace, options.wrt);
-  declare_inputs(job.net, job.workspace, exported.fetch);  // A gradient must not take the name of one of these.
-  if (!flags.fetch.empty()) job.net.outputs = flags.fetch;
-
-  for (auto& [name, value] : job.net.initializers) {
-    if (job.parameters.contains(name)) value = job.parameters.at(name);
+  ExportOptions exported = is_onnx ? export_options(flags, model) : model.export_options();
+  // How the weights expect a table's columns is no part of a model of their gradients.
+  std::erase_if(exported.parameters, [](const auto& named) { return named.first.starts_with("backflow/"); });
+  declare_as_inputs(model, options.wrt);
+  declare_as_inputs(model, is_onnx ? exported.fetch : flags.fetch);
+  Net& net = model.net();
+  if (!flags.fetch.empty()) net.outputs = flags.fetch;
+  for (auto& [name, value] : net.initializers) {
+    if (exported.parameters.contains(name)) value = exported.parameters.at(name);
   }
 
-  const Stopwatch stopwatch;
-  Differentiated training = differentiate(std::move(job.net), options);
-  const double seconds = stopwatch.seconds();
+  const auto start = std::chrono::steady_clock::now();
+  Differentiated training = differentiate(std::move(net), options);
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
   if (is_onnx) {
     for (const Gradient& gradient : training.gradients) exported.fetch.push_back(gradient.name);
     export_onnx(std::move(training.net), flags.out, exported);
@@ -47,9 +65,11 @@ void grad_command(const Flags& flags) {
   }
 
   if (flags.json) {
-    JsonObject names;
-    for (const auto& [blob, name] : training.gradients) names.add(blob, name);
-    return JsonObject().add("gradients", names).add("seconds", seconds).print();
+    // As a list first, since an ordered object would search all its keys for each new one.
+    std::vector<std::pair<std::string, std::string>> names;
+    names.reserve(training.gradients.size());
+    for (const auto& [blob, name] : training.gradients) names.emplace_back(json_name(blob), json_name(name));
+    return print_report({{"gradients", Json::object_t(names.begin(), names.end())}, {"seconds", time.count()}});
   }
   for (const auto& [blob, name] : training.gradients) {
     fmt::print("gradient of {}: {}\n", printable(blob), printable(name));

@@ -7,7 +7,15 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/fail.h"
+
 namespace backflow::cli {
+
+/// A name for a terminal: as it is, unless it needs quotes.
+inline std::string printable(std::string_view name) {
+  std::string quoted = quote(name);
+  return !name.empty() && quoted.size() == name.size() + 2 ? std::string(name) : quoted;
+}
 
 /// Drops what cannot be written: a closed pipe or a full disk there is no reason to lose a run.
 template <class... Args>

@@ -3,13 +3,14 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 #include <cstdlib>
+#include <utility>
 
 #include "cli/launcher.h"
 #include "cli/messages.h"
 #include "cli/mpi_module.h"
-#include "runtime/cgroups.h"
 #include "runtime/fail.h"
 
 namespace backflow::cli {
@@ -81,13 +82,6 @@ void end_after_first_peer() {
   constexpr unsigned kSeconds = 5;
   ::sleep(kSeconds);
   std::_Exit(1);
-}
-
-int fair_share_of_cores() {
-  const int processes = find_launch().processes_here;
-  if (processes < 2) return 0;
-  const int64_t cores = ::sysconf(_SC_NPROCESSORS_ONLN);
-  return std::max(1, static_cast<int>(std::min(cores, cgroup_cores().value_or(cores))) / processes);
 }
 
 }  // namespace backflow::cli

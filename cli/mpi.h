@@ -12,7 +12,4 @@ void leave_peers();
 /// For a fault that the first process reports: exits without a word, but not before that one has had its say.
 [[noreturn]] void end_after_first_peer();
 
-/// The cores of this machine or of its quota, divided among the processes on it. 0 for all.
-int fair_share_of_cores();
-
 }  // namespace backflow::cli

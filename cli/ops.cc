@@ -1,35 +1,40 @@
+#include <backflow/outline.h>
+
 #include "cli/commands.h"
-#include "controlflow/constructs.h"
-#include "ops/registry.h"
 #include "runtime/fail.h"
 
 namespace backflow::cli {
 namespace {
 
 struct Group {
-  std::string_view title;
-  std::vector<const OperatorType*> types;
+  std::string title;
+  std::vector<OperatorSummary> types;
 };
 
+std::string title_of(const OperatorSummary& type) {
+  if (type.is_control_flow) return "Control flow";
+  if (type.domain.empty()) return "NetDef operators";
+  return fmt::format(R"({} (domain "{}"))", type.domain == "onnx" ? "ONNX operators" : "Primitives", type.domain);
+}
+
 std::vector<Group> groups() {
-  std::vector<const OperatorType*> control;
-  control.reserve(construct_types().size());
-  for (const OperatorType& type : construct_types()) control.push_back(&type);
-  return {{"Control flow", control},
-          {"NetDef operators", operator_types("")},
-          {R"(ONNX operators (domain "onnx"))", operator_types(kOnnxDomain)},
-          {R"(Primitives (domain "backflow"))", operator_types(kPrimitiveDomain)}};
+  std::vector<Group> all;
+  for (const OperatorSummary& type : operator_summaries()) {
+    if (all.empty() || all.back().title != title_of(type)) all.push_back({title_of(type)});
+    all.back().types.push_back(type);
+  }
+  return all;
 }
 
 void describe_one(const std::string& name) {
   std::vector<std::string> names;
   bool found = false;
   for (const auto& [title, types] : groups()) {
-    for (const OperatorType* type : types) {
-      if (names.emplace_back(type->name) != name) continue;
+    for (const OperatorSummary& type : types) {
+      if (names.emplace_back(type.type) != name) continue;
       found = true;
-      fmt::print("{}: {}\n  {}\n  inputs: {}\n  outputs: {}\n  arguments: {}\n", title, type->name, type->doc,
-                 to_string(type->inputs), to_string(type->outputs), type->arguments.empty() ? "none" : type->arguments);
+      fmt::print("{}: {}\n  {}\n  inputs: {}\n  outputs: {}\n  arguments: {}\n", title, type.type, type.doc,
+                 type.inputs, type.outputs, type.arguments.empty() ? "none" : type.arguments);
     }
   }
   if (!found) fail("there is no operator of the type {}.{}", quote(name), did_you_mean(name, names));
@@ -51,9 +56,9 @@ void print_reference() {
   fmt::print("# Operators\n\n`backflow ops --markdown` writes this page from the operator tables.\n");
   for (const auto& [title, types] : groups()) {
     fmt::print("\n## {}\n\n| type | inputs | outputs | arguments | does |\n| --- | --- | --- | --- | --- |\n", title);
-    for (const OperatorType* type : types) {
-      fmt::print("| {} | {} | {} | {} | {} |\n", type->name, to_string(type->inputs), to_string(type->outputs),
-                 type->arguments, table_cell(type->doc));
+    for (const OperatorSummary& type : types) {
+      fmt::print("| {} | {} | {} | {} | {} |\n", type.type, type.inputs, type.outputs, type.arguments,
+                 table_cell(type.doc));
     }
   }
 }
@@ -63,7 +68,7 @@ void ops_command(const Flags& flags) {
   if (flags.markdown) return print_reference();
   for (const auto& [title, types] : groups()) {
     fmt::print("{}\n", title);
-    for (const OperatorType* type : types) fmt::print("  {:<30} {}\n", type->name, type->doc);
+    for (const OperatorSummary& type : types) fmt::print("  {:<30} {}\n", type.type, type.doc);
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include <filesystem>
 
-#include "cli/feeds.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
 
@@ -21,15 +20,15 @@ std::vector<ReadFile> files_read(std::string_view command, const Flags& flags) {
   std::vector<ReadFile> files{{"the model", flags.model, writes_model},
                               {"--init", flags.init, trains || (runs && !flags.fetch.empty())}};
   for (const std::string& archive : flags.archives) files.push_back({"--inputs", archive, runs});
-  for (const Feed& feed : flags.inputs) files.push_back({"--input", path_of(feed)});
-  for (const Feed& feed : flags.data) files.push_back({"--data", path_of(feed)});
-  for (const Feed& feed : flags.test) files.push_back({"--test", path_of(feed)});
+  for (const Feed& feed : flags.inputs) files.push_back({"--input", feed.path});
+  for (const Feed& feed : flags.data) files.push_back({"--data", feed.path});
+  for (const Feed& feed : flags.test) files.push_back({"--test", feed.path});
   return files;
 }
 
 }  // namespace
 
-void refuse_replacing_inputs(std::string_view command, const Flags& flags, const std::string& trace) {
+void refuse_replacing_inputs(std::string_view command, const Flags& flags) {
   const std::vector<ReadFile> inputs = files_read(command, flags);
   const auto check = [&](std::string_view flag, const std::string& path) {
     std::error_code ignored;
@@ -41,7 +40,7 @@ void refuse_replacing_inputs(std::string_view command, const Flags& flags, const
     }
   };
   check("--out", flags.out);
-  check("--trace", trace);
+  check("--trace", flags.trace);
   for (const std::string& log : flags.training.logs) check("--log", log);
 }
 

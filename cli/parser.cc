@@ -1,9 +1,10 @@
 // The only file that includes CLI11, which is slow to compile.
 #include "cli/parser.h"
 
-#include <CLI/App.hpp>
-#include <CLI/Config.hpp>
-#include <CLI/Formatter.hpp>
+#include <backflow/version.h>
+
+#include <CLI/CLI.hpp>
+#include <utility>
 
 #include "runtime/fail.h"
 
@@ -66,7 +67,8 @@ void Syntax::toggle(std::string flag, std::string help, bool& target) {
 
 std::optional<size_t> parse(int argc, const char* const* argv, std::span<const Syntax> commands) {
   CLI::App app("Backflow differentiates and trains nets with branches and loops, on the CPU.", "backflow");
-  app.set_version_flag("--version", "backflow " BACKFLOW_VERSION_TEXT);
+  app.set_version_flag("--version", fmt::format("backflow {}.{}.{}", BACKFLOW_VERSION_MAJOR, BACKFLOW_VERSION_MINOR,
+                                                BACKFLOW_VERSION_PATCH));
   app.require_subcommand(0, 1);
   app.get_formatter()->label("SUBCOMMAND", "COMMAND");
   std::optional<size_t> chosen;

@@ -1,6 +1,7 @@
 // The flags of a command as plain data, and the parser that fills them in.
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <optional>

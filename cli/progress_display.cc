@@ -4,11 +4,13 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
-#include "cli/job.h"
+#include "cli/messages.h"
 
 namespace backflow::cli {
 namespace {
@@ -68,7 +70,7 @@ void ProgressDisplay::update(const Progress& progress) {
   if (on_terminal_) draw_bar(progress);
 }
 
-void ProgressDisplay::say(std::string_view line) const {
+void ProgressDisplay::say(std::string_view line) {
   wipe_bar();
   cli::say("{}\n", line);
 }
@@ -77,7 +79,7 @@ std::string ProgressDisplay::epoch_label(const Progress& progress) const {
   return fmt::format("epoch {:{}}/{}", progress.epoch, std::to_string(epochs_).size(), epochs_);
 }
 
-void ProgressDisplay::draw_bar(const Progress& progress) const {
+void ProgressDisplay::draw_bar(const Progress& progress) {
   constexpr int kRoomForText = 60;
   constexpr int kWidestBar = 40;
   const int columns = terminal_width() - 1;  // A line that wraps cannot be redrawn.
@@ -85,10 +87,11 @@ void ProgressDisplay::draw_bar(const Progress& progress) const {
   const std::string done(static_cast<size_t>(width * share_done(progress)), '#');
   const std::string line = fmt::format("{} [{:.<{}}] {}", epoch_label(progress), done, width, status(progress));
   cli::say("{}{}", kClearLine, line.substr(0, columns));
+  shows_bar_ = true;
 }
 
-void ProgressDisplay::wipe_bar() const {
-  if (on_terminal_) std::fputs(kClearLine, stderr);
+void ProgressDisplay::wipe_bar() {
+  if (std::exchange(shows_bar_, false)) std::fputs(kClearLine, stderr);
 }
 
 }  // namespace backflow::cli

@@ -15,16 +15,17 @@ class ProgressDisplay {
   ~ProgressDisplay();
 
   void update(const Progress& progress);
-  void say(std::string_view line) const;
+  void say(std::string_view line);
+  void wipe_bar();
 
  private:
   std::string epoch_label(const Progress& progress) const;
-  void draw_bar(const Progress& progress) const;
-  void wipe_bar() const;
+  void draw_bar(const Progress& progress);
 
   int64_t epochs_;
   bool on_terminal_;
   double next_update_;
+  bool shows_bar_ = false;
 };
 
 }  // namespace backflow::cli

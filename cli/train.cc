@@ -1,57 +1,27 @@
-#include <backflow/io.h>
+#include <unistd.h>
 
 #include <csignal>
+#include <filesystem>
 
 #include "cli/commands.h"
-#include "cli/datasets.h"
-#include "cli/job.h"
-#include "cli/json.h"
+#include "cli/launcher.h"
+#include "cli/loading.h"
+#include "cli/messages.h"
 #include "cli/mpi.h"
 #include "cli/progress_display.h"
-#include "cli/saving.h"
+#include "cli/report.h"
 #include "cli/signals.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
 #include "runtime/parallel.h"
-#include "train/batches.h"
-#include "train/model.h"
 #include "train/peers.h"
 
 namespace backflow::cli {
 namespace {
 
-// A fault in the test data should show now, and not when the training is over.
-void try_first_batch(const Job& job, const TensorMap& test, TrainOptions options) {
-  options.on_warning = nullptr;
-  try {
-    const std::vector<int64_t> rows = rows_in_order(std::min(count_rows(test), options.batch));
-    TensorMap batch;
-    for (const auto& [name, tensor] : test) batch[name] = take_rows(tensor, rows);
-    evaluate(job.net, job.workspace, batch, options);
-  } catch (const Error& error) {
-    fail("on the --test data: {}", error.what());
-  }
-}
-
-void list_weights(const Job& job, const std::vector<std::string>& names) {
-  int64_t count = 0;
-  std::string list;
-  for (const std::string& name : names) {
-    const Tensor& tensor = job.workspace.tensor(name);
-    count += tensor.size();
-    list += fmt::format("  {} {}\n", printable(name), describe(tensor));
-  }
-  say("training {} weights:\n{}", count, list);
-  std::vector<std::string> buffers = buffers_among(job.net, job.parameters);
-  std::erase_if(buffers, [&](const std::string& name) { return std::ranges::count(names, name) > 0; });
-  if (buffers.empty() || !job.flags.training.wrt.empty()) return;
-  say("not training {}{}: a buffer is trained only if --wrt names it\n", printable(buffers[0]),
-      buffers.size() > 1 ? fmt::format(" and {} more", buffers.size() - 1) : "");
-}
-
-JsonObject to_json(const Metrics& metrics) {
-  JsonObject object;
-  for (const auto& [name, value] : metrics) object.add(name, value);
+Json metrics_as_json(const Metrics& metrics) {
+  Json object;
+  for (const auto& [name, value] : metrics) object[json_name(name)] = value;
   return object;
 }
 
@@ -65,83 +35,100 @@ void print_metrics(std::string_view label, const Metrics& metrics, const std::ve
 
 void report(const Flags& flags, const Progress& result, const Metrics& test) {
   if (flags.json) {
-    JsonObject object;
-    object.add("steps", result.steps).add("seconds", result.seconds).add("train", to_json(result.metrics));
-    if (!test.empty()) object.add("test", to_json(test));
-    return object.print();
+    Json object{{"steps", result.steps}, {"seconds", result.seconds}, {"train", metrics_as_json(result.metrics)}};
+    if (!test.empty()) object["test"] = metrics_as_json(test);
+    return print_report(object);
   }
   fmt::print("{} steps in {:.1f} s\n", result.steps, result.seconds);
   print_metrics("train", result.metrics, flags.training.metrics);
   if (!test.empty()) print_metrics("test", test, flags.training.metrics);
 }
 
-// Shows the progress, and lets a signal stop a run that has checkpoints.
-Progress train_in_view(Job& job, const Datasets& datasets, TrainOptions options) {
-  std::optional<ProgressDisplay> display;
-  bool is_first = true;
-  if (options.peers.rank == 0) {
-    display.emplace(options.epochs);
-    options.on_notice = [&](const std::string& text) { display->say(text); };
-    options.on_warning = warn;
-    options.on_step = [&](const Progress& progress) {
-      // By now the model and the training data have shown themselves sound, and get no blame for the test data.
-      if (std::exchange(is_first, false)) {
-        if (!datasets.test.empty()) try_first_batch(job, datasets.test, options);
-        list_weights(job, options.wrt);
-      }
-      display->update(progress);
-    };
+// Tries folders that are likely to be on other disks. Returns the end of a message.
+std::string rescue(const LoadedModel& model, const std::filesystem::path& out) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  const fs::path folders[] = {out.parent_path(), "", fs::temp_directory_path(ignored), "/var/tmp", "/dev/shm"};
+  std::string last_fault;
+  for (const fs::path& folder : folders) {
+    fs::path path;
+    for (int number = ::getpid(); path.empty() || fs::exists(fs::symlink_status(path, ignored)); ++number) {
+      path = folder / fmt::format("rescued-weights-{}.safetensors", number);
+    }
+    try {
+      model.save(path);
+      return fmt::format("The weights are kept in {}, which --init reads.", path.string());
+    } catch (const Error& error) {
+      last_fault = error.what();
+    }
   }
+  return fmt::format("Nor could the weights be kept anywhere else: {}", last_fault);
+}
+
+void save_result(const Flags& flags, const LoadedModel& model) {
+  if (flags.out.empty()) return;
+  try {
+    model.save(flags.out, flags.for_inference);
+  } catch (const std::exception& error) {
+    fail("{}. {}", error.what(), rescue(model, flags.out));
+  }
+}
+
+// Finds every fault that can be found before the training, so that none costs its result.
+LoadedModel::Data prepare(const Flags& flags, LoadedModel& model) {
+  require_weights(flags, model);
+  LoadedModel::Data data = load_data(flags, model);
+  if (file_ending(flags.out) != ".onnx") return data;  // The other formats hold any weights.
+  if (flags.standardize) {
+    warn("the graph will expect standardised inputs. For other runtimes, the statistics are in the model's metadata.");
+  }
+  model.check_save(flags.out, flags.for_inference);
+  return data;
+}
+
+// Lets a signal stop a run that has checkpoints.
+Progress train_until_stopped(const Flags& flags, LoadedModel& model, const LoadedModel::Data& data) {
   std::optional<StopSignals> signals;
-  if (!options.checkpoints.folder.empty()) signals.emplace();
-  return train(job.net, job.workspace, datasets.train, options);
+  if (!flags.training.checkpoints.folder.empty()) signals.emplace();
+  return model.train(data);
 }
 
 void train_with(const Peers& peers, Flags flags) {
-  if (peers.rank != 0) flags.out.clear();
-  const Encodings begun_with = encodings_of_resumed_run(flags.training.checkpoints, peers);
-  std::optional<Job> job;
-  Datasets datasets;
-  std::optional<Saver> saver;
-  TrainOptions options;
+  ProgressDisplay display(flags.training.epochs);
+  flags.training.peers = peers;
+  if (peers.rank == 0) {
+    flags.training.on_notice = [&](const std::string& text) { display.say(text); };
+    flags.training.on_step = [&](const Progress& progress) { display.update(progress); };
+  } else {
+    flags.out.clear();
+  }
   together(peers, [&] {
     if (flags.training.losses.empty()) throw UsageError("train needs --loss or --criterion");
-    datasets = load_datasets(job.emplace(flags, begun_with));
-    saver.emplace(*job, datasets);
-    options = flags.training;
-    // A checkpoint that serves as --init gives its weights, and not the state of its optimiser.
-    for (const std::string& name : job->workspace.names()) {
-      if (name.starts_with("backflow/optimizer/")) job->workspace.erase(name);
-    }
-    // With them a checkpoint serves `eval` and `predict`, as the weights from --out do.
-    TensorMap encodings;
-    store_encodings(job->saved_encodings, encodings);
-    store_encodings(job->encodings, encodings);
-    job->workspace.set(encodings);
-    options.wrt = job->wrt();
+    check_before_loading(flags);
   });
-  options.peers = peers;
+  std::optional<LoadedModel> model;
+  LoadedModel::Data data;
+  together(peers, [&] { data = prepare(flags, model.emplace(flags.model, flags)); });
   Progress result;
   try {
-    result = train_in_view(*job, datasets, options);
+    result = train_until_stopped(flags, *model, data);
   } catch (const TrainingNotRecorded& error) {
-    saver->save();
+    save_result(flags, *model);
     fail("{}{}", error.what(), flags.out.empty() ? "" : ". The weights are in " + flags.out);
   }
+  display.wipe_bar();
   leave_peers();
   StopSignals::pass_on();
   if (peers.rank != 0) return;
-  saver->save();
-  const TensorMap& test = datasets.test;
-  const Metrics test_metrics = test.empty() ? Metrics() : evaluate(job->net, job->workspace, test, options);
-  report(flags, result, test_metrics);
+  save_result(flags, *model);
+  report(flags, result, data.test.empty() ? Metrics() : model->evaluate(data.test));
 }
 
 void train_command(const Flags& flags) {
   // Whoever reads the progress may leave, as `head` does.
   std::signal(SIGPIPE, SIG_IGN);
   const Peers peers = join_peers();
-  const ThreadLimit limit(flags.training.threads == 0 ? fair_share_of_cores() : 0);
+  const ThreadLimit limit(flags.training.threads == 0 ? fair_share_of_cores(find_launch().processes_here) : 0);
   try {
     train_with(peers, flags);
   } catch (const PeerError&) {
@@ -152,6 +139,26 @@ void train_command(const Flags& flags) {
     StopSignals::pass_on();
     throw;
   }
+}
+
+void declare_datasets(Syntax& syntax, Flags& flags) {
+  declare_data(syntax, flags);
+  syntax.repeated("--test", "BLOB=FILE[:COLUMNS]", "The same, to evaluate on at the end", feeds(flags.test));
+  syntax.once("--holdout", "FRACTION", "In place of --test: keep this share of the rows, chosen by the seed",
+              [&flags](const std::string& word) {
+                if (!parse_number(word, flags.holdout) || !(flags.holdout > 0 && flags.holdout < 1)) {
+                  throw UsageError("a number between 0 and 1");
+                }
+              });
+  syntax.toggle("--standardize", "Scale a table's features by the mean and deviation of the training rows",
+                flags.standardize);
+  syntax.once("--missing", "mean", "Fill gaps in a table's features with the mean of the training rows",
+              choice(flags.missing, {{"mean", Missing::kMean}}));
+  syntax.once("--out", "FILE", "Write all parameters (.safetensors, .npz, .pbtxt, .pb) or the trained model (.onnx)",
+              file_ending_in(flags.out, {".safetensors", ".npz", ".pbtxt", ".pb", ".onnx"}));
+  syntax.afterwards.emplace_back([&flags] {
+    if (flags.holdout > 0 && !flags.test.empty()) throw UsageError("give --holdout or --test, not both");
+  });
 }
 
 void declare_files(Syntax& syntax, TrainOptions& options) {

@@ -13,6 +13,7 @@ set(BACKFLOW_LAYERS
     "onnx: proto passes gradient"
     "trace: gradient exec data"
     "layers: trace"
-    "plot: passes"
+    "plot: exec"
     "train: gradient exec data plot"
-    "predict: train")
+    "predict: train"
+    "jobs: predict onnx")

@@ -13,25 +13,17 @@ int main(int argc, char** argv) try {
     std::fputs("usage: train_model MODEL INIT IMAGES LABELS OUT\n", stderr);
     return 2;
   }
-  const bf::Net model = bf::load_net(argv[1]);
-  const bf::Net init = bf::load_net(argv[2]);
-  const bf::TensorMap data{{"image", bf::load_tensor(argv[3])}, {"label", bf::load_tensor(argv[4])}};
-
-  bf::Workspace workspace;
-  bf::run(init, workspace);
-
   bf::TrainOptions options{.metrics = {"accuracy"}, .optimizer = bf::Adam{.rate = 2e-3}, .batch = 128};
   options.on_step = [](const bf::Progress& progress) {
     if (progress.step % 100 == 0) std::printf("loss so far: %.4f\n", progress.metrics.at("loss"));
   };
-  bf::train(model, workspace, data, options);
-  std::printf("training accuracy: %.4f\n", bf::evaluate(model, workspace, data, options).at("accuracy"));
+  bf::LoadedModel model(argv[1], {.init = argv[2], .training = options});
+  const bf::LoadedModel::Data data = model.read_data({.data = {{"image", argv[3]}, {"label", argv[4]}}});
+  model.check_save(argv[5]);
 
-  bf::TensorMap weights;
-  for (const bf::Operator& fill : init.operators) {
-    for (const std::string& name : fill.outputs) weights[name] = workspace.tensor(name);
-  }
-  bf::save_tensors(weights, argv[5]);
+  model.train(data);
+  model.save(argv[5]);
+  std::printf("training accuracy: %.4f\n", model.evaluate(data.rows).at("accuracy"));
 } catch (const bf::Error& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

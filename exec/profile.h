@@ -1,6 +1,8 @@
 // Where the time of compiled programs goes.
 #pragma once
 
+#include <backflow/program.h>
+
 #include <chrono>
 #include <memory>
 #include <string>
@@ -17,16 +19,7 @@ class Profile {
  public:
   using Clock = std::chrono::steady_clock;
 
-  /// One step of one plan.
-  struct Row {
-    std::string scope;
-    std::string source;  ///< The user's operator.
-    std::string kernel;  ///< What it became, with the shapes.
-    bool is_backward = false;
-    bool holds_steps = false;  ///< A branch or a loop, whose time includes that of the rows inside it.
-    int64_t calls = 0;
-    double seconds = 0;
-  };
+  using Row = ProgramProfile::Row;
   struct Event {
     size_t row;
     double start;

@@ -15,17 +15,22 @@ namespace {
 // feed. Text with a stray control character further on still counts, so that the error has a line.
 bool is_text_netdef(std::string_view bytes) { return is_text(bytes.starts_with('\n') ? bytes : bytes.substr(0, 16)); }
 
-}  // namespace
-
-Net load_net(const std::string& path) {
-  std::string bytes = to_utf8(read_file(path));
+// `path` is empty for bytes that come from no file.
+Net read_net(std::string content, const std::string& path) {
+  std::string bytes = to_utf8(std::move(content));
   if (const std::string_view kind = recognise_file(bytes); !kind.empty() && kind != kOnnxKind && kind != kNetDefKind) {
-    fail("{}: a model is needed, but the file is {}", path, kind);
+    fail("{}a model is needed, but the file is {}", path.empty() ? "" : path + ": ", kind);
   }
   if (is_text_netdef(bytes)) return proto::read_text_netdef(with_line_feeds(std::move(bytes)), path);
   if (onnx::is_model(bytes)) return onnx::read_model(std::move(bytes), path);
   return proto::read_binary_netdef(bytes, path);
 }
+
+}  // namespace
+
+Net load_net(const std::string& path) { return read_net(read_file(path), path); }
+
+Net load_net_from_memory(std::string_view bytes) { return read_net(std::string(bytes), {}); }
 
 void save_net(const Net& net, const std::string& path) {
   const std::string ending = file_ending(path);

@@ -1,10 +1,12 @@
 #include "train/peers.h"
 
 #include <backflow/limits.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <exception>
 
+#include "runtime/cgroups.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -60,6 +62,12 @@ void together(const Peers& peers, const std::function<void()>& action) {
   message = share_text(peers, failed == peers.rank, message);
   if (failed == 0 && peers.rank == 0) std::rethrow_exception(error);
   throw PeerError(fmt::format("on rank {}: {}", failed, message));
+}
+
+int fair_share_of_cores(int processes) {
+  if (processes < 2) return 0;
+  const int64_t cores = ::sysconf(_SC_NPROCESSORS_ONLN);
+  return std::max(1, static_cast<int>(std::min(cores, cgroup_cores().value_or(cores))) / processes);
 }
 
 std::string from_first(const Peers& peers, const std::string& text) { return share_text(peers, peers.rank == 0, text); }

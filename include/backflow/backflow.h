@@ -7,11 +7,13 @@
 #include <backflow/gradient.h>
 #include <backflow/io.h>
 #include <backflow/limits.h>
+#include <backflow/loaded_model.h>
 #include <backflow/model.h>
 #include <backflow/nest.h>
 #include <backflow/net.h>
 #include <backflow/nn.h>
 #include <backflow/onnx.h>
+#include <backflow/outline.h>
 #include <backflow/program.h>
 #include <backflow/table.h>
 #include <backflow/tensor.h>

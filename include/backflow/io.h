@@ -12,6 +12,8 @@ namespace backflow {
 
 /// Reads an ONNX model or a NetDef, text or binary, whatever the file is called.
 Net load_net(const std::string& path);
+/// The same from the bytes of such a file. An ONNX model must hold its weights itself, and not as external data.
+Net load_net_from_memory(std::string_view bytes);
 /// Writes a NetDef: text if the name ends in `.pbtxt`, binary if in `.pb`.
 void save_net(const Net& net, const std::string& path);
 

@@ -22,6 +22,10 @@ enum class Criterion : uint8_t {
 /// model has only one. Scores are logits; if the model ends in a softmax or a sigmoid, its input is used.
 Net with_criterion(Net net, Criterion criterion, const std::string& target, const std::string& output = {});
 
+/// Turns dropout off, and makes batch normalisation use its stored statistics. predict() and evaluate() do so
+/// themselves.
+Net in_evaluation_mode(Net net);
+
 /// The blobs to train: those that `wrt` names, or else the default ones, less those that `freeze` names.
 /// A word is an exact name or, failing that, a glob or a scope. Throws if one matches nothing.
 std::vector<std::string> choose_parameters(const Net& net, const TensorMap& parameters,

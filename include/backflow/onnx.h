@@ -9,11 +9,13 @@
 namespace backflow {
 
 struct ExportOptions {
+  static constexpr int kLowestOpset = 13, kHighestOpset = 21;
+
   TensorMap examples;    ///< Of the inputs that the net does not declare. Only their element type and rank count.
   TensorMap parameters;  ///< Stored in the file beside the net's initializers, as inputs with a default.
   std::vector<std::string> fetch;  ///< The model's outputs, in order. By default the net's.
   bool frozen = false;  ///< Parameters without an example are no inputs, so a runtime may fold and pack them.
-  int opset = 0;        ///< From 13 to 21, or 0 for the lowest that has all of the model's operators.
+  int opset = 0;        ///< In that range, or 0 for the lowest that has all of the model's operators.
 };
 
 /// Sizes, branches and trip counts stay free. A net from differentiate() gives a model of its gradients.

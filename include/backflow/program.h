@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -41,5 +42,37 @@ class Program {
 };
 
 Program compile(Net net, const CompileOptions& options);
+
+/// Times each step of the compiled programs that this thread runs, for as long as it lives. Training, prediction and
+/// jit() all run such programs. If several live, the newest takes the steps.
+class ProgramProfile {
+ public:
+  /// One kernel of one plan.
+  struct Row {
+    std::string scope;
+    std::string source;  ///< The user's operator.
+    std::string kernel;  ///< What it became, with the shapes.
+    bool is_backward = false;
+    bool holds_steps = false;  ///< A branch or a loop, whose time includes that of the rows inside it.
+    int64_t calls = 0;
+    double seconds = 0;
+  };
+
+  ProgramProfile();
+  ProgramProfile(const ProgramProfile&) = delete;
+  ProgramProfile& operator=(const ProgramProfile&) = delete;
+  ~ProgramProfile();
+
+  std::vector<Row> rows() const;
+  /// Tables for people, by scope and by kernel. Empty if nothing has run.
+  std::string text() const;
+  /// Writes the first steps as JSON, in the trace format that Perfetto opens.
+  void save_trace(const std::string& path) const;
+
+ private:
+  class Impl;
+
+  std::unique_ptr<Impl> impl_;
+};
 
 }  // namespace backflow

@@ -21,14 +21,38 @@ void parse_model(std::string bytes, pb::ModelProto& model) {
   std::string().swap(bytes);
 }
 
+void find_external(google::protobuf::Message& message, std::vector<pb::TensorProto*>& found) {
+  if (auto* tensor = dynamic_cast<pb::TensorProto*>(&message)) {
+    if (tensor->data_location() == pb::TensorProto::EXTERNAL) found.push_back(tensor);
+    return;
+  }
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const auto* field : fields) {
+    if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated()) find_external(*reflection.MutableMessage(&message, field), found);
+    for (int i = 0; field->is_repeated() && i < reflection.FieldSize(message, field); ++i) {
+      find_external(*reflection.MutableRepeatedMessage(&message, field, i), found);
+    }
+  }
+}
+
 Net read_model(std::string bytes, const std::string& path) {
   try {
     pb::ModelProto model;
     parse_model(std::move(bytes), model);
+    std::vector<pb::TensorProto*> external;
+    if (path.empty()) find_external(model, external);
+    if (!external.empty()) {
+      fail("the tensor {} is in an external file, so the model must be loaded from its own",
+           quote(external[0]->name()));
+    }
     Net net = Reader(model, path).read();
     note_provenance(model, net);
     return net;
   } catch (const Error& error) {
+    if (path.empty()) throw;
     fail("{}: {}", path, error.what());
   }
 }

@@ -11,7 +11,7 @@ namespace backflow::onnx {
 /// Whether a file that starts with these bytes is an ONNX model, as opposed to a NetDef.
 bool is_model(std::string_view bytes);
 
-/// `bytes` is the content of the file `path`.
+/// `bytes` is the content of the file `path`. Without a path, external data is refused.
 Net read_model(std::string bytes, const std::string& path);
 
 }  // namespace backflow::onnx

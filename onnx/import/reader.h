@@ -60,6 +60,8 @@ struct Origins {
 
 /// Takes the bytes, to free them before the tensors are copied out of the model.
 void parse_model(std::string bytes, pb::ModelProto& model);
+/// Appends each tensor in the message, at any depth, whose data lies in another file.
+void find_external(google::protobuf::Message& message, std::vector<pb::TensorProto*>& found);
 
 class Reader {
  public:

@@ -143,23 +143,6 @@ void replace_weights(pb::ModelProto& model, const std::string& source, const Ten
   }
 }
 
-void find_external(Message& message, std::vector<pb::TensorProto*>& found) {
-  if (auto* tensor = dynamic_cast<pb::TensorProto*>(&message)) {
-    if (tensor->data_location() == pb::TensorProto::EXTERNAL) found.push_back(tensor);
-    return;
-  }
-  const google::protobuf::Reflection& reflection = *message.GetReflection();
-  std::vector<const google::protobuf::FieldDescriptor*> fields;
-  reflection.ListFields(message, &fields);
-  for (const auto* field : fields) {
-    if (field->message_type() == nullptr) continue;
-    if (!field->is_repeated()) find_external(*reflection.MutableMessage(&message, field), found);
-    for (int i = 0; field->is_repeated() && i < reflection.FieldSize(message, field); ++i) {
-      find_external(*reflection.MutableRepeatedMessage(&message, field, i), found);
-    }
-  }
-}
-
 // The data goes to a file that is new, since an older model may need any that exists.
 void save_with_data_file(const pb::ModelProto& model, const std::vector<pb::TensorProto*>& tensors,
                          const std::string& path) {

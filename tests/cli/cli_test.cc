@@ -1,10 +1,16 @@
 // The binary and the examples, run as a user runs them.
 #include <backflow/io.h>
+#include <backflow/onnx.h>
+#include <backflow/table.h>
+#include <backflow/version.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
 
+#include "onnx/export/opset.h"
+#include "runtime/bounds.h"
 #include "runtime/file.h"
 #include "tests/cli/command_line.h"
 
@@ -176,6 +182,38 @@ TEST_F(Cli, JsonHoldsAnyName) {
   scratch.write("odd.pbtxt", R"(op { type: "Sin" input: "a\"\\\n\377" output: "y" })");
   const Json report = Json::parse(output_of("grad odd.pbtxt --loss y --wrt 'a\"\\\n\377' --out odd.pb --json"));
   EXPECT_TRUE(report.at("gradients").contains("a\"\\\nÿ"));
+}
+
+TEST_F(Cli, JsonKeepsTheOrderOfKeysAndEveryDigit) {
+  scratch.write("two.pbtxt", R"(op { type: "Mul" input: ["z", "é"] output: "a" })");
+  EXPECT_TRUE(output_of("grad two.pbtxt --loss a --wrt é --wrt z --out two.pb --json")
+                  .starts_with(R"({"gradients":{"é":"é_grad","z":"z_grad"},"seconds":)"));
+  save_tensors({{"z", Tensor::scalar(0.1)}, {"é", Tensor::scalar(3.0)}}, scratch.path("two.npz"));
+  const Json report = Json::parse(output_of("bench two.pbtxt --inputs two.npz --loss a --wrt z --steps 1 --json"));
+  EXPECT_EQ(report.at("last_loss").get<double>(), 0.1 * 3.0);
+}
+
+TEST_F(Cli, HasTheLibrarysVersionLimitsAndOpsets) {
+  EXPECT_EQ(output_of("--version"), fmt::format("backflow {}.{}.{}\n", BACKFLOW_VERSION / 10000,
+                                                BACKFLOW_VERSION / 100 % 100, BACKFLOW_VERSION % 100));
+  EXPECT_TRUE(has(backflow("ops --limit none=1").err, fmt::format("one of {}, not", fmt::join(kLimitNames, ", "))));
+  EXPECT_EQ(ExportOptions::kLowestOpset, onnx_export::kLowestOpset);
+  EXPECT_EQ(ExportOptions::kHighestOpset, onnx_export::kHighestOpset);
+}
+
+TEST_F(Cli, EveryTableIsReadInTheEncodingThatIsNamed) {
+  // In Shift JIS the first column is called 表, whose second byte is a backslash.
+  scratch.write("jis.csv", "\x95\x5c,id\n-1,\x8e\x52\n1,\x90\xec\n");
+  const std::string model = " model.pbtxt --init init.pbtxt --encoding SHIFT_JIS ";
+  EXPECT_EQ(output_of("run" + model + "--input x=jis.csv:表"), "loss: float32[] {10}\n");
+  EXPECT_EQ(output_of("eval" + model + "--loss loss --data x=jis.csv:表"), "loss: 10.0000\n");
+  EXPECT_TRUE(has(output_of("train" + model + "--loss loss --lr 0 --data x=jis.csv:表 --test x=jis.csv:表"),
+                  "test loss: 10.0000"));
+  output_of("predict" + model + "--data x=jis.csv:表 --fetch h --keep id --out out.csv");
+  EXPECT_EQ(load_table(scratch.path("out.csv")).text("id"), (std::vector<std::string>{"山", "川"}));
+  EXPECT_EQ(backflow("run model.pbtxt --init init.pbtxt --input x=jis.csv:表").status, 1);
+  EXPECT_TRUE(
+      has(backflow("run model.pbtxt --input x=jis.csv --encoding klingon").err, "no text encoding \"klingon\""));
 }
 
 TEST_F(Cli, WarnsOfCaffe2sBackwardLoop) {

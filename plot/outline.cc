@@ -1,4 +1,4 @@
-#include "cli/outline.h"
+#include "plot/outline.h"
 
 #include <algorithm>
 #include <set>
@@ -6,12 +6,13 @@
 #include "controlflow/lift.h"
 #include "controlflow/regions.h"
 #include "passes/types.h"
+#include "runtime/fail.h"
 
-namespace backflow::cli {
+namespace backflow {
 namespace {
 
-Type input_type(const Net& net, const Workspace& workspace, std::string_view name) {
-  if (const Blob* blob = workspace.find(name)) return Type::of(*blob);
+Type input_type(const Net& net, const TensorMap& examples, std::string_view name) {
+  if (const auto example = examples.find(name); example != examples.end()) return Type::of(Blob(example->second));
   const auto declared = net.types.find(name);
   if (declared == net.types.end() || !declared->second.shape) return Type::any();
   return Type::tensor(declared->second.dtype, *declared->second.shape);
@@ -37,12 +38,12 @@ void add_writers(Value read, std::vector<Outline::Version>& writers) {
 
 }  // namespace
 
-Outline::Outline(const Net& net, const Workspace& workspace, const std::vector<std::string>& outputs) {
+Outline::Outline(const Net& net, const TensorMap& examples, const std::vector<std::string>& outputs) {
   const Lifted lifted(net, net.inputs, outputs, Lifted::PassedOn::kAsCopy);
   const Block& top = lifted.graph.top();
   std::vector<Type> arguments;
   for (const Value argument : top.arguments) {
-    arguments.push_back(input_type(net, workspace, inputs.emplace_back(argument->name)));
+    arguments.push_back(input_type(net, examples, inputs.emplace_back(argument->name)));
     types_[{nullptr, inputs.back()}] = spell(arguments.back());
   }
   const Types types(lifted.graph, std::move(arguments));
@@ -65,4 +66,9 @@ std::string Outline::type_of(const Version& version) const {
   return found == types_.end() ? "" : found->second;
 }
 
-}  // namespace backflow::cli
+std::string printable(std::string_view name) {
+  std::string quoted = quote(name);
+  return !name.empty() && quoted.size() == name.size() + 2 ? std::string(name) : quoted;
+}
+
+}  // namespace backflow

@@ -1,15 +1,20 @@
 // Fitting what a file holds to the blob that it feeds.
-#include "cli/job.h"
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "controlflow/constructs.h"
 #include "controlflow/dataflow.h"
 #include "controlflow/declared_types.h"
+#include "jobs/job.h"
 #include "runtime/fail.h"
 
-namespace backflow::cli {
+namespace backflow {
 namespace {
 
 // A table has no element type of its own. Where the model declares none either, its weights show the precision.
-DType type_for_table(const Job& job, const std::string& blob) {
-  const Net& model = job.plain_net ? *job.plain_net : job.net;
+DType type_for_table(const detail::Job& job, const std::string& blob) {
+  const Net& model = job.model();
   if (const auto declared = model.types.find(blob); declared != model.types.end()) return declared->second.dtype;
   const auto has = [&](DType dtype) {
     const auto is_of_type = [&](const auto& named) { return named.second.dtype() == dtype; };
@@ -18,17 +23,17 @@ DType type_for_table(const Job& job, const std::string& blob) {
   };
   if (!has(DType::kFloat64)) return DType::kFloat32;
   // A criterion takes its target in any type.
-  if (blob == job.flags.target && std::ranges::count(free_inputs(model), blob) == 0) return DType::kFloat64;
+  if (blob == job.options.target && std::ranges::count(free_inputs(model), blob) == 0) return DType::kFloat64;
   bool mixes_types = has(DType::kFloat32);
   for_each_operator(model, [&](const Operator& op) { mixes_types |= op.type.starts_with("Cast"); });
   return mixes_types ? DType::kFloat32 : DType::kFloat64;
 }
 
-Tensor read_array(const Job& job, const Source& source) {
+Tensor read_array(const detail::Job& job, const Source& source) {
   const auto known = job.encodings.find(source.blob);
   if (known != job.encodings.end() && !known->second.mean.empty()) {
-    warn(fmt::format("{} was trained on standardised columns, but the array {} is fed as it is", quote(source.blob),
-                     source.path));
+    job.warn(fmt::format("{} was trained on standardised columns, but the array {} is fed as it is", quote(source.blob),
+                         source.path));
   }
   TensorMap one{{source.blob, std::get<Tensor>(source.content)}};
   narrow_to_declared_types(job.net, one);
@@ -48,7 +53,7 @@ void check_categories(const Source& source, const Encoding& encoding, int64_t wi
     std::vector<std::string> shown(std::min(all.size(), kMostListed));
     std::transform(all.begin(), all.begin() + std::ssize(shown), shown.begin(), quote);
     listed += fmt::format("\n  {} has {} categories: {}{}", quote(encoding.columns[column]), all.size(),
-                          join(shown, ", "), all.size() > kMostListed ? " and more" : "");
+                          fmt::join(shown, ", "), all.size() > kMostListed ? " and more" : "");
   }
   fail("{} gives {} features, but the model's {} takes {}{}", source.path, width, quote(source.blob), wanted, listed);
 }
@@ -62,17 +67,17 @@ Tensor as_declared(Tensor cells, const TensorType& type) {
 
 }  // namespace
 
-Tensor Job::read(const Source& source, EncodingOptions options) {
+Tensor detail::Job::read(const Source& source, EncodingOptions asked) {
   if (source.table() == nullptr) return read_array(*this, source);
-  options.dtype = type_for_table(*this, source.blob);
+  asked.dtype = type_for_table(*this, source.blob);
   // Integers are mostly indices, which have no mean.
-  if (!is_float(options.dtype)) options = {.dtype = options.dtype};
-  Encoding encoding = encoding_for(source, encodings, options);
+  if (!is_float(asked.dtype)) asked = {.dtype = asked.dtype};
+  Encoding encoding = encoding_for(source, encodings, asked);
   // A run goes on with the data that it began with. The first release took "Unnamed: 0" for a feature, and rounded
   // every cell to float32.
   const auto begun = begun_with.find(source.blob);
   if (begun != begun_with.end() && is_same_request(begun->second, encoding)) encoding = begun->second;
-  if (flags.criterion == Criterion::kCrossEntropy && source.blob == flags.target && encoding.classes.empty() &&
+  if (options.criterion == Criterion::kCrossEntropy && source.blob == options.target && encoding.classes.empty() &&
       is_float(encoding.dtype)) {
     fail("cross-entropy needs a column of classes: feed {} as {}", quote(source.blob),
          quote(fmt::format("{}:{}@class", source.path, encoding.columns[0])));
@@ -84,4 +89,4 @@ Tensor Job::read(const Source& source, EncodingOptions options) {
   return as_declared(std::move(cells), declared->second);
 }
 
-}  // namespace backflow::cli
+}  // namespace backflow

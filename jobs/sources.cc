@@ -1,24 +1,14 @@
-#include "cli/feeds.h"
+#include "jobs/sources.h"
 
-#include <unistd.h>
-
+#include <algorithm>
 #include <set>
 
 #include "data/sheet.h"
+#include "runtime/fail.h"
 #include "train/batches.h"
 
-namespace backflow::cli {
+namespace backflow {
 namespace {
-
-// Paths and columns may both hold colons, so the path is the shortest start that exists.
-size_t end_of_path(const std::string& word) {
-  const auto exists = [&](size_t length) { return ::access(word.substr(0, length).c_str(), F_OK) == 0; };
-  if (exists(word.size())) return word.size();
-  for (size_t colon = word.find(':'); colon != std::string::npos; colon = word.find(':', colon + 1)) {
-    if (exists(colon)) return colon;
-  }
-  return std::min(word.find(':'), word.size());
-}
 
 // The columns of training, unless the user names others.
 Encoding adapted(Encoding known, const Source& source) {
@@ -53,8 +43,6 @@ Encoding adapted(Encoding known, const Source& source) {
 
 }  // namespace
 
-std::string path_of(const Feed& feed) { return feed.file.substr(0, end_of_path(feed.file)); }
-
 int64_t Source::rows() const {
   return table() != nullptr ? table()->rows() : count_rows({{blob, std::get<Tensor>(content)}});
 }
@@ -64,14 +52,14 @@ Source Source::take(std::span<const int64_t> rows) const {
   return {blob, path, list, take_rows(std::get<Tensor>(content), rows)};
 }
 
-std::vector<Source> open_feeds(const std::vector<Feed>& feeds) {
+std::vector<Source> open_feeds(const std::vector<LoadedModel::Feed>& feeds, const std::string& text_encoding) {
   std::vector<Source> sources;
   sources.reserve(feeds.size());
-  for (const Feed& feed : feeds) {
-    const size_t end = end_of_path(feed.file);
-    Source source{feed.blob, feed.file.substr(0, end), feed.file.substr(std::min(end + 1, feed.file.size()))};
+  for (const LoadedModel::Feed& feed : feeds) {
+    Source source{feed.blob, feed.path, feed.columns};
     const auto earlier = std::ranges::find(sources, source.path, &Source::path);
-    source.content = earlier != sources.end() ? earlier->content : data::load_array_or_table(source.path);
+    source.content =
+        earlier != sources.end() ? earlier->content : data::load_array_or_table(source.path, text_encoding);
     if (source.table() == nullptr && !source.list.empty()) {
       fail("{}: the file is an array, so it has no columns {}", source.path, quote(source.list));
     }
@@ -94,4 +82,4 @@ bool is_same_request(const Encoding& a, const Encoding& b) {
   return a.list == b.list && a.mean.empty() == b.mean.empty() && a.fill.empty() == b.fill.empty();
 }
 
-}  // namespace backflow::cli
+}  // namespace backflow

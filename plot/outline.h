@@ -1,19 +1,20 @@
-// What can be known of a net without running it.
+// Which operator reads what from which, and of what type: what the text and the picture of a net both show.
 #pragma once
 
 #include <backflow/net.h>
-#include <backflow/workspace.h>
 
 #include <map>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
-namespace backflow::cli {
+namespace backflow {
 
 struct Outline {
-  /// The net must be free of Do, and outlive the outline. Inputs have the types of the workspace's blobs, or else those
-  /// that the net declares.
-  Outline(const Net& net, const Workspace& workspace, const std::vector<std::string>& outputs);
+  /// The net must be free of Do, and outlive the outline. Inputs have the types of the examples, or else those that the
+  /// net declares.
+  Outline(const Net& net, const TensorMap& examples, const std::vector<std::string>& outputs);
 
   /// A blob as one operator leaves it. Without an operator, as the net finds it.
   using Version = std::pair<const Operator*, std::string>;
@@ -30,4 +31,7 @@ struct Outline {
   std::map<Version, std::string> types_;
 };
 
-}  // namespace backflow::cli
+/// A name for a terminal: as it is, unless it needs quotes.
+std::string printable(std::string_view name);
+
+}  // namespace backflow

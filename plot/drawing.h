@@ -1,9 +1,9 @@
 // Pictures of nets, through Graphviz.
 #pragma once
 
-#include "cli/outline.h"
+#include "plot/outline.h"
 
-namespace backflow::cli {
+namespace backflow {
 
 /// Subnets and scopes are nested boxes, and backward operators have another colour.
 std::string to_dot(const Net& net, const Outline& outline, const TensorMap& parameters);
@@ -11,4 +11,4 @@ std::string to_dot(const Net& net, const Outline& outline, const TensorMap& para
 /// Runs Graphviz's `dot`.
 std::string dot_to_svg(const std::string& dot);
 
-}  // namespace backflow::cli
+}  // namespace backflow

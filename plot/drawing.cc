@@ -1,19 +1,24 @@
-#include "cli/drawing.h"
+#include "plot/drawing.h"
 
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
+#include <cerrno>
 #include <cstdio>
 #include <cstring>
 #include <list>
+#include <memory>
 
-#include "cli/job.h"
 #include "controlflow/constructs.h"
 #include "runtime/fail.h"
 #include "runtime/text.h"
 
-namespace backflow::cli {
+extern "C" char** environ;  // Not every unistd.h has it.
+
+namespace backflow {
 namespace {
 
 // A name as the inside of a DOT string. Graphviz reads entities in labels, and escapes such as \N.
@@ -190,4 +195,4 @@ std::string dot_to_svg(const std::string& dot) {
   return svg;
 }
 
-}  // namespace backflow::cli
+}  // namespace backflow

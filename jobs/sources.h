@@ -1,14 +1,12 @@
-// The files that --input, --data and --test name.
+// The files that feed a model's blobs.
 #pragma once
 
-#include <backflow/table.h>
+#include <backflow/loaded_model.h>
 
+#include <span>
 #include <variant>
 
-#include "cli/flags.h"
-#include "cli/messages.h"
-
-namespace backflow::cli {
+namespace backflow {
 
 /// An array, or a table and the list of its columns.
 struct Source {
@@ -22,16 +20,13 @@ struct Source {
   std::variant<Tensor, Table> content;
 };
 
-/// FILE without its COLUMNS.
-std::string path_of(const Feed& feed);
-
 /// Reads each file once, however many feeds name it.
-std::vector<Source> open_feeds(const std::vector<Feed>& feeds);
+std::vector<Source> open_feeds(const std::vector<LoadedModel::Feed>& feeds, const std::string& text_encoding);
 
 /// For a source that is a table: the encoding that the weights know its blob by, if any, or else a new one.
 Encoding encoding_for(const Source& source, const Encodings& known, const EncodingOptions& options);
 
-/// Whether the same flags ask for both, whichever release fitted them.
+/// Whether the same options ask for both, whichever release fitted them.
 bool is_same_request(const Encoding& a, const Encoding& b);
 
-}  // namespace backflow::cli
+}  // namespace backflow

@@ -1,0 +1,56 @@
+// What stands behind a LoadedModel.
+#pragma once
+
+#include <backflow/loaded_model.h>
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "jobs/sources.h"
+
+namespace backflow {
+
+struct detail::Job {
+  /// As it was when it was read.
+  struct OnnxFile {
+    std::string path;
+    std::filesystem::file_time_type changed;
+    std::string digest;
+  };
+
+  /// The net without the criterion.
+  const Net& model() const { return plain_net ? *plain_net : net; }
+  std::vector<std::string> trained() const;
+  /// The present values of the parameters, and of these other blobs.
+  TensorMap weights_with(const std::vector<std::string>& others) const;
+  /// `weights`, with the encodings that were saved with them or have been fitted since.
+  TensorMap with_encodings(TensorMap weights) const;
+
+  std::vector<Source> open(const std::vector<LoadedModel::Feed>& feeds) const {
+    return open_feeds(feeds, options.encoding);
+  }
+  /// The source's elements, in the type that the model takes for its blob, whatever `asked` says of that.
+  Tensor read(const Source& source, EncodingOptions asked = {});
+
+  void notify(const std::string& text) const;
+  void warn(const std::string& text) const;
+  /// For jobs that use trained weights, whose classes may have had other numbers.
+  void warn_of_unsaved_classes() const;
+
+  LoadedModel::Options options;
+  Net net;                            ///< With the criterion, if any.
+  std::optional<Net> plain_net;       ///< Without it, if there is one.
+  std::optional<OnnxFile> onnx_file;  ///< If the model came from one, and not through a pipe.
+  Workspace workspace;
+  TensorMap parameters;              ///< The initializers and what `init` made, with their first values.
+  TensorMap fed;                     ///< By `archives` and `inputs`.
+  TensorMap rows;                    ///< The latest data, which shows an export the types of the inputs.
+  std::vector<std::string> updated;  ///< By train().
+  Encodings known_encodings;         ///< Those that the weights were trained with.
+  Encodings encodings;               ///< Those, and those of the tables read since.
+  Encodings begun_with;              ///< Those of the run that is resumed.
+};
+
+}  // namespace backflow

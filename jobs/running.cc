@@ -1,0 +1,101 @@
+// Running a loaded model on its fed blobs, and checking it there.
+#include <backflow/program.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "controlflow/constructs.h"
+#include "controlflow/dataflow.h"
+#include "controlflow/validate.h"
+#include "jobs/job.h"
+#include "ops/registry.h"
+#include "runtime/fail.h"
+#include "runtime/parallel.h"
+#include "train/model.h"
+
+namespace backflow {
+namespace {
+
+void warn_of_caffe2_backward_loop(const detail::Job& job) {
+  const Net& net = job.net;
+  bool found = false;
+  for_each_operator(net, [&](const Operator& op) {
+    const Net* body = op.type == "While" && op.is_gradient ? op.subnet("loop_net") : nullptr;
+    if (body == nullptr) return;
+    for (const Operator& inner : body->operators) found |= inner.type == "Do" && inner.is_gradient;
+  });
+  if (!found) return;
+  job.warn(net.source +
+           " holds Caffe2's backward loop, which keeps only one trip's weight gradient. It runs as written; "
+           "`backflow grad` on the forward net gives the right gradient.");
+}
+
+// A declared output may belong to a branch that does not run, which is no error unless the user asks for it by name.
+// Returns a blob to fetch for each output.
+std::vector<std::string> make_optional(Net& net, std::vector<std::string> outputs) {
+  const std::vector<std::string> conditional = conditional_blobs(net);
+  for (std::string& name : outputs) {
+    if (std::ranges::count(conditional, name) == 0) continue;
+    const std::string optional = "backflow/optional/" + name;
+    net.add("AbsentIfUnset", {std::exchange(name, optional)}, {optional}).domain = kPrimitiveDomain;
+  }
+  return outputs;
+}
+
+void execute(Net net, const std::vector<std::string>& fetch, Workspace& workspace,
+             const LoadedModel::RunOptions& options) {
+  if (options.reference) {
+    for (int64_t i = 0; i < options.repeat; ++i) run(net, workspace);
+    return;
+  }
+  const Program program = compile(std::move(net), {.fetch = fetch, .keep_state = options.repeat > 1});
+  for (int64_t i = 0; i < options.repeat; ++i) program.run(workspace);
+}
+
+// It declares every blob, because a gradient must not take the name of one that is only fetched.
+Net with_all_inputs(const detail::Job& job) {
+  Net net = job.net;
+  declare_inputs(net, job.workspace, job.workspace.names());
+  return net;
+}
+
+}  // namespace
+
+TensorMap LoadedModel::run(const RunOptions& options) {
+  detail::Job& job = *job_;
+  if (options.repeat < 1) fail("a net cannot be run {} times", options.repeat);
+  const ThreadLimit limit(job.options.training.threads);
+  warn_of_caffe2_backward_loop(job);
+  const std::vector<std::string> fetch = options.fetch.empty() ? final_outputs(job.net) : options.fetch;
+  const std::vector<Loss>& losses = job.options.training.losses;
+  auto [net, gradients] = options.gradients ? differentiate(with_all_inputs(job), {.losses = losses, .wrt = trained()})
+                                            : Differentiated{job.net};
+  std::vector<std::string> wanted = options.fetch.empty() ? make_optional(net, fetch) : fetch;
+  for (const Gradient& gradient : gradients) wanted.push_back(gradient.name);
+  execute(std::move(net), wanted, job.workspace, options);
+
+  TensorMap results;
+  for (size_t i = 0; i < fetch.size(); ++i) {
+    const Blob* blob = job.workspace.find(wanted[i]);
+    if (!options.fetch.empty() || (blob != nullptr && blob->is_tensor()))
+      results[fetch[i]] = job.workspace.tensor(wanted[i]);
+  }
+  for (const Gradient& gradient : gradients) {
+    if (!results.emplace("grad/" + gradient.blob, job.workspace.tensor(gradient.name)).second) {
+      fail("the fetch {} has the name that the gradient of {} is written under", quote("grad/" + gradient.blob),
+           quote(gradient.blob));
+    }
+  }
+  return results;
+}
+
+GradientCheck LoadedModel::check(int order) const {
+  validate(job_->net);
+  check_loops_can_end(job_->net);
+  const std::vector<Loss>& losses = job_->options.training.losses;
+  if (losses.empty()) return {};
+  const ThreadLimit limit(job_->options.training.threads);
+  return check_gradients(with_all_inputs(*job_), job_->workspace, {.losses = losses, .wrt = trained()}, order);
+}
+
+}  // namespace backflow

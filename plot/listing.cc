@@ -1,0 +1,70 @@
+#include "plot/listing.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <iterator>
+
+#include "controlflow/constructs.h"
+
+namespace backflow {
+namespace {
+
+void list_table(std::string& text, std::string_view title, const TextRows& rows) {
+  if (rows.empty()) return;
+  std::vector<size_t> widths(rows[0].size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  text += fmt::format("{}\n", title);
+  for (const auto& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) line += fmt::format("  {:<{}}", row[i], widths[i]);
+    text += fmt::format("{}\n", line.erase(line.find_last_not_of(' ') + 1));
+  }
+}
+
+void list_operators(std::string& text, const Net& net, const Outline& outline, const std::string& indent) {
+  for (const Operator& op : net.operators) {
+    const Construct construct = construct_of(op);
+    std::string notes = op.scope.empty() ? "" : "  in " + printable(op.scope);
+    if (op.is_gradient) notes += "  (backward)";
+    if (construct == Construct::kIf || construct == Construct::kWhile) {
+      text += fmt::format("{}{} {}{}\n", indent, op.type, printable(op.inputs[0]), notes);
+      const auto subnets = subnets_of(op, construct);
+      for (size_t side = 0; side < subnets.size(); ++side) {
+        if (subnets[side] == nullptr) continue;
+        text += fmt::format("{}  {}:\n", indent, subnet_role(construct, side));
+        list_operators(text, *subnets[side], outline, indent + "    ");
+      }
+      continue;
+    }
+    std::vector<std::string> inputs, outputs;
+    std::transform(op.inputs.begin(), op.inputs.end(), std::back_inserter(inputs), printable);
+    for (const std::string& name : op.outputs) {
+      const std::string type = outline.type_of({&op, name});
+      outputs.push_back(printable(name) + (type.empty() ? "" : ": " + type));
+    }
+    text += fmt::format("{}{} = {}({}){}\n", indent, fmt::join(outputs, ", "), op.type, fmt::join(inputs, ", "), notes);
+  }
+}
+
+}  // namespace
+
+std::string to_listing(const Net& net, const Outline& outline, const TensorMap& parameters, const TextRows& rows) {
+  TextRows inputs, outputs;
+  for (const std::string& name : outline.inputs) {
+    if (parameters.contains(name) || name.starts_with("backflow/")) continue;
+    inputs.push_back({printable(name), outline.type_of({nullptr, name})});
+  }
+  for (const auto& [name, type] : outline.output_types) outputs.push_back({printable(name), type});
+  std::string text;
+  list_table(text, "inputs", inputs);
+  list_table(text, "parameters", rows);
+  list_table(text, "outputs", outputs);
+  list_operators(text += "operators\n", net, outline, "  ");
+  return text;
+}
+
+}  // namespace backflow
