@@ -24,6 +24,7 @@
 #include "kernels/targets.h"
 #include "kernels/transpose.h"
 #include "kernels/work.h"
+#include "ops/primitives.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "bench/kernels_bench.cc"
@@ -253,13 +254,13 @@ void add_all() {
   add_pool(2048, axis(8, 2, 2, 0));
   add_pool(64, axis(112, 3, 2, 1));
 
-  add_chain("add", {{Opcode::kAdd, 2, {0, 1}}});
-  add_chain("add_row", {{Opcode::kAdd, 2, {0, 1}}}, true);
-  add_chain("exp", {{Opcode::kExp, 2}});
-  add_chain("tanh", {{Opcode::kTanh, 2}});
-  add_chain("sigmoid", {{Opcode::kSigmoid, 2}});
-  add_chain("erf", {{Opcode::kErf, 2}});
-  add_chain("blend", {{Opcode::kSub, 2, {1, 0}}, {Opcode::kMul, 2, {2, 1}}, {Opcode::kAdd, 2, {0, 2}}});
+  add_chain("add", {{kAdd.vector, 2, {0, 1}}});
+  add_chain("add_row", {{kAdd.vector, 2, {0, 1}}}, true);
+  add_chain("exp", {{kExp.vector, 2}});
+  add_chain("tanh", {{kTanh.vector, 2}});
+  add_chain("sigmoid", {{kSigmoid.vector, 2}});
+  add_chain("erf", {{kErf.vector, 2}});
+  add_chain("blend", {{kSub.vector, 2, {1, 0}}, {kMul.vector, 2, {2, 1}}, {kAdd.vector, 2, {0, 2}}});
 
   constexpr int64_t kSize = 4096 * 64;
   add("softmax/4096x64", 0, {kSize, kSize}, [](Arrays& x) { softmax(4096, 64, x.a, x.b); });

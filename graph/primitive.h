@@ -13,6 +13,10 @@
 
 namespace backflow {
 
+namespace kernels {
+struct VectorFunction;
+}
+
 inline constexpr int kMany = INT_MAX;
 
 /// How many inputs or outputs are allowed: `2`, `{2, 3}` or `{1, kMany}`.
@@ -25,6 +29,7 @@ struct Arity {
   int most;
 };
 
+/// What passes and export may assume of a primitive. They ask for these, and keep no lists of primitives.
 enum Trait : uint16_t {
   kElementwise = 1 << 0,  ///< Each output element depends on the same, broadcast, element of each input.
   kView = 1 << 1,         ///< The output is input 0 under another shape.
@@ -32,6 +37,12 @@ enum Trait : uint16_t {
   kFallible = 1 << 3,     ///< Can fail on the values of inputs whose types are right.
   kTakesUnset = 1 << 4,   ///< An unset input is no error.
   kUpdate = 1 << 5,       ///< Output i is input i, changed. Its fast kernel is given both on the same memory.
+  kBroadcasts = 1 << 6,   ///< Its inputs may have any shapes that broadcast together, by NumPy's rule.
+  kKeepsOrder = 1 << 7,   ///< Where the output has the size and element type of input 0, it is only a reshape of that.
+  kPassesOn = 1 << 8,     ///< The output is the tensor of input 0, unless a check fails.
+  kAddsUp = 1 << 9,       ///< The output is the sum of the inputs that are not absent, which may be tapes.
+  kPicks = 1 << 10,       ///< Each output element is one of input 0. The other inputs say which.
+  kJoins = 1 << 11,       ///< Each output element is one of some input. No input's value says which.
 };
 
 /// The type rule's view of a node. With unknown dimensions or values it says what it can, and may leave an output
@@ -155,6 +166,7 @@ struct Primitive {
   Arity outputs = 1;
   std::string_view arguments;  ///< Their names, separated by spaces.
   int traits = 0;
+  int shape_input = -1;  ///< The input, if any, that only gives the shape of the result.
 
   void (*infer)(Inference&) = nullptr;
   /// Plain code for every element type. Absent inputs never reach it: they make all outputs absent.
@@ -166,17 +178,27 @@ struct Primitive {
   Kernel (*prepare)(const Inference&) = nullptr;
   /// The input, if any, on whose memory the fast kernel can also write output 0.
   int (*reusable_input)(const Node&) = nullptr;
-  /// The kernels::Opcode that does the same on float32, in a fused chain.
-  int opcode = -1;
+  /// Does the same on float32, alone or in a fused chain. ops/vectorized/define-inl.h makes it from a formula.
+  kernels::VectorFunction (*vector)() = nullptr;
+  /// The numbers that the formula takes from the node's arguments.
+  std::array<float, 2> (*vector_constants)(Args) = nullptr;
 
   int differentiable = kMany;  ///< How many leading inputs have a gradient.
   void (*gradient)(Backward&) = nullptr;
 
+  /// The ONNX operator that does the same on the same inputs. A rule in onnx/export/ is for what that cannot say.
+  std::string_view onnx;
   /// For a fused primitive: builds its outputs from simpler ones, given inputs of a known element type and rank.
   /// Export uses it where it has no rule of its own.
   std::vector<Value> (*decompose)(const Node&, const Inference&) = nullptr;
 
   bool (*fits_regions)(const Node&) = nullptr;
+
+  /// `vector`, as exec/ asks for it.
+  struct {
+    bool operator>=(int /*zero*/) const { return function != nullptr; }
+    kernels::VectorFunction (*function)();
+  } opcode{};
 };
 
 }  // namespace backflow

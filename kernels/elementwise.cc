@@ -7,7 +7,7 @@
 #define HWY_TARGET_INCLUDE "kernels/elementwise.cc"
 #include <hwy/foreach_target.h>
 
-#include "kernels/math-inl.h"
+#include "kernels/elementwise-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
@@ -20,75 +20,6 @@ constexpr int64_t kDistantElements = 32 * 1024;
 
 // The slack takes stores that overshoot, and keeps the buffers out of one another's cache sets.
 constexpr int64_t kBufferStride = kTile + kLineFloats;
-
-/// Runs one step over whole vectors, which may reach beyond `count`.
-HWY_INLINE void run_step(const Instruction& step, float* const* slots, int64_t count) {
-  float* out = slots[step.destination];
-  const float *xs = slots[step.sources[0]], *ys = slots[step.sources[1]];
-  const auto unary = [&](const auto& f) HWY_ATTR {
-    for (int64_t i = 0; i < count; i += kLanes) store(f(load(xs + i)), out + i);
-  };
-  const auto binary = [&](const auto& f) HWY_ATTR {
-    for (int64_t i = 0; i < count; i += kLanes) store(f(load(xs + i), load(ys + i)), out + i);
-  };
-  switch (step.opcode) {
-    case Opcode::kCopy:
-      return unary([](Vector x) HWY_ATTR { return x; });
-    case Opcode::kNeg:
-      return unary([](Vector x) HWY_ATTR { return hn::Neg(x); });
-    case Opcode::kAbs:
-      return unary([](Vector x) HWY_ATTR { return hn::AndNot(splat(-0.0f), x); });
-    case Opcode::kAffine:
-      return unary([a = step.a, b = step.b](Vector x) HWY_ATTR { return hn::MulAdd(x, splat(a), splat(b)); });
-    case Opcode::kSqrt:
-      return unary([](Vector x) HWY_ATTR { return hn::Sqrt(x); });
-    case Opcode::kExp:
-      return map_bundles<exp>(round_up(count, kLanes), xs, out);
-    case Opcode::kLog:
-      return unary([](Vector x) HWY_ATTR { return log(x); });
-    case Opcode::kSin:
-    case Opcode::kCos:
-      return unary([turns = step.opcode == Opcode::kCos ? 1 : 0](Vector x) HWY_ATTR { return sine(x, turns); });
-    case Opcode::kTanh:
-      return map_bundles<tanh>(round_up(count, kLanes), xs, out);
-    case Opcode::kSigmoid:
-      return map_bundles<sigmoid>(round_up(count, kLanes), xs, out);
-    case Opcode::kExpm1:
-      return map_bundles<expm1>(round_up(count, kLanes), xs, out);
-    case Opcode::kNormalCdf:
-      return map_bundles<normal_cdf>(round_up(count, kLanes), xs, out);
-    case Opcode::kSoftsign:
-      return unary([](Vector x) HWY_ATTR { return softsign(x); });
-    case Opcode::kErf:
-      return map_bundles<erf>(round_up(count, kLanes), xs, out);
-    case Opcode::kRelu:
-      return unary([](Vector x) HWY_ATTR { return relu(x); });
-    case Opcode::kAdd:
-      return binary([](Vector x, Vector y) HWY_ATTR { return x + y; });
-    case Opcode::kSub:
-      return binary([](Vector x, Vector y) HWY_ATTR { return x - y; });
-    case Opcode::kMul:
-      return binary([](Vector x, Vector y) HWY_ATTR { return x * y; });
-    case Opcode::kDiv:
-      return binary([](Vector x, Vector y) HWY_ATTR { return x / y; });
-    case Opcode::kMax:
-      return binary([](Vector x, Vector y) HWY_ATTR { return maximum(x, y); });
-    case Opcode::kMin:
-      return binary([](Vector x, Vector y) HWY_ATTR { return minimum(x, y); });
-    case Opcode::kSaturate:
-      return binary([](Vector x, Vector y) HWY_ATTR { return saturate(x, y); });
-    case Opcode::kReluGrad:
-      return binary([](Vector x, Vector y) HWY_ATTR { return hn::IfThenElseZero(hn::Gt(y, zero()), x); });
-    case Opcode::kTanhGrad:
-      return binary([](Vector x, Vector y) HWY_ATTR { return x * hn::NegMulAdd(y, y, splat(1)); });
-    case Opcode::kSigmoidGrad:
-      return binary([](Vector x, Vector y) HWY_ATTR { return x * y * (splat(1) - y); });
-    case Opcode::kMulAdd: {
-      const float* zs = slots[step.sources[2]];
-      for (int64_t i = 0; i < count; i += kLanes) store(hn::MulAdd(load(xs + i), load(ys + i), load(zs + i)), out + i);
-    }
-  }
-}
 
 HWY_INLINE void fill_vectors(int64_t count, float value, float* out) {
   for (int64_t i = 0; i < count; i += kLanes) store(splat(value), out + i);
@@ -185,9 +116,9 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const float* const
       for (int64_t i = 0; i < kTile; i += kLineFloats) __builtin_prefetch(tile + i);
       ++fetched;
     };
-    for (const Instruction& step : code.steps) {
+    for (const ElementwiseProgram::Step& step : code.steps) {
       fetch_next_tile();
-      run_step(step, slots, count);
+      step.run(step, slots, count);
     }
     for (int o = 0; any_buffered && o < code.outputs; ++o) {
       const float* result = slots[code.inputs + o];
@@ -197,6 +128,12 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const float* const
   }
 }
 
+ElementwiseProgram::Interpreter interpreter() { return run_range; }
+
+VectorFunction copier() {
+  return on_vectors([](auto x) HWY_ATTR { return x; });
+}
+
 }  // namespace
 }  // namespace backflow::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -204,12 +141,17 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace backflow::kernels {
 
-HWY_EXPORT(run_range);
+HWY_EXPORT(interpreter);
+HWY_EXPORT(copier);
+
+VectorFunction copy_function() { return HWY_DYNAMIC_DISPATCH(copier)(); }
+
+ElementwiseProgram::Interpreter ElementwiseProgram::choose_interpreter() { return HWY_DYNAMIC_DISPATCH(interpreter)(); }
 
 void ElementwiseProgram::run(int64_t count, const float* const* inputs, const Broadcast* broadcasts,
                              float* const* outputs) const {
   for_ranges(count, count * (code_.cost + code_.inputs) / 2, kLineFloats,
-             [&](Range range) { HWY_DYNAMIC_DISPATCH(run_range)(code_, range, inputs, broadcasts, outputs); });
+             [&](Range range) { interpreter_(code_, range, inputs, broadcasts, outputs); });
 }
 
 }  // namespace backflow::kernels

@@ -6,44 +6,37 @@
 #include <span>
 #include <vector>
 
+#include "kernels/work.h"
+
 namespace backflow::kernels {
 
-/// x, y and z are the sources, in order; a and b are the immediates.
-enum class Opcode : uint8_t {
-  kCopy,
-  kNeg,
-  kAbs,
-  kAffine,  ///< x * a + b. With b = -0.0f it is exactly x * a.
-  kSqrt,
-  kExp,
-  kLog,
-  kSin,
-  kCos,
-  kTanh,
-  kSigmoid,
-  kExpm1,
-  kNormalCdf,
-  kErf,
-  kSoftsign,
-  kRelu,
-  kAdd,
-  kSub,
-  kMul,
-  kDiv,
-  kMax,
-  kMin,
-  kSaturate,     ///< x, kept between -y and y
-  kReluGrad,     ///< y > 0 ? x : 0
-  kTanhGrad,     ///< x * (1 - y * y)
-  kSigmoidGrad,  ///< x * y * (1 - y)
-  kMulAdd,       ///< x * y + z
+struct Instruction;
+
+/// A function of single elements, compiled for the instruction set in use. kernels/elementwise-inl.h makes them.
+struct VectorFunction {
+  /// Runs over the whole vectors of a tile, which may reach beyond `count`.
+  void (*run)(const Instruction&, float* const* slots, int64_t count);
+  int sources;
+  int cost;  ///< For one element, in additions.
+};
+
+VectorFunction copy_function();
+
+/// Instruction::function, as exec/ sets it.
+struct Opcode {
+  enum Copy : uint8_t { kCopy };
+  Opcode() = default;
+  explicit Opcode(const auto& of_primitive) : function(of_primitive.function) {}
+  bool operator==(Copy /*copy*/) const { return function == copy_function; }
+  VectorFunction (*function)() = nullptr;
 };
 
 struct Instruction {
-  Opcode opcode = Opcode::kCopy;
+  VectorFunction (*function)() = copy_function;
   int destination = 0;
-  std::array<int, 3> sources{};
-  float a = 0, b = 0;
+  std::array<int, 2> sources{};
+  float a = 0, b = 0;  ///< Constants, for a function that takes them.
+  Opcode opcode;
 };
 
 /// How an input spreads over the output. Making one allocates nothing.
@@ -75,16 +68,25 @@ class ElementwiseProgram {
   /// An input that no instruction reads is not touched.
   void run(int64_t count, const float* const* inputs, const Broadcast* broadcasts, float* const* outputs) const;
 
+  struct Step : Instruction {
+    decltype(VectorFunction::run) run;
+  };
+
   /// The program over slots: first the inputs, then the outputs, each written once, then the temporaries.
   struct Code {
     int inputs = 0, outputs = 0, slots = 0;
-    std::vector<Instruction> steps;
+    std::vector<Step> steps;
     std::vector<int> last_step;  ///< The last step that reads each input, then the step that writes each output.
     int64_t cost = 0;            ///< For one element, in additions.
   };
 
+  using Interpreter = void (*)(const Code&, Range, const float* const* inputs, const Broadcast*, float* const* outputs);
+
  private:
+  static Interpreter choose_interpreter();
+
   Code code_;
+  Interpreter interpreter_ = choose_interpreter();  // Chosen with the steps, so that their vectors have one width.
 };
 
 }  // namespace backflow::kernels

@@ -8,16 +8,6 @@
 namespace backflow::kernels {
 namespace {
 
-int source_count(Opcode opcode) {
-  if (opcode == Opcode::kMulAdd) return 3;
-  return opcode >= Opcode::kAdd ? 2 : 1;
-}
-
-int64_t cost_of(Opcode opcode) {
-  if (opcode >= Opcode::kExp && opcode <= Opcode::kErf) return 8;
-  return opcode == Opcode::kSqrt || opcode == Opcode::kDiv || opcode == Opcode::kSoftsign ? 3 : 1;
-}
-
 /// The program with each value written once: value i is input i, and value `inputs + s` is the result of step s.
 struct Values {
   std::vector<Instruction> steps;
@@ -39,8 +29,10 @@ Values number_values(int inputs, std::span<const Instruction> instructions, std:
     return inputs + static_cast<int>(values.steps.size()) - 1;
   };
   for (Instruction step : instructions) {
-    for (int i = 0; i < 3; ++i)
-      step.sources[i] = i < source_count(step.opcode) ? read(step.sources[i]) : step.sources[0];
+    if (step.opcode.function != nullptr) step.function = step.opcode.function;
+    const int sources = step.function().sources;
+    for (int i = 0; i < std::ssize(step.sources); ++i)
+      step.sources[i] = i < sources ? read(step.sources[i]) : step.sources[0];
     if (step.destination < 0) fail("an elementwise program writes register {}", step.destination);
     if (step.destination >= std::ssize(held)) held.resize(step.destination + 1, -1);
     held[step.destination] = append(step);
@@ -49,7 +41,7 @@ Values number_values(int inputs, std::span<const Instruction> instructions, std:
     int value = read(output);
     // Each output needs a step of its own to write it.
     if (value < inputs || std::ranges::count(values.outputs, value) > 0) {
-      value = append({.opcode = Opcode::kCopy, .sources = {value, value, value}});
+      value = append({.function = copy_function, .sources = {value, value}});
     }
     values.outputs.push_back(value);
   }
@@ -113,9 +105,10 @@ ElementwiseProgram::ElementwiseProgram(int inputs, std::span<const Instruction> 
       free.pop_back();
     }
     step.destination = result;
-    code_.cost += cost_of(step.opcode);
+    const VectorFunction function = step.function();
+    code_.steps.push_back({step, function.run});
+    code_.cost += function.cost;
   }
-  code_.steps = std::move(values.steps);
 }
 
 }  // namespace backflow::kernels

@@ -5,11 +5,11 @@ target_sources(backflow PRIVATE
   primitives.cc
   reference.cc
   registry.cc
+  retired_flags.cc
   type_rules.cc
   updates.cc
   window.cc
 
-  primitives/activations.cc
   primitives/adjoint.cc
   primitives/bags.cc
   primitives/binary.cc
@@ -86,6 +86,13 @@ target_sources(backflow PRIVATE
   onnx/signal.cc
 )
 target_link_libraries(backflow PRIVATE Eigen3::Eigen)
+
+# Highway includes each of these again for each instruction set. Unoptimised SIMD code is too slow even for tests.
+set(vectorized vectorized/activations.cc vectorized/arithmetic.cc)
+target_sources(backflow PRIVATE ${vectorized})
+set_source_files_properties(${vectorized} TARGET_DIRECTORY backflow PROPERTIES
+                            SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
+
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
 set_source_files_properties(primitives/matrix.cc TARGET_DIRECTORY backflow PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 # At -O2, g++ would leave the loops of comparisons and Select scalar.

@@ -39,6 +39,8 @@ class Lowering {
   std::span<Value> outputs_;
 };
 
+struct RetiredFlag;
+
 struct OperatorType {
   std::string_view name;
   std::string_view doc;
@@ -48,6 +50,7 @@ struct OperatorType {
   void (*lower)(Lowering&) = nullptr;
   bool (*is_random)(Args) = nullptr;
   const Primitive* primitive = nullptr;  ///< In place of `lower`: one node on the same inputs and outputs.
+  const RetiredFlag* retired = nullptr;  ///< One more argument, which only old files hold.
 };
 
 using OperatorTable = std::span<const OperatorType>;

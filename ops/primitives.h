@@ -1,5 +1,5 @@
 // The core primitives, and shorthand for using them in gradient rules and lowerings. Each is defined, with its
-// documentation, in the file of its family under primitives/.
+// documentation, in the file of its family under primitives/ or, if it has a vector kernel, under vectorized/.
 #pragma once
 
 #include <span>
@@ -11,13 +11,19 @@ namespace backflow {
 
 using PrimitiveTable = std::span<const Primitive* const>;
 
+PrimitiveTable arithmetic_primitives();
+extern const Primitive kNeg, kAbs, kAffine, kAdd, kSub, kMul, kDiv, kMax, kMin, kSqrt, kExp, kExpm1, kLog, kSin, kCos,
+    kErf;
+
+PrimitiveTable activation_primitives();
+extern const Primitive kRelu, kReluGradient, kTanh, kTanhGradient, kSigmoid, kSigmoidGradient, kNormalCdf, kSoftsign,
+    kSaturate;
+
 PrimitiveTable unary_primitives();
-extern const Primitive kIdentity, kStopGradient, kNeg, kAbs, kSign, kFloor, kCeil, kAffine, kExp, kLog, kSqrt, kSin,
-    kCos, kTanh, kSigmoid, kErf, kSoftplus, kRelu, kNot, kCast, kCastLike, kCastGradient;
+extern const Primitive kIdentity, kStopGradient, kSign, kFloor, kCeil, kSoftplus, kNot, kCast, kCastLike, kCastGradient;
 
 PrimitiveTable binary_primitives();
-extern const Primitive kAdd, kSub, kMul, kDiv, kMod, kPow, kMax, kMin, kReluGradient, kTanhGradient, kSigmoidGradient,
-    kEqual, kLess, kLessEqual, kAnd, kOr, kSelect;
+extern const Primitive kMod, kPow, kEqual, kLess, kLessEqual, kAnd, kOr, kSelect;
 
 PrimitiveTable shape_primitives();
 extern const Primitive kConstant, kScalarLike, kShape, kReshape, kFlatten, kSqueeze, kUnsqueeze, kBroadcast, kTranspose,
@@ -80,6 +86,14 @@ Value flatten(Value x, int64_t axis);
 /// Applies a Reduce primitive.
 Value reduce(const Primitive& reduction, Value x, std::initializer_list<int64_t> axes, bool keep_dims = false);
 Value matmul(Value a, Value b, bool transpose_a = false, bool transpose_b = false);
+/// x times the normal distribution function at x, or the usual approximation of that by tanh.
+Value gelu_of(Value x, bool by_tanh);
+
+/// For the rule of a primitive that broadcasts. It asks for the input's shape, not the tensor, so that a loop need not
+/// save an input just to measure it.
+inline void give_summed(Backward& back, size_t i, Value gradient) {
+  back.give(i, sum_to(gradient, shape_of(back.input(i))));
+}
 
 /// For the rule of a primitive with several float outputs: the gradients of the first `count`, with zeros in place of
 /// those that are missing, unless all are.

@@ -6,6 +6,7 @@
 
 #include "graph/primitive.h"
 #include "runtime/bounds.h"
+#include "runtime/fail.h"
 
 namespace backflow {
 
@@ -103,6 +104,13 @@ using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
 inline constexpr auto kWrappingAdd = []<class T>(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); };
 inline constexpr auto kWrappingSub = []<class T>(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); };
 inline constexpr auto kWrappingMul = []<class T>(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); };
+inline constexpr auto kQuotient = []<class T>(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    if (b == 0) fail("integer division by zero");
+    if (std::is_signed_v<T> && b == T(-1)) return kWrappingSub(T{0}, a);
+  }
+  return a / b;
+};
 /// Both let a NaN win.
 inline constexpr auto kLarger = []<class T>(T a, T b) { return a >= b || std::isnan(a) ? a : b; };
 inline constexpr auto kSmaller = []<class T>(T a, T b) { return a <= b || std::isnan(a) ? a : b; };
@@ -124,6 +132,15 @@ struct BinaryFunction {
 Tensor combine(const Tensor& a, const Tensor& b, const Shape& shape, const BinaryFunction& function);
 /// Applies `function` to input 0, as doubles.
 void map_reals(Evaluation& node, double (*function)(double));
+/// The same, as a reference kernel.
+template <double (*Function)(double)>
+void of_reals(Evaluation& node) {
+  map_reals(node, Function);
+}
+/// Applies `function` to inputs 0 and 1.
+inline void map_pairs(Evaluation& node, const BinaryFunction& function) {
+  node.set(combine(node.input(0), node.input(1), node.shape(), function));
+}
 
 /// The reference kernel of views and casts: storing the input does the work.
 inline void pass_on(Evaluation& node) { node.set(node.input(0)); }

@@ -5,7 +5,6 @@
 #include <shared_mutex>
 #include <unordered_map>
 
-#include "ops/activations.h"
 #include "ops/bags.h"
 #include "ops/caffe2/tables.h"
 #include "ops/channels.h"
@@ -19,6 +18,7 @@
 #include "ops/primitives.h"
 #include "ops/recurrent.h"
 #include "ops/resize.h"
+#include "ops/retired_flags.h"
 #include "ops/searching.h"
 #include "ops/sequences.h"
 #include "ops/softmax_loss.h"
@@ -40,7 +40,7 @@ constexpr std::array kPrimitiveTables{
     pooling_primitives,     channel_primitives,    normalization_primitives, sparse_update_primitives,
     function_primitives,    placing_primitives,    transform_primitives,     sequence_primitives,
     recurrent_primitives,   packing_primitives,    layer_norm_primitives,    resize_primitives,
-    suppression_primitives, activation_primitives,
+    suppression_primitives, activation_primitives, arithmetic_primitives,
 };
 
 using Domain = std::unordered_map<std::string_view, OperatorType>;
@@ -51,7 +51,8 @@ OperatorType type_of(const Primitive& primitive) {
           .inputs = primitive.inputs,
           .outputs = primitive.outputs,
           .arguments = primitive.arguments,
-          .primitive = &primitive};
+          .primitive = &primitive,
+          .retired = retired_flag_of(primitive)};
 }
 
 // The one domain that grows. Its entries never move, so only finding one needs the lock.
@@ -182,7 +183,8 @@ void check_against(const Operator& op, const OperatorType& type) {
   check_count(type.outputs, op.outputs.size(), "output");
   const std::string_view known = type.arguments;
   for (const Argument& argument : op.arguments) {
-    if (!lists(known, argument.name) && !lists(common_arguments(op), argument.name)) {
+    const bool is_retired = type.retired != nullptr && argument.name == type.retired->name;
+    if (!is_retired && !lists(known, argument.name) && !lists(common_arguments(op), argument.name)) {
       const std::string hint = did_you_mean(argument.name, split(known));
       fail("it has no argument {}.{}", quote(argument.name),
            !hint.empty() ? hint : fmt::format(" It takes: {}.", known.empty() ? "none" : known));
@@ -227,6 +229,10 @@ void lower(Graph& graph, const OperatorType& type, const Operator& op, ValueList
     key = outputs.back() = emit(kNextRandom, {inputs.back()});
     inputs = inputs.first(inputs.size() - 1);
     outputs = outputs.first(outputs.size() - 1);
+  }
+  if (type.retired != nullptr) {
+    outputs[0] = type.retired->lower(inputs, op.arguments);
+    return;
   }
   if (type.primitive != nullptr) {
     const bool is_itself = !op.domain.empty() && op.domain != kOnnxDomain;

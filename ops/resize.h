@@ -12,4 +12,13 @@ inline constexpr std::string_view kResizeArguments =
     "mode coordinate_transformation_mode nearest_mode cubic_coeff_a exclude_outside antialias axes "
     "keep_aspect_ratio_policy extrapolation_value";
 
+struct ResizeSettings {
+  static ResizeSettings of(Args args);
+
+  std::string_view mode, mapping, rounding, policy;
+  double cubic, beyond;
+  bool exclude_outside, antialias;
+  std::span<const int64_t> axes;  ///< Empty for all.
+};
+
 }  // namespace backflow

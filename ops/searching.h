@@ -8,4 +8,11 @@ namespace backflow {
 PrimitiveTable searching_primitives();
 extern const Primitive kTopPlaces, kTruePlaces, kRankRows;
 
+struct TopSettings {
+  static TopSettings of(Args args) { return {args.integer("axis", -1), args.flag("smallest")}; }
+
+  int64_t axis;
+  bool smallest;
+};
+
 }  // namespace backflow

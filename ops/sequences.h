@@ -12,4 +12,12 @@ namespace backflow {
 PrimitiveTable sequence_primitives();
 extern const Primitive kTapeLength, kTapeExtents, kTapeJoin, kTapeSplit, kTapeCut, kTapeSplice;
 
+/// Of TapeJoin, TapeSplit and TapeExtents.
+struct SequenceSettings {
+  static SequenceSettings of(Args args) { return {args.integer("axis", 0), args.flag("reverse")}; }
+
+  int64_t axis;
+  bool reverse;
+};
+
 }  // namespace backflow

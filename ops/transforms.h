@@ -8,4 +8,12 @@ namespace backflow {
 PrimitiveTable transform_primitives();
 extern const Primitive kCumSum, kRecurrence, kFourier, kDet, kCofactors;
 
+/// Of CumSum and Recurrence.
+struct ScanSettings {
+  static ScanSettings of(Args args) { return {args.flag("exclusive"), args.flag("reverse"), args.integer("start", 0)}; }
+
+  bool exclusive, reverse;
+  int64_t start;
+};
+
 }  // namespace backflow

@@ -93,4 +93,9 @@ void infer_same_float(Inference& node) {
   infer_same(node);
 }
 
+void infer_broadcast(Inference& node) {
+  require_same_dtype(node, 2);
+  node.set(node.dtype(0), broadcast_shapes(node.shape(0), node.shape(1)));
+}
+
 }  // namespace backflow

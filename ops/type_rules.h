@@ -40,5 +40,7 @@ std::optional<Shape> shape_operand(const Inference& node, size_t input);
 /// The output has the type of input 0.
 void infer_same(Inference& node);
 void infer_same_float(Inference& node);
+/// Two inputs of one element type, which broadcast together.
+void infer_broadcast(Inference& node);
 
 }  // namespace backflow

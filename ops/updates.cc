@@ -4,28 +4,56 @@
 #include <cmath>
 
 #include "kernels/work.h"
+#include "runtime/fail.h"
 
 namespace backflow {
 
-UpdateKernel::UpdateKernel(Rule rule, Args args, const Shape& weight, size_t input_count)
+std::optional<UpdateRule> update_rule(const Primitive& primitive) {
+  if (&primitive == &kSgdUpdate) return UpdateRule::kSgd;
+  if (&primitive == &kMomentumUpdate) return UpdateRule::kMomentum;
+  if (&primitive == &kAdagradUpdate) return UpdateRule::kAdagrad;
+  if (&primitive == &kAdamUpdate) return UpdateRule::kAdam;
+  return std::nullopt;
+}
+
+UpdateSettings UpdateSettings::of(UpdateRule rule, Args args) {
+  return {.beta1 = args.real(rule == UpdateRule::kMomentum ? "momentum" : "beta1", 0.9),
+          .beta2 = args.real("beta2", 0.999),
+          .epsilon = args.real("epsilon", rule == UpdateRule::kAdagrad ? 1e-10 : 1e-8),
+          .weight_decay = args.real("weight_decay", 0),
+          .l2 = args.real("l2", 0),
+          .lazy = args.flag("lazy")};
+}
+
+ClipSettings ClipSettings::of(Args args) {
+  const auto limit = [&](std::string_view name) {
+    const double given = args.real(name, INFINITY);
+    if (!(given > 0)) fail("the limit on the {} must be positive, not {}", name, given);
+    return given;
+  };
+  return {limit("value"), limit("norm")};
+}
+
+// A gradient that is not finite stays so, and is not hidden by a factor of zero.
+double ClipSettings::factor(double squares) const {
+  return std::isfinite(squares) && std::sqrt(squares) > norm ? norm / std::sqrt(squares) : 1;
+}
+
+UpdateKernel::UpdateKernel(UpdateRule rule, Args args, const Shape& weight, size_t input_count)
     : rule_(rule),
-      beta1_(args.real(rule == Rule::kMomentum ? "momentum" : "beta1", 0.9)),
-      beta2_(args.real("beta2", 0.999)),
-      epsilon_(args.real("epsilon", rule == Rule::kAdagrad ? 1e-10 : 1e-8)),
-      weight_decay_(args.real("weight_decay", 0)),
-      l2_(static_cast<float>(args.real("l2", 0))),
-      lazy_(args.flag("lazy")),
+      settings_(UpdateSettings::of(rule, args)),
       rows_(weight.rank() == 0 ? 1 : weight[0]),
       width_(rows_ == 0 ? 0 : weight.size() / rows_),
       switch_(input_count > update_switch(tensors()) ? update_switch(tensors()) : 0) {}
 
 // The other rules take what they need of Adam's settings.
-kernels::AdamStep UpdateKernel::settings(const Operands& at) const {
-  kernels::AdamStep step{*at.in(tensors() + 1), float(beta1_), float(beta2_), float(epsilon_), float(weight_decay_)};
-  if (rule_ == Rule::kAdam) {
+kernels::AdamStep UpdateKernel::step_of(const Operands& at) const {
+  kernels::AdamStep step{*at.in(tensors() + 1), float(settings_.beta1), float(settings_.beta2),
+                         float(settings_.epsilon), float(settings_.weight_decay)};
+  if (rule_ == UpdateRule::kAdam) {
     const auto count = static_cast<double>(*at.in<int64_t>(tensors() + 2));
-    step.correction1 = static_cast<float>(1 - std::pow(beta1_, count));
-    step.correction2 = static_cast<float>(1 - std::pow(beta2_, count));
+    step.correction1 = static_cast<float>(1 - std::pow(settings_.beta1, count));
+    step.correction2 = static_cast<float>(1 - std::pow(settings_.beta2, count));
   }
   return step;
 }
@@ -33,20 +61,21 @@ kernels::AdamStep UpdateKernel::settings(const Operands& at) const {
 void UpdateKernel::run(const kernels::AdamStep& step, const Operands& at, int64_t offset, int64_t count,
                        const float* g) const {
   float* const w = at.out() + offset;
+  const auto l2 = static_cast<float>(settings_.l2);
   switch (rule_) {
-    case Rule::kSgd:
-      return kernels::sgd_update(count, step.rate, g, w, l2_);
-    case Rule::kMomentum:
-      return kernels::momentum_update(count, step.rate, step.beta1, g, at.out(1) + offset, w, l2_);
-    case Rule::kAdagrad:
-      return kernels::adagrad_update(count, step.rate, step.epsilon, g, at.out(1) + offset, w, l2_);
-    case Rule::kAdam:
-      return kernels::adam_update(count, step, g, at.out(1) + offset, at.out(2) + offset, w, l2_);
+    case UpdateRule::kSgd:
+      return kernels::sgd_update(count, step.rate, g, w, l2);
+    case UpdateRule::kMomentum:
+      return kernels::momentum_update(count, step.rate, step.beta1, g, at.out(1) + offset, w, l2);
+    case UpdateRule::kAdagrad:
+      return kernels::adagrad_update(count, step.rate, step.epsilon, g, at.out(1) + offset, w, l2);
+    case UpdateRule::kAdam:
+      return kernels::adam_update(count, step, g, at.out(1) + offset, at.out(2) + offset, w, l2);
   }
 }
 
 void UpdateKernel::run_row(const kernels::AdamStep& step, const Operands& at, int64_t row, const float* g) const {
-  if (lazy_ && std::all_of(g, g + width_, [](float element) { return element == 0; })) return;
+  if (settings_.lazy && std::all_of(g, g + width_, [](float element) { return element == 0; })) return;
   run(step, at, row * width_, width_, g);
 }
 
@@ -60,9 +89,9 @@ void UpdateKernel::run_without_gradient(const kernels::AdamStep& step, const Ope
 
 void UpdateKernel::operator()(const Operands& at) const {
   if (is_skipped(at)) return;
-  const kernels::AdamStep step = settings(at);
+  const kernels::AdamStep step = step_of(at);
   const float* const g = at.in(tensors());
-  if (!lazy_) return run(step, at, 0, rows_ * width_, g);
+  if (!settings_.lazy) return run(step, at, 0, rows_ * width_, g);
   kernels::for_ranges(rows_, rows_ * width_, 1, [&](kernels::Range range) {
     for (int64_t row = range.begin; row < range.end; ++row) run_row(step, at, row, g + row * width_);
   });
@@ -71,10 +100,11 @@ void UpdateKernel::operator()(const Operands& at) const {
 void UpdateKernel::on_rows(const Operands& at, std::span<const int64_t> rows) const {
   constexpr int64_t kAhead = 8;
   if (is_skipped(at)) return;
-  const kernels::AdamStep step = settings(at);
+  const kernels::AdamStep step = step_of(at);
   const float* const g = at.in(tensors());
   const int64_t row_work = static_cast<int64_t>(tensors()) * width_;
-  const bool others_rest = lazy_ || (l2_ == 0 && (rule_ == Rule::kSgd || rule_ == Rule::kAdagrad));
+  const bool others_rest =
+      settings_.lazy || (float(settings_.l2) == 0 && (rule_ == UpdateRule::kSgd || rule_ == UpdateRule::kAdagrad));
   if (others_rest) {
     const int64_t count = std::ssize(rows);
     return kernels::for_ranges(count, count * (row_work + 64), 1, [&](kernels::Range range) {

@@ -21,8 +21,8 @@ int spatial_rank(const Shape& shape) {
   return shape.rank() - 2;
 }
 
-int64_t entry(Args args, std::string_view name, int count, int index, int64_t fallback, int64_t least) {
-  const std::span<const int64_t> list = args.integers(name);
+int64_t entry(std::span<const int64_t> list, std::string_view name, int count, int index, int64_t fallback,
+              int64_t least) {
   if (list.empty()) return fallback;
   if (std::ssize(list) != count) fail("this input needs {} numbers for {}, not {}", count, quote(name), list.size());
   if (list[index] < least || list[index] > kLargest) fail("{} is out of range for {}", list[index], quote(name));
@@ -30,12 +30,12 @@ int64_t entry(Args args, std::string_view name, int count, int index, int64_t fa
 }
 
 // All but the sizes of the input and the output.
-WindowAxis read_axis(Args args, int rank, int axis, int64_t whole, const Shape* weight) {
-  WindowAxis window{.kernel = entry(args, "kernel", rank, axis, weight != nullptr ? kUnknownDim : whole, 1),
-                    .stride = entry(args, "strides", rank, axis, 1, 1),
-                    .dilation = entry(args, "dilations", rank, axis, 1, 1),
-                    .pad_begin = entry(args, "pads", 2 * rank, axis, 0, -kLargest),
-                    .pad_end = entry(args, "pads", 2 * rank, rank + axis, 0, -kLargest)};
+WindowAxis read_axis(const WindowSettings& settings, int rank, int axis, int64_t whole, const Shape* weight) {
+  WindowAxis window{.kernel = entry(settings.kernel, "kernel", rank, axis, weight != nullptr ? kUnknownDim : whole, 1),
+                    .stride = entry(settings.strides, "strides", rank, axis, 1, 1),
+                    .dilation = entry(settings.dilations, "dilations", rank, axis, 1, 1),
+                    .pad_begin = entry(settings.pads, "pads", 2 * rank, axis, 0, -kLargest),
+                    .pad_end = entry(settings.pads, "pads", 2 * rank, rank + axis, 0, -kLargest)};
   if (weight != nullptr) {
     if (weight->rank() != rank + 2 || spatial_rank(*weight) != rank) {
       fail("the weight must have rank {}, like the input, but has the shape {}", rank + 2, to_string(*weight));
@@ -49,15 +49,6 @@ WindowAxis read_axis(Args args, int rank, int axis, int64_t whole, const Shape* 
 }
 
 int64_t extent(const WindowAxis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
-
-std::string_view padding_rule(Args args) {
-  const std::string_view rule = args.text("padding", "");
-  if (!rule.empty() && rule != "same_upper" && rule != "same_lower" && rule != "same_centred") {
-    fail("the padding {} is not known", quote(rule));
-  }
-  if (!rule.empty() && args.has("pads")) fail("it takes either pads or a rule for padding, not both");
-  return rule;
-}
 
 void pad_to_same(WindowAxis& axis, std::string_view rule) {
   axis.output = divide_up(axis.input, axis.stride);
@@ -85,33 +76,50 @@ void count_outputs(WindowAxis& axis, std::string_view rounding) {
 
 }  // namespace
 
-Window::Window(Args args, const Shape& input, const Shape* weight) : rank_(spatial_rank(input)) {
-  const std::string_view padding = padding_rule(args);
+WindowSettings WindowSettings::of(Args args) {
+  const std::string_view padding = args.text("padding", "");
+  if (!padding.empty() && padding != "same_upper" && padding != "same_lower" && padding != "same_centred") {
+    fail("the padding {} is not known", quote(padding));
+  }
+  if (!padding.empty() && args.has("pads")) fail("it takes either pads or a rule for padding, not both");
   const std::string_view rounding = args.text("rounding", "down");
-  if (rounding != "down" && rounding != "up" && rounding != "caffe")
+  if (rounding != "down" && rounding != "up" && rounding != "caffe") {
     fail("the rounding {} is not known", quote(rounding));
+  }
+  return {.kernel = args.integers("kernel"),
+          .strides = args.integers("strides"),
+          .dilations = args.integers("dilations"),
+          .pads = args.integers("pads"),
+          .padding = padding,
+          .rounding = rounding,
+          .groups = args.integer("groups", 1),
+          .count_padding = args.flag("count_padding"),
+          .all_ties = args.flag("all_ties")};
+}
+
+Window::Window(const WindowSettings& settings, const Shape& input, const Shape* weight) : rank_(spatial_rank(input)) {
   for (int i = 0; i < rank_; ++i) {
     WindowAxis& axis = axes_[kMaxRank - rank_ + i];
-    axis = read_axis(args, rank_, i, input[i + 2], weight);
+    axis = read_axis(settings, rank_, i, input[i + 2], weight);
     axis.input = input[i + 2];
     if (axis.input == kUnknownDim || axis.kernel == kUnknownDim) {
       axis.output = kUnknownDim;
-    } else if (padding.empty()) {
-      count_outputs(axis, rounding);
+    } else if (settings.padding.empty()) {
+      count_outputs(axis, settings.rounding);
     } else {
-      pad_to_same(axis, padding);
+      pad_to_same(axis, settings.padding);
     }
   }
   product(output_dims(), 0, rank_);
   product({axes_[0].kernel, axes_[1].kernel, axes_[2].kernel}, 0, kMaxRank);
 }
 
-Shape Window::input_dims(Args args, const Shape& output, const Shape& weight) {
+Shape Window::input_dims(const WindowSettings& settings, const Shape& output, const Shape& weight) {
   const int rank = spatial_rank(output);
-  const bool same = !padding_rule(args).empty();
+  const bool same = !settings.padding.empty();
   Shape dims = unknown_shape(rank);
   for (int i = 0; i < rank; ++i) {
-    const WindowAxis axis = read_axis(args, rank, i, kUnknownDim, &weight);
+    const WindowAxis axis = read_axis(settings, rank, i, kUnknownDim, &weight);
     const int64_t count = output[i + 2];
     if (count == kUnknownDim || axis.kernel == kUnknownDim) continue;
     dims[i] = same ? count * axis.stride : (count - 1) * axis.stride + extent(axis) - axis.pad_begin - axis.pad_end;

@@ -24,15 +24,29 @@ extern const Primitive kConv, kConvInputGradient, kConvWeightGradient;
 PrimitiveTable pooling_primitives();
 extern const Primitive kMaxPool, kMaxPoolGradient, kMaxPoolSelect, kAveragePool, kAveragePoolGradient;
 
+/// Only passes make these two, so no file holds them, and they have no gradient.
+extern const Primitive kConvRelu;             ///< Relu(Conv(x, w, [bias]))
+extern const Primitive kMaxPoolReluGradient;  ///< ReluGradient(MaxPoolGradient(g, x), x)
+
+struct WindowSettings {
+  static WindowSettings of(Args args);
+
+  std::span<const int64_t> kernel, strides, dilations, pads;
+  std::string_view padding, rounding;
+  int64_t groups;      ///< Of convolutions.
+  bool count_padding;  ///< Of average pools.
+  bool all_ties;       ///< Of the gradients of max pools.
+};
+
 /// The geometry of a node, checked. Sizes that depend on an unknown dimension are unknown.
 class Window {
  public:
   static constexpr int kMaxRank = 3;
 
   /// Over `input`, which has its batch and channel axes. `weight` is null for a pool.
-  Window(Args args, const Shape& input, const Shape* weight = nullptr);
+  Window(const WindowSettings& settings, const Shape& input, const Shape* weight = nullptr);
   /// The spatial dimensions of the input that windows with this output fill exactly.
-  static Shape input_dims(Args args, const Shape& output, const Shape& weight);
+  static Shape input_dims(const WindowSettings& settings, const Shape& output, const Shape& weight);
 
   Shape output_dims() const;
   /// The number of elements in one channel.

@@ -1,3 +1,10 @@
+// Computes once what several nodes compute alike.
+//
+//   a = Sin(x)                               a = Sin(x)
+//   b = If(c) { Cos(Sin(x)) } { x }    =>    b = If(c) { Cos(a) } { x }
+//   d = Cos(Sin(x))                          d = Cos(a)
+//
+// A region may use what was computed before it, but what it computes is not at hand afterwards.
 #include <algorithm>
 #include <unordered_set>
 

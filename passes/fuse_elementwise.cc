@@ -1,3 +1,11 @@
+// Groups float32 elementwise nodes of one shape into chains, which run tile by tile while their values are in the
+// cache.
+//
+//   a = Sin(x)                b = FusedChain(x) { Sin(x) * x }
+//   b = a * x           =>
+//   c = MatMul(b, b)          c = MatMul(b, b)
+//
+// Only the values that are read outside a chain reach memory. Any primitive with a vector kernel can be a member.
 #include <algorithm>
 #include <unordered_map>
 
@@ -23,7 +31,7 @@ class ChainFuser {
     block.nodes.clear();
     for (Node* node : old) {
       if (types_.is_static(*node) && !node->inputs.empty() &&
-          has_opcode(*node, types_[node->inputs[0]], types_[node->output()])) {
+          is_vectorized(*node, types_[node->inputs[0]], types_[node->output()])) {
         extend(block, *node);
         continue;
       }

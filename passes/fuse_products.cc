@@ -1,5 +1,19 @@
+// straighten_products() makes one matrix product where gradient rules leave a product and a second step:
+//
+//   SumTo(MatMul(x, g) transpose_a, [k, n])    =>   MatMul(rows of x, rows of g) transpose_a
+//   Transpose(MatMul(a, b))                    =>   MatMul(b, a) transpose_a transpose_b
+//
+// fuse_products() has a product do the work that follows it, while its result is in registers:
+//
+//   Tanh(Linear(x, w, b) + h)                  =>   Gemm(x, w, b, h) transpose_b bias addend activation
+//   Relu(Conv(x, w))                           =>   ConvRelu(x, w)
+//   ReluGradient(MaxPoolGradient(g, y), y)     =>   MaxPoolReluGradient(g, y)
+//   Loop { MatMul(h, w) }                      =>   Loop { Gemm(h, PackMatrix(w)) }
+//
+// A product that has another reader takes in nothing. hoist_invariants() then moves the packing out of the loop.
 #include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/settings.h"
 #include "ops/type_rules.h"
 #include "ops/window.h"
 #include "passes/fused.h"
@@ -37,15 +51,16 @@ bool start_product(Rewriter& edit, const Node& node) {
   const Args args = node.args();
   Value result;
   if (node.is(kLinear)) {
-    const Value x = as_matrix(edit, node.inputs[0], args.integer("axis", 1));
-    const Value w = as_matrix(edit, node.inputs[1], args.integer("axis_w", 1));
+    const auto [axis, axis_w] = LinearSettings::of(args);
+    const Value x = as_matrix(edit, node.inputs[0], axis);
+    const Value w = as_matrix(edit, node.inputs[1], axis_w);
     result = gemm(edit, {x, w, node.inputs[2]}, {.transpose_b = true, .has_bias = true});
   } else {
-    const GemmSettings settings = GemmSettings::of(args);
+    const auto [transpose_a, transpose_b] = MatMulSettings::of(args);
     const bool is_batched = edit.type(node.inputs[0]).shape.rank() > 2;
-    if (edit.type(node.inputs[1]).shape.rank() > 2 || (is_batched && settings.transpose_a))
+    if (edit.type(node.inputs[1]).shape.rank() > 2 || (is_batched && transpose_a))
       return fuse_strided_product(edit, node);
-    result = gemm(edit, {as_matrix(edit, node.inputs[0], -1), node.inputs[1]}, settings);
+    result = gemm(edit, {as_matrix(edit, node.inputs[0], -1), node.inputs[1]}, {transpose_a, transpose_b});
   }
   return edit.replace(node, edit.reshaped(result, edit.type(node.output()).shape));
 }
@@ -90,10 +105,7 @@ bool fuse_addition(Rewriter& edit, const Node& node) {
 
 bool fuse_activation(Rewriter& edit, const Node& node, Activation activation) {
   if (const Node* conv = edit.sole_use_of(node.inputs[0], kConv); conv != nullptr && activation == Activation::kRelu) {
-    Arguments arguments = conv->arguments;
-    if (!conv->args().has("relu")) arguments.emplace_back("relu", 1);
-    return Args(arguments).flag("relu") &&
-           edit.replace(node, emit(kConv, ValueList(conv->inputs), std::move(arguments)));
+    return edit.replace(node, emit(kConvRelu, ValueList(conv->inputs), conv->arguments));
   }
   const Node* product = open_product(edit, node.inputs[0]);
   if (product == nullptr) return false;
@@ -105,10 +117,8 @@ bool fuse_activation(Rewriter& edit, const Node& node, Activation activation) {
 // The gradient of a max pool after a relu reads the relu's output anyway.
 bool fuse_relu_gradient(Rewriter& edit, const Node& node) {
   const Node* pool = edit.sole_use_of(node.inputs[0], kMaxPoolGradient);
-  if (pool == nullptr || pool->inputs[1] != node.inputs[1] || pool->args().has("through_relu")) return false;
-  Arguments arguments = pool->arguments;
-  arguments.emplace_back("through_relu", 1);
-  return edit.replace(node, emit(kMaxPoolGradient, ValueList(pool->inputs), std::move(arguments)));
+  if (pool == nullptr || pool->inputs[1] != node.inputs[1]) return false;
+  return edit.replace(node, emit(kMaxPoolReluGradient, ValueList(pool->inputs), pool->arguments));
 }
 
 bool fuse_node(Rewriter& edit, Node& node) {
@@ -128,8 +138,8 @@ bool merge_summed_batch(Rewriter& edit, const Node& sum) {
   if (node == nullptr || !edit.types.is_static(*node) || edit.type(sum.inputs[1]).partial) return false;
   const Shape a = edit.type(node->inputs[0]).shape, b = edit.type(node->inputs[1]).shape;
   const Shape result = edit.type(sum.output()).shape;
-  const bool sums_rows = node->args().flag("transpose_a") && !node->args().flag("transpose_b") &&
-                         sub_shape(a, 0, a.rank() - 1) == sub_shape(b, 0, b.rank() - 1);
+  const bool sums_rows =
+      MatMulSettings::of(node->args()).sums_rows() && sub_shape(a, 0, a.rank() - 1) == sub_shape(b, 0, b.rank() - 1);
   if (!sums_rows || result != Shape{a[a.rank() - 1], b[b.rank() - 1]}) return false;
   return edit.replace(sum, matmul(as_matrix(edit, node->inputs[0], -1), as_matrix(edit, node->inputs[1], -1), true));
 }
@@ -141,8 +151,8 @@ bool straighten_node(Rewriter& edit, Node& node) {
   const std::span<const int64_t> axes = node.args().integers("axes");
   const Node* product = edit.sole_use_of(node.inputs[0], kMatMul);
   if (product == nullptr || (!axes.empty() && checked_axis(axes[0], 2) == 0)) return false;
-  return edit.replace(node, matmul(product->inputs[1], product->inputs[0], !product->args().flag("transpose_b"),
-                                   !product->args().flag("transpose_a")));
+  const auto [transpose_a, transpose_b] = MatMulSettings::of(product->args());
+  return edit.replace(node, matmul(product->inputs[1], product->inputs[0], !transpose_b, !transpose_a));
 }
 
 }  // namespace

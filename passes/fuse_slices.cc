@@ -1,4 +1,8 @@
-// The gradient of a slice is a whole tensor of mostly zeros. Adding up those of n slices would cost n whole tensors.
+// Adds the gradient of a slice where it belongs, in the memory of the running total.
+//
+//   Sum(total, Unslice(g, shape, bounds...))   =>   AddToSlice(total, g, bounds...)
+//
+// An Unslice is a whole tensor of mostly zeros, so adding up those of n slices would cost n whole tensors.
 #include <algorithm>
 
 #include "ops/primitives.h"

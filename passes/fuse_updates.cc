@@ -1,7 +1,16 @@
+// Has an optimiser's step read the operands of its gradient, so that no dense gradient is made.
+//
+//   SgdUpdate(w, MatMul(x, g) transpose_a, rate)       =>   ProductStep(w, rate, x, g) transpose_a
+//   SgdUpdate(w, ScatterAdd(g, i, shape), rate)        =>   RowsStep(w, rate, g, CheckRows(i))
+//   AdamUpdate(w, ..., ScatterAdd(g, i, shape), ...)   =>   SparseStep(w, ..., SumRows(g, CheckRows(i)), ...)
+//
+// Where the gradient comes out of an If, the If gives the operands instead. They are absent if their branch did not
+// run, and the step then does nothing. Last, all updates move to the end, behind everything that can fail.
 #include <algorithm>
 
 #include "controlflow/regions.h"
 #include "ops/bags.h"
+#include "ops/settings.h"
 #include "ops/updates.h"
 #include "passes/fused.h"
 #include "passes/passes.h"
@@ -20,15 +29,16 @@ bool has_fitting_operands(Rewriter& edit, const Node& node) {
          (node.inputs[0].made_by(kStackRecords) != nullptr && edit.type(node.output()).is_static());
 }
 
+bool scatters_rows(const Node& node) {
+  return node.is(kScatterAdd) ? IndexSettings::of(node.args()).axis == 0 : node.is(kScatterBags);
+}
+
 // Has a scatter check its indices in a node of its own, which stays behind when the scatter moves into a step.
 bool check_indices_apart(Rewriter& edit, Node& node) {
-  const bool of_bags = node.is(kScatterBags);
-  if (!(of_bags || (node.is(kScatterAdd) && node.args().integer("axis", 0) == 0))) return false;
-  if (!has_fitting_operands(edit, node) || edit.type(node.inputs.back()).partial) return false;
-  const size_t count = of_bags ? 2 : 1;
-  const Arguments arguments{{"rows", edit.type(node.output()).shape[0]},
-                            {"wrap", !of_bags && node.args().flag("wrap")}};
-  const Node& check = edit.graph.add(kCheckRows, ValueList(node.inputs).subspan(1, count), arguments, count);
+  if (!scatters_rows(node) || !has_fitting_operands(edit, node) || edit.type(node.inputs.back()).partial) return false;
+  const size_t count = node.primitive->shape_input - 1;  // The indices and any lengths.
+  const CheckRowsSettings settings{edit.type(node.output()).shape[0], IndexSettings::of(node.args()).wrap};
+  const Node& check = edit.graph.add(kCheckRows, ValueList(node.inputs).subspan(1, count), settings.arguments(), count);
   std::vector<Value> inputs(node.inputs.begin(), node.inputs.end());
   std::copy(check.outputs.begin(), check.outputs.end(), inputs.begin() + 1);
   return edit.replace(node, emit(*node.primitive, inputs, node.arguments));
@@ -38,8 +48,7 @@ bool check_indices_apart(Rewriter& edit, Node& node) {
 const Primitive* step_for(Rewriter& edit, const Node& maker) {
   if (maker.is(kMatMul))
     return has_fitting_operands(edit, maker) && edit.type(maker.output()).shape.rank() == 2 ? &kProductStep : nullptr;
-  if (!maker.is(kScatterAdd) && !maker.is(kScatterBags)) return nullptr;
-  if (maker.inputs[1].made_by(kCheckRows) == nullptr) return nullptr;
+  if (!scatters_rows(maker) || maker.inputs[1].made_by(kCheckRows) == nullptr) return nullptr;
   return maker.is(kScatterAdd) ? &kRowsStep : &kBagsStep;
 }
 
@@ -102,7 +111,7 @@ bool for_each_scatter(Rewriter& edit, Path& path, Value gradient, int depth,
   if (maker == nullptr || edit.uses(gradient) != 1 || depth > kDeepestTerm) return false;
   bool all_sparse = true;
   const auto follow = [&](Value term) { all_sparse &= for_each_scatter(edit, path, term, depth + 1, visit); };
-  if (maker->is(kSum) || maker->is(kIdentity)) {
+  if (maker->primitive->has(kAddsUp)) {
     for (const Value term : maker->inputs) follow(term);
   } else if (maker->is(kIf) && path.can_enter(gradient)) {
     path.enter(gradient, follow);
@@ -181,8 +190,7 @@ class StepBuilder {
     const Primitive* primitive = step_for(edit_, maker);
     if (primitive == nullptr) {
       const Rows sum = sum_rows(edit_, path_, gradient, depth, Shape(edit_.type(w).shape));
-      return emit(kSparseStep, {w, sum.rows, rate_, sum.indices},
-                  {{"rule", static_cast<int>(UpdateKernel::Rule::kSgd)}});
+      return emit(kSparseStep, {w, sum.rows, rate_, sum.indices}, {{"rule", static_cast<int>(UpdateRule::kSgd)}});
     }
     std::vector<Value> inputs{w, rate_};
     while (std::ssize(inputs) < primitive->inputs.least)
@@ -229,16 +237,9 @@ bool fuse_clipping(Rewriter& edit, const Node& node) {
   return true;
 }
 
-// The node's place among the rules of UpdateKernel.
-std::optional<int64_t> rule_of(const Node& node) {
-  constexpr std::array kUpdates{&kSgdUpdate, &kMomentumUpdate, &kAdagradUpdate, &kAdamUpdate};
-  const auto found = std::ranges::find(kUpdates, node.primitive);
-  return found == kUpdates.end() ? std::nullopt : std::optional<int64_t>(found - kUpdates.begin());
-}
-
 bool fuse_step(Rewriter& edit, Node& node) {
   if (node.is(kClipGradients)) return fuse_clipping(edit, node);
-  const std::optional<int64_t> rule = rule_of(node);
+  const std::optional<UpdateRule> rule = update_rule(*node.primitive);
   if (!rule || !edit.types.is_static(node)) return false;
   const size_t tensors = node.outputs.size();
   for (size_t i = 0; i < node.inputs.size(); ++i) {
@@ -247,7 +248,8 @@ bool fuse_step(Rewriter& edit, Node& node) {
   }
   const Value gradient = node.inputs[tensors];
   std::optional<Rows> sparse = clipped_rows(gradient);
-  if (!sparse && node.is(kSgdUpdate) && node.args().real("l2", 0) == 0 && node.inputs.size() == 3) {
+  if (!sparse && rule == UpdateRule::kSgd && UpdateSettings::of(*rule, node.args()).l2 == 0 &&
+      node.inputs.size() == 3) {
     return edit.replace(node, StepBuilder(edit, node.inputs[2]).step(node.inputs[0], perhaps_absent(edit, gradient)));
   }
   if (!sparse) sparse = summed_rows(edit, gradient);
@@ -256,7 +258,7 @@ bool fuse_step(Rewriter& edit, Node& node) {
   inputs[tensors] = sparse->rows;
   inputs.push_back(sparse->indices);
   Arguments arguments = node.arguments;
-  arguments.emplace_back("rule", *rule);
+  arguments.emplace_back("rule", static_cast<int>(*rule));
   const Node& step = edit.graph.add(kSparseStep, inputs, std::move(arguments), tensors);
   for (size_t i = 0; i < tensors; ++i) edit.replace(node.outputs[i], step.outputs[i]);
   return true;
@@ -276,7 +278,7 @@ Value presence(Rewriter& edit, Value gradient, int depth) {
     }
     return add_result(edit, *maker, results, Type::tensor(DType::kBool, {}));
   }
-  const bool is_sum = maker->is(kSum) || maker->is(kIdentity);
+  const bool is_sum = maker->primitive->has(kAddsUp);
   if (!is_sum && step_for(edit, *maker) == nullptr) return emit(kIsPresent, {gradient});
   Value present;
   for (const Value input : maker->inputs) {
@@ -321,7 +323,9 @@ void delay_updates(Graph& graph) {
 
 void fuse_updates(Graph& graph, Types& types) {
   const auto& nodes = graph.top().nodes;
-  if (std::none_of(nodes.begin(), nodes.end(), [](const Node* node) { return rule_of(*node).has_value(); })) return;
+  if (std::none_of(nodes.begin(), nodes.end(),
+                   [](const Node* node) { return update_rule(*node->primitive).has_value(); }))
+    return;
   Rewriter::run(graph, types, check_indices_apart);
   remove_dead_code(graph);
   Rewriter::run(graph, types, fuse_step);

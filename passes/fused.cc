@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/elementwise.h"
 #include "kernels/optimizers.h"
 #include "kernels/rows.h"
 #include "ops/bags.h"
@@ -35,7 +36,7 @@ Kernel prepare_gemm(const Inference& node) {
 }
 
 kernels::Gemm packing_of(const Inference& node) {
-  const bool transposed = node.args.flag("transpose_b");
+  const bool transposed = GemmSettings::of(node.args).transpose_b;
   return {.n = node.shape(0)[transposed ? 0 : 1], .k = node.shape(0)[transposed ? 1 : 0], .transpose_b = transposed};
 }
 
@@ -46,10 +47,10 @@ void infer_step(Inference& node) {
 void skip_step(Args /*args*/, std::span<Blob> in, std::span<Blob> out) { out[0] = std::move(in[0]); }
 
 void check_rows(Evaluation& node) {
-  const int64_t rows = node.args.integer("rows");
+  const auto [rows, wrap] = CheckRowsSettings::of(node.args);
   Tensor indices = node.input(0).cast(DType::kInt64);
   const std::span<const int64_t> given = indices.values<int64_t>();
-  if (node.args.flag("wrap") && std::any_of(given.begin(), given.end(), [](int64_t index) { return index < 0; })) {
+  if (wrap && std::any_of(given.begin(), given.end(), [](int64_t index) { return index < 0; })) {
     for (int64_t& index : std::span(indices.mutable_data<int64_t>(), given.size()))
       index += index < 0 && index >= -rows ? rows : 0;
   }
@@ -134,7 +135,6 @@ Arguments GemmSettings::arguments() const {
 constinit const Primitive kGemm{
     .name = "Gemm",
     .inputs = {2, 4},
-
     .infer =
         [](Inference& node) {
           const kernels::Gemm product = product_of(node, 0);
@@ -142,7 +142,8 @@ constinit const Primitive kGemm{
         },
     .reference = never_called,
     .prepare = prepare_gemm,
-    .reusable_input = [](const Node& node) { return node.args().flag("addend") ? int(node.inputs.size()) - 1 : -1; },
+    .reusable_input =
+        [](const Node& node) { return GemmSettings::of(node.args()).has_addend ? int(node.inputs.size()) - 1 : -1; },
 };
 
 constinit const Primitive kPackMatrix{
@@ -240,9 +241,10 @@ constinit const Primitive kFusedChain{
         },
 };
 
-bool has_opcode(const Node& node, const Type& input, const Type& output) {
-  return node.primitive->opcode >= 0 && node.inputs.size() <= 2 && (node.inputs.size() == 2 || !node.is(kSum)) &&
-         input.dtype == kFloat && output.dtype == kFloat;
+bool is_vectorized(const Node& node, const Type& input, const Type& output) {
+  const Primitive& primitive = *node.primitive;
+  return primitive.vector != nullptr && input.dtype == kFloat && output.dtype == kFloat &&
+         primitive.vector().sources == std::ssize(node.inputs) - (primitive.shape_input < 0 ? 0 : 1);
 }
 
 }  // namespace backflow

@@ -26,8 +26,15 @@ struct GemmSettings {
 /// PackMatrix(b) with `transpose_b`: b laid out for Gemm.
 extern const Primitive kPackMatrix;
 
-/// CheckRows(indices, [lengths]) with `rows` and `wrap`: the same as int64, in range and not negative.
+/// CheckRows(indices, [lengths]): the same as int64, in range and not negative.
 extern const Primitive kCheckRows;
+struct CheckRowsSettings {
+  static CheckRowsSettings of(Args args) { return {args.integer("rows"), args.flag("wrap")}; }
+  Arguments arguments() const { return {{"rows", rows}, {"wrap", wrap}}; }
+
+  int64_t rows;
+  bool wrap;
+};
 
 /// Steps of SGD on (w, rate, operands...). Each leaves w alone if an operand is absent. None can fail, since others may
 /// have run before it, so indices come from CheckRows.
@@ -47,6 +54,9 @@ extern const Primitive kStackRecords;
 extern const Primitive kFusedChain;
 
 /// Whether a node with inputs and an output of these types can be an instruction of an elementwise program.
-bool has_opcode(const Node& node, const Type& input, const Type& output);
+bool is_vectorized(const Node& node, const Type& input, const Type& output);
+inline bool has_opcode(const Node& node, const Type& input, const Type& output) {
+  return is_vectorized(node, input, output);
+}
 
 }  // namespace backflow

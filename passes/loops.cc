@@ -1,8 +1,20 @@
-// Rewrites that move work out of loops.
+// defer_loop_sums() turns a small product in each iteration into one large product after the loop:
+//
+//   dw = Loop(dw0) { Sum(dw, MatMul(x, g) transpose_a) }   =>   tape = Loop(NewTape()) { Push(tape, x, g) }
+//                                                               xs, gs = StackRecords(tape)
+//                                                               dw = Sum(dw0, MatMul(xs, gs) transpose_a)
+//
+// It does the same for sums of rows and of scatters. hoist_invariants() moves out what is the same in each iteration:
+//
+//   y = Loop(y0) { y * Sin(w) }                            =>   s = Sin(w)
+//                                                               y = Loop(y0) { y * s }
+//
+// Only what cannot fail may move, since the loop may not run at all.
 #include <algorithm>
 
 #include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/settings.h"
 #include "passes/fused.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
@@ -23,11 +35,12 @@ size_t stackable_inputs(Rewriter& edit, const Node& term) {
   if (result.size() < kSmallestDeferredSum) return 0;
   const bool has_known_shape = edit.types.constant(term.inputs.back()) != nullptr;
   if (term.is(kScatterAdd)) {
-    return has_known_shape && term.args().integer("axis", 0) == 0 && edit.type(term.inputs[1]).shape.rank() > 0 ? 2 : 0;
+    return has_known_shape && IndexSettings::of(term.args()).axis == 0 && edit.type(term.inputs[1]).shape.rank() > 0
+               ? 2
+               : 0;
   }
   if (first.rank() != 2 || first[0] > kMostDeferredRows) return 0;
-  if (term.is(kMatMul))
-    return result.rank() == 2 && term.args().flag("transpose_a") && !term.args().flag("transpose_b") ? 2 : 0;
+  if (term.is(kMatMul)) return result.rank() == 2 && MatMulSettings::of(term.args()).sums_rows() ? 2 : 0;
   return term.is(kSumTo) && has_known_shape && result == Shape{first[1]} ? 1 : 0;
 }
 
@@ -92,7 +105,9 @@ bool defer_sums(Rewriter& edit, Node& loop) {
       stacker.stacks.assign(stacks.begin(), stacks.end());
     }
     std::vector<Value> inputs(stacker.stacks.begin(), stacker.stacks.begin() + sum.stacked);
-    if (!sum.term->is(kMatMul)) inputs.push_back(constant(edit.graph, *edit.types.constant(sum.term->inputs.back())));
+    if (const int shape = sum.term->primitive->shape_input; shape >= 0) {
+      inputs.push_back(constant(edit.graph, *edit.types.constant(sum.term->inputs[shape])));
+    }
     const Value total = emit(*sum.term->primitive, inputs, sum.term->arguments);
     edit.replace(tape, sum.initial.made_by(kAbsent) != nullptr ? total : emit(kSum, {sum.initial, total}));
   }

@@ -1,7 +1,17 @@
+// Folds constants and decided branches, and drops what the types show to do nothing. With x of shape [2, 3]:
+//
+//   SumTo(g * x, Shape(x))               =>   g * x
+//   If(Less(5, 6)) { a } { b }           =>   a
+//   x + Broadcast(b, Shape(x))           =>   x + b
+//   MatMul(Transpose(x), g)              =>   MatMul(x, g) transpose_a
+//   Sum(a, Absent(), b, c)               =>   Sum(Sum(a, b), c)
+//
+// Lowerings and gradient rules know no shapes, so they build nodes that ask. This is where those nodes go.
 #include <algorithm>
 
 #include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/settings.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
 
@@ -53,9 +63,7 @@ bool only_reshapes(Rewriter& edit, const Node& node) {
   const auto is_partial = [&](Value other) { return edit.type(other).partial; };
   if (!edit.types.is_static(node) || std::any_of(node.inputs.begin() + 1, node.inputs.end(), is_partial)) return false;
   if (node.primitive->has(kView)) return true;
-  const bool keeps_order = node.is(kSumTo) || node.is(kBroadcast) || node.is(kReduceSum) || node.is(kReduceMean) ||
-                           node.is(kCast) || node.is(kCastLike) || (node.is(kCastGradient) && is_float(input.dtype));
-  return keeps_order && input.dtype == output.dtype && input.shape.size() == output.shape.size();
+  return node.primitive->has(kKeepsOrder) && input.dtype == output.dtype && input.shape.size() == output.shape.size();
 }
 
 bool simplify_reshape(Rewriter& edit, const Node& node) {
@@ -66,16 +74,17 @@ bool simplify_reshape(Rewriter& edit, const Node& node) {
   return edit.replace(node, edit.reshaped(source, edit.type(node.output()).shape));
 }
 
-// An elementwise node broadcasts by itself, so a Broadcast before it can go if the other input gives the shape.
+// A vector kernel broadcasts by itself, so a Broadcast before it can go if the other input gives the shape.
 bool absorb_broadcast(Rewriter& edit, const Node& node) {
-  if (!(node.is(kAdd) || node.is(kSub) || node.is(kMul) || node.is(kDiv)) || !edit.types.is_static(node)) return false;
+  const bool repeats_for_free = node.primitive->has(kBroadcasts) && node.primitive->vector != nullptr;
+  if (!repeats_for_free || node.inputs.size() != 2 || !edit.types.is_static(node)) return false;
   for (size_t i = 0; i < 2; ++i) {
     const Node* spread = node.inputs[i].made_by(kBroadcast);
     if (spread == nullptr || edit.type(spread->inputs[1]).partial) continue;
     if (edit.type(node.inputs[1 - i]).shape != edit.type(node.output()).shape) continue;
     std::array<Value, 2> inputs{node.inputs[0], node.inputs[1]};
     inputs[i] = spread->inputs[0];
-    return edit.replace(node, emit(*node.primitive, inputs));
+    return edit.replace(node, emit(*node.primitive, inputs, node.arguments));
   }
   return false;
 }
@@ -83,7 +92,8 @@ bool absorb_broadcast(Rewriter& edit, const Node& node) {
 // Products read their operands in either layout.
 bool absorb_transpose(Rewriter& edit, const Node& node) {
   std::array<Value, 2> inputs{node.inputs[0], node.inputs[1]};
-  std::array<bool, 2> flags{node.args().flag("transpose_a"), node.args().flag("transpose_b")};
+  const auto settings = MatMulSettings::of(node.args());
+  std::array flags{settings.transpose_a, settings.transpose_b};
   for (size_t i = 0; i < 2; ++i) {
     const Node* transpose = inputs[i].made_by(kTranspose);
     if (transpose == nullptr || !edit.types.is_static(*transpose)) continue;

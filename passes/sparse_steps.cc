@@ -65,7 +65,7 @@ void sum_rows(Args args, std::span<Blob> in, std::span<Blob> out) {
 
 Kernel prepare_sparse_step(const Inference& node) {
   const size_t last = node.input_count() - 1;
-  const UpdateKernel update(static_cast<UpdateKernel::Rule>(node.args.integer("rule")), node.args, node.shape(0), last);
+  const UpdateKernel update(static_cast<UpdateRule>(node.args.integer("rule")), node.args, node.shape(0), last);
   return [update, last, count = node.shape(last)[0]](const Operands& at) {
     const auto* const indices = at.in<int64_t>(last);
     const int64_t* const repeat = std::adjacent_find(indices, indices + count);

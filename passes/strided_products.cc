@@ -1,3 +1,8 @@
+// Lets a batch of matrix products read its operands where they lie, and write its result where it is wanted.
+//
+//   Transpose(MatMul(Transpose(Reshape(q)) * 0.125, Transpose(Reshape(k))))   =>   StridedProduct(q, k) alpha=0.125
+//
+// The transposes, reshapes and splits around attention's products become strides, and its scalings become `alpha`.
 #include "passes/strided_products.h"
 
 #include <cmath>
@@ -5,6 +10,7 @@
 #include "kernels/batch_axes.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
+#include "ops/settings.h"
 #include "ops/type_rules.h"
 #include "passes/fused.h"
 
@@ -72,7 +78,10 @@ struct Scaling {
 std::optional<Scaling> as_scaling(Rewriter& edit, const Node& node) {
   constexpr double kLargest = 1 << 12;
   std::optional<Scaling> scaling;
-  if (node.is(kAffine) && !node.args().has("shift")) scaling = {node.inputs[0], node.args().real("scale", 1)};
+  if (node.is(kAffine)) {
+    const auto [scale, shift] = AffineSettings::of(node.args());
+    if (shift == 0 && std::signbit(shift)) scaling = {node.inputs[0], scale};
+  }
   for (size_t i = node.is(kDiv) ? 1 : 0; (node.is(kMul) || node.is(kDiv)) && i < 2; ++i) {
     const Tensor* number = edit.types.constant(node.inputs[i]);
     if (number == nullptr || number->size() != 1) continue;
@@ -227,11 +236,12 @@ bool start(Rewriter& edit, const Node& node) {
   const Shape batch = sub_shape(shape, 0, shape.rank() - 2);
   Shape order;
   while (order.rank() < shape.rank()) order.push_back(order.rank());
+  const auto [transpose_a, transpose_b] = MatMulSettings::of(node.args());
   const std::vector<View> rights = views_of(edit, node.inputs[1]);
   for (const View& a : views_of(edit, node.inputs[0])) {
     for (const View& b : rights) {
-      const Product product{as_operand(a.part, node.args().flag("transpose_a"), batch),
-                            as_operand(b.part, node.args().flag("transpose_b"), batch), order, a.scale * b.scale};
+      const Product product{as_operand(a.part, transpose_a, batch), as_operand(b.part, transpose_b, batch), order,
+                            a.scale * b.scale};
       if (product.arrange()) return edit.replace(node, emit(kStridedProduct, {a.base, b.base}, product.arguments()));
     }
   }

@@ -1,13 +1,11 @@
-// Rules for elementwise primitives.
-#include "onnx/export/known_sizes.h"
+// Rules for the elementwise primitives that no single operator of ONNX serves, in every runtime and element type.
 #include "onnx/export/ranks.h"
 #include "onnx/export/rules.h"
-#include "ops/fitting.h"
+#include "ops/primitives.h"
+#include "ops/settings.h"
 
 namespace backflow::onnx_export {
 namespace {
-
-void pass_on(Translation& node) { node.set(node.input(0)); }
 
 void assume(Translation& node) {
   const Wire holds = node.args.flag("expected") ? node.single(1) : op("Not", {node.single(1)});
@@ -17,7 +15,8 @@ void assume(Translation& node) {
 void convert(Translation& node) { node.set(cast(node.input(0), node.output().dtype)); }
 
 void scale_and_shift(Translation& node) {
-  node.set(node.input(0) * node.args.real("scale", 1) + node.args.real("shift", 0));
+  const auto [scale, shift] = AffineSettings::of(node.args);
+  node.set(node.input(0) * scale + shift);
 }
 
 // ONNX Runtime has the next two for float32 only.
@@ -78,50 +77,24 @@ void tanh_gradient(Translation& node) { node.set(node.input(0) * (1 - node.input
 void sigmoid_gradient(Translation& node) { node.set(node.input(0) * node.input(1) * (1 - node.input(1))); }
 void choose(Translation& node) { node.set(where(node.input(2), node.input(0), node.input(1))); }
 
-constexpr Rule kElementwiseRules[]{
-    {kStopGradient, pass_on},
-    {kSeed, pass_on},
-    {kKnownSizes, pass_on},
-    {kExpectShape, pass_on},
-    {kRequire, pass_on},
+constexpr RuleRow kElementwiseRules[]{
     {kAssume, assume},
     {kCast, convert},
     {kCastLike, convert},
     {kCastGradient, convert},
-    {kNeg, "Neg"},
-    {kAbs, "Abs"},
     {kSign, sign},
-    {kFloor, "Floor"},
-    {kCeil, "Ceil"},
     {kAffine, scale_and_shift},
-    {kExp, "Exp"},
-    {kLog, "Log"},
-    {kSqrt, "Sqrt"},
-    {kSin, "Sin"},
     {kCos, cosine},
-    {kTanh, "Tanh"},
     {kSigmoid, sigmoid},
-    {kErf, "Erf"},
     {kSoftplus, softplus},
     {kRelu, rectify},
-    {kNot, "Not"},
-    {kAdd, "Add"},
     {kSum, add_all},
-    {kSub, "Sub"},
-    {kMul, "Mul"},
-    {kDiv, "Div"},
     {kMod, modulo},
-    {kPow, "Pow"},
     {kMax, [](Translation& node) { node.set(larger(node.input(0), node.input(1))); }},
     {kMin, [](Translation& node) { node.set(smaller(node.input(0), node.input(1))); }},
     {kReluGradient, relu_gradient},
     {kTanhGradient, tanh_gradient},
     {kSigmoidGradient, sigmoid_gradient},
-    {kEqual, "Equal"},
-    {kLess, "Less"},
-    {kLessEqual, "LessOrEqual"},
-    {kAnd, "And"},
-    {kOr, "Or"},
     {kSelect, choose},
 };
 

@@ -148,7 +148,7 @@ class Emitter {
       emit_nothing(*node);
       try {
         const Handler handler = handler_of(*node->primitive);
-        handler != nullptr ? (this->*handler)(*node) : translate(*node, *find_rule(*node->primitive));
+        handler != nullptr ? (this->*handler)(*node) : translate(*node, find_rule(*node->primitive));
       } catch (const Error& error) {
         refusals_.add(*node, error.what());
       }
@@ -156,7 +156,7 @@ class Emitter {
     build_.source = outer;
   }
 
-  void translate(const Node& node, const Rule& rule) {
+  void translate(const Node& node, Rule rule) {
     if (!types_[node.output()].is_tensor()) return;
     Wires flags;
     std::vector<const Type*> input_types;
@@ -179,7 +179,7 @@ class Emitter {
 
     const Builder::Inside inside(build_, guard != nullptr ? *guard->bodies[0] : build_.current());
     Translation translation(build_, node, std::move(inputs), std::move(input_types), std::move(output_types));
-    rule.apply(translation);
+    rule(translation);
     for (const Value output : node.outputs) bind(output, {{translation.outputs[output->index]}, present}, guard);
   }
 
@@ -225,7 +225,7 @@ class Emitter {
     const auto is_like_first = [&](Value term) {
       return !is_nothing(term) && known_[term->id].held.present == known_[node.inputs[0]->id].held.present;
     };
-    if (std::ranges::all_of(node.inputs, is_like_first)) return translate(node, *find_rule(kSum));
+    if (std::ranges::all_of(node.inputs, is_like_first)) return translate(node, find_rule(kSum));
     const std::vector<Held> terms = those_that_exist(node.inputs);
     if (terms.empty()) return;
     Wire total;

@@ -86,8 +86,9 @@ void rank_rows(Translation& node) {
 }
 
 void sum_along(Translation& node) {
+  const auto settings = ScanSettings::of(node.args);
   node.set(op("CumSum", {node.input(0), as_int64(node.single(1))},
-              {{"exclusive", node.args.flag("exclusive")}, {"reverse", node.args.flag("reverse")}}));
+              {{"exclusive", settings.exclusive}, {"reverse", settings.reverse}}));
 }
 
 // ONNX Runtime wants a batch axis first, and its inverse divides by the length.
@@ -100,29 +101,9 @@ void fourier(Translation& node) {
   node.set(inverse ? y * cast(gather(shape_of(x), axis), x->dtype) : y);
 }
 
-constexpr Rule kFunctionRules[]{
-    {kTan, "Tan"},
-    {kAsin, "Asin"},
-    {kAcos, "Acos"},
-    {kAtan, "Atan"},
-    {kSinh, "Sinh"},
-    {kCosh, "Cosh"},
-    {kAsinh, "Asinh"},
-    {kAcosh, "Acosh"},
-    {kAtanh, "Atanh"},
-    {kRound, "Round"},
-    {kBitwiseAnd, "BitwiseAnd"},
-    {kBitwiseOr, "BitwiseOr"},
-    {kBitwiseXor, "BitwiseXor"},
-    {kShiftLeft, shift},
-    {kShiftRight, shift},
-    {kBitCast, same_bits},
-    {kPad, add_border},
-    {kScatter, write_rows},
-    {kRankRows, rank_rows},
-    {kCumSum, sum_along},
-    {kFourier, fourier},
-    {kDet, "Det"},
+constexpr RuleRow kFunctionRules[]{
+    {kShiftLeft, shift},    {kShiftRight, shift},   {kBitCast, same_bits}, {kPad, add_border},
+    {kScatter, write_rows}, {kRankRows, rank_rows}, {kCumSum, sum_along},  {kFourier, fourier},
 };
 
 }  // namespace

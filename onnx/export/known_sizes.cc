@@ -1,12 +1,17 @@
+// Follows the sizes that are known through shapes of which only a part is. With x of shape [?, 6]:
+//
+//   Gather(Shape(x), 1)                              =>   6
+//   Reshape(x, Concat(Slice(Shape(x), 0, 1), 2, 3))  =>   KnownSizes(Reshape(...)) dims=[?, 2, 3]
+//
+// Type inference alone knows a list of integers wholly or not at all.
 #include "onnx/export/known_sizes.h"
 
 #include <algorithm>
 
-#include "ops/bags.h"
-#include "ops/fitting.h"
+#include "ops/primitives.h"
 #include "ops/reference.h"
+#include "ops/settings.h"
 #include "ops/type_rules.h"
-#include "ops/window.h"
 #include "passes/rewriter.h"
 
 namespace backflow::onnx_export {
@@ -21,13 +26,6 @@ struct Entries {
 bool is_short_list(const Type& type) {
   return type.is_static() && !is_float(type.dtype) && type.shape.size() <= int64_t{4} * Shape::kMaxRank;
 }
-
-// The inputs that hold the shape of the result.
-constexpr std::pair<const Primitive*, size_t> kShapeOperands[]{
-    {&kReshape, 1},     {&kBroadcast, 1},         {&kSumTo, 1},
-    {&kUnslice, 1},     {&kScatterAdd, 2},        {&kScatterAddElements, 2},
-    {&kScatterBags, 3}, {&kConvInputGradient, 2}, {&kAveragePoolGradient, 1},
-};
 
 void infer_known_sizes(Inference& node) {
   Shape shape(node.args.integers("dims"));
@@ -89,9 +87,9 @@ class Follower {
       }
       return Entries{Tensor::from({std::ssize(values)}, values), Tensor::from({std::ssize(values)}, is_known)};
     }
-    if (node.is(kRequire) || node.is(kExpectShape)) return entries_of(node.inputs[0]);
-    const bool moves_all = node.is(kConcat) || node.is(kExtents);
-    const bool moves_first = node.primitive->has(kView) || node.is(kGather) || node.is(kSlice);
+    if (node.primitive->has(kPassesOn)) return entries_of(node.inputs[0]);
+    const bool moves_all = node.primitive->has(kJoins);
+    const bool moves_first = node.primitive->has(kView) || node.primitive->has(kPicks);
     const bool combines = node.primitive->has(kElementwise) && node.primitive->apply == nullptr;
     if (!moves_all && !moves_first && !combines) return {};
     std::vector<Blob> values, masks;
@@ -115,23 +113,22 @@ class Follower {
   }
 
   bool mark_sizes(Rewriter& edit, const Node& node, Shape shape) {
-    const auto* operand =
-        std::ranges::find(kShapeOperands, node.primitive, [](const auto& entry) { return entry.first; });
-    if (operand == std::end(kShapeOperands) || operand->second >= node.inputs.size()) return false;
-    const std::optional<Entries> entries = entries_of(node.inputs[operand->second]);
+    const int operand = node.primitive->shape_input;
+    if (operand < 0 || operand >= std::ssize(node.inputs)) return false;
+    const std::optional<Entries> entries = entries_of(node.inputs[operand]);
     if (!entries) return false;
     // What an earlier round has marked is nothing new.
     const Shape marked = marked_.try_emplace(node.output()->id, shape).first->second;
     shape = marked;
     const Shape& given = types_[node.inputs[0]].shape;
+    const auto reshaping = ReshapeSettings::of(node.args());
     const Shape dims = small_integers(entries->values);
     for (int i = 0; i < dims.rank(); ++i) {
       const int axis = shape.rank() - dims.rank() + i;
       const int source = given.rank() - dims.rank() + i;
       int64_t dim = dims[i];
       if (dim == 1 && node.is(kBroadcast) && source >= 0) dim = given[source];
-      if (dim == 0 && node.args().flag("copy_zeros") && !node.args().flag("unless_empty") && i < given.rank())
-        dim = given[i];
+      if (dim == 0 && reshaping.copy_zeros && !reshaping.unless_empty && i < given.rank()) dim = given[i];
       if (entries->is_known.data<int64_t>()[i] != 0 && dim > 0 && shape[axis] == kUnknownDim) shape[axis] = dim;
     }
     if (shape == marked) return false;
@@ -150,6 +147,7 @@ class Follower {
 
 constinit const Primitive kKnownSizes{
     .name = "KnownSizes",
+    .traits = kPassesOn,
     .infer = infer_known_sizes,
     .reference = [](Evaluation& node) { node.set(node.input(0)); },
 };

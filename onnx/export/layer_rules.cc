@@ -1,6 +1,7 @@
 // Rules for matrix products, softmax, normalisation and images.
 #include "onnx/export/rules.h"
 #include "ops/normalization.h"
+#include "ops/settings.h"
 #include "ops/softmax_loss.h"
 #include "ops/suppression.h"
 #include "ops/type_rules.h"
@@ -9,7 +10,8 @@ namespace backflow::onnx_export {
 namespace {
 
 void multiply(Translation& node) {
-  const std::array transposed{node.args.flag("transpose_a"), node.args.flag("transpose_b")};
+  const auto settings = MatMulSettings::of(node.args);
+  const std::array transposed{settings.transpose_a, settings.transpose_b};
   Wires operands = node.inputs();
   if (is_float(node.dtype(0)) && node.output().shape.rank() == 2 && (transposed[0] || transposed[1])) {
     return node.set(op("Gemm", operands, {{"transA", transposed[0]}, {"transB", transposed[1]}}));
@@ -27,8 +29,9 @@ void multiply(Translation& node) {
 
 void linear(Translation& node) {
   const Wire x = node.input(0);
-  const int axis = node.axis(node.rank(0), 1);
-  const Wire w = flatten(node.input(1), node.rank(1), node.args.integer("axis_w", 1));
+  const auto settings = LinearSettings::of(node.args);
+  const int axis = checked_axis(settings.axis, node.rank(0));
+  const Wire w = flatten(node.input(1), node.rank(1), settings.axis_w);
   const Wire y = op("Gemm", {flatten(x, node.rank(0), axis), w, node.input(2)}, {{"transB", 1}});
   node.set(axis == 1 ? y : reshape(y, concat({dimensions(x, 0, axis), dimensions(y, 1)})));
 }
@@ -94,7 +97,7 @@ void suppress(Translation& node) {
   node.outputs = node.build.add("NonMaxSuppression", std::move(inputs), node.args.all(), {DType::kInt64});
 }
 
-constexpr Rule kLayerRules[]{
+constexpr RuleRow kLayerRules[]{
     {kMatMul, multiply},
     {kLinear, linear},
     {kSoftmax, softmax},

@@ -5,6 +5,7 @@
 #include "onnx/export/rules.h"
 #include "ops/channels.h"
 #include "ops/searching.h"
+#include "ops/settings.h"
 #include "ops/type_rules.h"
 
 namespace backflow::onnx_export {
@@ -13,15 +14,15 @@ namespace {
 void literal(Translation& node) { node.set(node.build.constant(*node.output().value)); }
 
 // ONNX cannot solve for -1 beside a dimension of 0, and does not know `unless_empty`.
-Wire settled_dimensions(const Translation& node) {
+Wire settled_dimensions(const Translation& node, ReshapeSettings settings) {
   const Wire x = node.input(0);
   Wire dims = node.list(1);
   const int rank = node.output().shape.rank();
   const Wire total = size_of(x);
-  if (node.args.flag("copy_zeros")) {
+  if (settings.copy_zeros) {
     const Wire own = concat({dimensions(x, 0, rank), node.build.integers(List(std::max(rank - node.rank(0), 0)))});
     const Wire is_zero = equal(dims, 0);
-    dims = where(node.args.flag("unless_empty") ? both(is_zero, is_positive(total)) : is_zero, own, dims);
+    dims = where(settings.unless_empty ? both(is_zero, is_positive(total)) : is_zero, own, dims);
   }
   const Wire given = op("Abs", {reduce("ReduceProd", dims, {0})});
   return where(equal(dims, -1), total / at_least(given, 1), dims);
@@ -34,14 +35,16 @@ void change_shape(Translation& node) {
   if (std::ranges::count(known, kUnknownDim) <= (std::ranges::count(known, 0) == 0 ? 1 : 0)) {
     return node.set(reshape(x, known));
   }
-  const bool copies = node.args.flag("copy_zeros");
+  const auto settings = ReshapeSettings::of(node.args);
   const Tensor* dims = node.value(1);
   const bool is_awkward = dims != nullptr && std::ranges::count(dims->to_vector<int64_t>(), -1) > 0;
-  if (is_awkward || node.args.flag("unless_empty")) return node.set(reshape(x, settled_dimensions(node)));
-  node.set(op("Reshape", {x, node.list(1)}, {{"allowzero", !copies}}));
+  if (is_awkward || settings.unless_empty) return node.set(reshape(x, settled_dimensions(node, settings)));
+  node.set(op("Reshape", {x, node.list(1)}, {{"allowzero", !settings.copy_zeros}}));
 }
 
-void to_matrix(Translation& node) { node.set(flatten(node.input(0), node.rank(0), node.args.integer("axis"))); }
+void to_matrix(Translation& node) {
+  node.set(flatten(node.input(0), node.rank(0), FlattenSettings::of(node.args).axis));
+}
 
 void drop_axes(Translation& node) {
   const Shape& result = node.output().shape;
@@ -127,31 +130,34 @@ Wire indices_of(const Translation& node) {
   return node.dtype(1) == DType::kInt32 ? node.input(1) : as_int64(node.input(1));
 }
 
-void read_slices(Translation& node) { node.set(gather(node.input(0), indices_of(node), node.axis(node.rank(0), 0))); }
+int indexed_axis(const Translation& node) { return checked_axis(IndexSettings::of(node.args).axis, node.rank(0)); }
+
+void read_slices(Translation& node) { node.set(gather(node.input(0), indices_of(node), indexed_axis(node))); }
 
 void add_slices(Translation& node) {
   const int rank = node.output().shape.rank();
-  node.set(scatter_slices(node.input(0), node.input(1), node.list(2), rank, node.axis(rank, 0)));
+  node.set(scatter_slices(node.input(0), node.input(1), node.list(2), rank,
+                          checked_axis(IndexSettings::of(node.args).axis, rank)));
 }
 
 void read_elements(Translation& node) {
-  node.set(op("GatherElements", {node.input(0), indices_of(node)}, {{"axis", node.axis(node.rank(0), 0)}}));
+  node.set(op("GatherElements", {node.input(0), indices_of(node)}, {{"axis", indexed_axis(node)}}));
 }
 
 void add_elements(Translation& node) {
-  node.set(scatter(filled(node.dtype(0), node.list(2)), node.input(1), node.input(0), node.axis(node.rank(0), 0)));
+  node.set(scatter(filled(node.dtype(0), node.list(2)), node.input(1), node.input(0), indexed_axis(node)));
 }
 
 void top_places(Translation& node) {
   const Wire x = is_float(node.dtype(0)) || node.dtype(0) == DType::kUint64 ? node.input(0) : as_int64(node.input(0));
-  const Arguments order{{"axis", node.axis(node.rank(0), -1)}, {"largest", !node.args.flag("smallest")}};
+  const auto [axis, smallest] = TopSettings::of(node.args);
+  const Arguments order{{"axis", checked_axis(axis, node.rank(0))}, {"largest", !smallest}};
   node.set(node.build.add("TopK", {x, node.list(1)}, order, {x->dtype, DType::kInt64})[1]);
 }
 
-constexpr Rule kLayoutRules[]{
+constexpr RuleRow kLayoutRules[]{
     {kConstant, literal},
     {kScalarLike, literal},
-    {kShape, "Shape"},
     {kReshape, change_shape},
     {kFlatten, to_matrix},
     {kSqueeze, drop_axes},

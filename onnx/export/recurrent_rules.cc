@@ -61,7 +61,7 @@ void layer(Translation& node) {
   node.set(node.build.constant(Tensor::zeros(DType::kFloat32, {0, 0})), outputs.size());
 }
 
-constexpr Rule kRecurrentRules[]{{kRecurrent, layer}};
+constexpr RuleRow kRecurrentRules[]{{kRecurrent, layer}};
 
 }  // namespace
 

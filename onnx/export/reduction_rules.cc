@@ -4,6 +4,7 @@
 
 #include "onnx/export/rules.h"
 #include "ops/bags.h"
+#include "ops/settings.h"
 #include "ops/type_rules.h"
 
 namespace backflow::onnx_export {
@@ -28,14 +29,14 @@ Wire reduced(const Translation& node, std::string_view type, Wire x, bool keep_d
 }
 
 Wire reduced(const Translation& node, std::string_view type) {
-  return reduced(node, type, node.input(0), node.args.flag("keep_dims"));
+  return reduced(node, type, node.input(0), ReduceSettings::of(node.args).keep_dims);
 }
 
 void extreme(Translation& node) {
   const std::string_view type = node.node.primitive->name;
   if (!is_misordered(node.dtype(0)) && node.dtype(0) != DType::kUint32) return node.set(reduced(node, type));
   // The first answer has the right high half, so what is left over fits into a float64.
-  const bool keep_dims = node.args.flag("keep_dims");
+  const bool keep_dims = ReduceSettings::of(node.args).keep_dims;
   const Wire x = as_int64(node.input(0));
   const Wire near = reduced(node, type, x, true);
   const Wire beyond = (node.node.is(kReduceMax) ? larger(x, near) : smaller(x, near)) - near;
@@ -51,7 +52,8 @@ void mean(Translation& node) {
   }
   const Wire sum = reduced(node, "ReduceSum");
   const Wire count = size_of(x) / at_least(size_of(sum), 1);
-  node.set(sum / cast(node.args.flag("zero_if_empty") || !is_float(x->dtype) ? at_least(count, 1) : count, x->dtype));
+  const bool zero_if_empty = ReduceSettings::of(node.args).zero_if_empty || !is_float(x->dtype);
+  node.set(sum / cast(zero_if_empty ? at_least(count, 1) : count, x->dtype));
 }
 
 // With free sizes, only the run tells which axes were broadcast. A new first axis keeps their list from being empty.
@@ -73,10 +75,10 @@ void sum_to_shape(Translation& node) {
 }
 
 void best_place(Translation& node) {
-  const Arguments attributes{{"axis", node.axis(node.rank(0))},
-                             {"keepdims", node.args.flag("keep_dims")},
-                             {"select_last_index", node.args.flag("last")}};
-  node.set(op(node.args.flag("smallest") ? "ArgMin" : "ArgMax", {node.input(0)}, attributes));
+  const auto [axis, keep_dims, smallest, last] = ArgMaxSettings::of(node.args);
+  const Arguments attributes{
+      {"axis", checked_axis(axis, node.rank(0))}, {"keepdims", keep_dims}, {"select_last_index", last}};
+  node.set(op(smallest ? "ArgMin" : "ArgMax", {node.input(0)}, attributes));
 }
 
 // The offset of each element of a tensor of the shape `whole` in one of the shape `part`, which broadcasts to it.
@@ -160,7 +162,7 @@ void max_bags(Translation& node) {
   node.set(where(unsqueeze(is_positive(lengths), axes_between(1, node.rank(0))), best, 0));
 }
 
-constexpr Rule kReductionRules[]{
+constexpr RuleRow kReductionRules[]{
     {kReduceSum, [](Translation& node) { node.set(reduced(node, "ReduceSum")); }},
     {kReduceMax, extreme},
     {kReduceMin, extreme},

@@ -44,10 +44,11 @@ Wire resized_as_region(const Translation& node, const List& axes, Arguments attr
 }
 
 void resize(Translation& node) {
-  const std::string_view mapping = node.args.text(kMapping, "half_pixel");
+  const auto settings = ResizeSettings::of(node.args);
+  const std::string_view mapping = settings.mapping;
   if (mapping == "tf_half_pixel_for_nn") fail("ONNX has had no tf_half_pixel_for_nn since opset 13");
   Arguments attributes = node.args.all();
-  List axes(node.args.integers("axes").begin(), node.args.integers("axes").end());
+  List axes(settings.axes.begin(), settings.axes.end());
   std::erase_if(attributes,
                 [&](const Argument& a) { return a.name == kMapping || (a.name == "axes" && axes.empty()); });
   if (axes.empty()) axes = axes_between(0, node.rank(0));
@@ -57,7 +58,7 @@ void resize(Translation& node) {
     // ONNX's shape inference takes a list whose length it has lost for an empty one.
     const Wire sizes = node.list(1);
     inputs.insert(inputs.end(), {Wire(), sizes.constant() ? sizes : reshape(sizes, List{std::ssize(axes)})});
-  } else if (mapping == "align_corners" && !node.args.flag("antialias") && !scales_to_whole_lengths(node, axes)) {
+  } else if (mapping == "align_corners" && !settings.antialias && !scales_to_whole_lengths(node, axes)) {
     return node.set(resized_as_region(node, axes, std::move(attributes)));
   } else {
     inputs.push_back(cast(node.input(1), DType::kFloat32));
@@ -66,7 +67,7 @@ void resize(Translation& node) {
                    mapping == "align_rounded_corners" ? "align_corners" : mapping));
 }
 
-constexpr Rule kResizeRules[]{{kResize, resize}};
+constexpr RuleRow kResizeRules[]{{kResize, resize}};
 
 }  // namespace
 

@@ -33,21 +33,18 @@ int Translation::axis(int rank, std::optional<int64_t> fallback) const {
   return checked_axis(args.integer("axis", fallback), rank);
 }
 
-void Rule::apply(Translation& node) const {
-  if (translate != nullptr) return translate(node);
-  node.set(op(type, node.inputs()));
-}
-
-const Rule* find_rule(const Primitive& primitive) {
+Rule find_rule(const Primitive& primitive) {
   static const auto rules = [] {
-    std::unordered_map<const Primitive*, const Rule*> all;
+    std::unordered_map<const Primitive*, Rule> all;
     for (const auto table : kTables) {
-      for (const Rule& rule : table()) all[rule.primitive] = &rule;
+      for (const RuleRow& row : table()) all[&row.primitive] = row.rule;
     }
     return all;
   }();
-  const auto found = rules.find(&primitive);
-  return found == rules.end() ? nullptr : found->second;
+  if (const auto found = rules.find(&primitive); found != rules.end()) return found->second;
+  if (primitive.has(kPassesOn)) return [](Translation& node) { node.set(node.input(0)); };
+  if (primitive.onnx.empty()) return nullptr;
+  return [](Translation& node) { node.set(op(node.node.primitive->onnx, node.inputs())); };
 }
 
 }  // namespace backflow::onnx_export

@@ -53,22 +53,18 @@ class Translation {
   std::vector<const Type*> output_types_;
 };
 
-struct Rule {
-  constexpr Rule(const Primitive& served, void (*function)(Translation&)) : primitive(&served), translate(function) {}
-  /// One ONNX operator on the same inputs.
-  constexpr Rule(const Primitive& served, std::string_view onnx_type) : primitive(&served), type(onnx_type) {}
+using Rule = void (*)(Translation&);
 
-  void apply(Translation& node) const;
-
-  const Primitive* primitive;
-  void (*translate)(Translation&) = nullptr;
-  std::string_view type;
+struct RuleRow {
+  const Primitive& primitive;
+  Rule rule;
 };
 
-using RuleTable = std::span<const Rule>;
+using RuleTable = std::span<const RuleRow>;
 
-/// Null if there is none. Export then tries Primitive::decompose.
-const Rule* find_rule(const Primitive& primitive);
+/// From the tables or else from the primitive's definition. Null if there is none: export then tries
+/// Primitive::decompose.
+Rule find_rule(const Primitive& primitive);
 
 // One table for each file. rules.cc lists them.
 RuleTable elementwise_rules();

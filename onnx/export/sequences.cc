@@ -68,9 +68,9 @@ class SequenceRule {
     return inputs_[i].wires.empty() ? layout.empty(build_) : inputs_[i].wires;
   }
   Wire length() const { return inputs_[0].wires.empty() ? build_.integer(0) : inputs_[0].wires[0]; }
-  int axis(int rank) const { return checked_axis(node_.args().integer("axis", 0), rank); }
+  int axis(int rank) const { return checked_axis(SequenceSettings::of(node_.args()).axis, rank); }
   bool is_stack() const { return slots_[node_.inputs[1]].type.shape.rank() != 1; }
-  bool is_reversed() const { return node_.args().flag("reverse"); }
+  bool is_reversed() const { return SequenceSettings::of(node_.args()).reverse; }
   Wire part_count() const { return is_stack() ? tensor(1) : size_of(tensor(1)); }
   // The place in the sequence of part i of the joined tensor, or the other way round.
   Wire counterpart(Wire i) const { return is_reversed() ? part_count() - 1 - i : i; }

@@ -69,24 +69,24 @@ void draw_mask(Translation& node) {
 
 Wire setting(const Translation& node, size_t input) { return cast(node.single(input), node.dtype(0)); }
 
-void sgd_step(Translation& node, Wire g) { node.set(node.input(0) - setting(node, 2) * g); }
+void sgd_step(Translation& node, const UpdateSettings& /*settings*/, Wire g) {
+  node.set(node.input(0) - setting(node, 2) * g);
+}
 
-void momentum_step(Translation& node, Wire g) {
-  const Wire velocity = node.input(1) * node.args.real("momentum", 0.9) + g;
+void momentum_step(Translation& node, const UpdateSettings& settings, Wire g) {
+  const Wire velocity = node.input(1) * settings.beta1 + g;
   node.outputs = {node.input(0) - setting(node, 3) * velocity, velocity};
 }
 
-void adagrad_step(Translation& node, Wire g) {
+void adagrad_step(Translation& node, const UpdateSettings& settings, Wire g) {
   const Wire squares = node.input(1) + g * g;
-  const Wire direction = g / (op("Sqrt", {squares}) + node.args.real("epsilon", 1e-10));
+  const Wire direction = g / (op("Sqrt", {squares}) + settings.epsilon);
   node.outputs = {node.input(0) - setting(node, 3) * direction, squares};
 }
 
-void adam_step(Translation& node, Wire g) {
+void adam_step(Translation& node, const UpdateSettings& settings, Wire g) {
   const Wire w = node.input(0);
   const Wire step = cast(node.single(5), DType::kFloat64);
-  const double beta1 = node.args.real("beta1", 0.9);
-  const double beta2 = node.args.real("beta2", 0.999);
   const auto follow = [](Wire average, double beta, Wire latest) {
     const Wire kept = average * beta;
     return kept + latest * (1 - beta);
@@ -94,23 +94,23 @@ void adam_step(Translation& node, Wire g) {
   const auto unbiased = [&](Wire average, double beta) {
     return average / cast(1 - op("Pow", {number(step, beta), step}), w->dtype);
   };
-  const Wire mean = follow(node.input(1), beta1, g);
-  const Wire squares = follow(node.input(2), beta2, g * g);
-  const Wire spread = op("Sqrt", {unbiased(squares, beta2)}) + node.args.real("epsilon", 1e-8);
-  const Wire direction = unbiased(mean, beta1) / spread + w * node.args.real("weight_decay", 0);
+  const Wire mean = follow(node.input(1), settings.beta1, g);
+  const Wire squares = follow(node.input(2), settings.beta2, g * g);
+  const Wire spread = op("Sqrt", {unbiased(squares, settings.beta2)}) + settings.epsilon;
+  const Wire direction = unbiased(mean, settings.beta1) / spread + w * settings.weight_decay;
   node.outputs = {w - setting(node, 4) * direction, mean, squares};
 }
 
 // What all updates do around their step.
-template <void (*Step)(Translation&, Wire)>
+template <void (*Step)(Translation&, const UpdateSettings&, Wire)>
 void update(Translation& node) {
   const Wire g = node.input(node.output_count());
-  const double l2 = node.args.real("l2", 0);
-  Step(node, l2 == 0 ? g : g + node.input(0) * l2);
+  const auto settings = UpdateSettings::of(*update_rule(*node.node.primitive), node.args);
+  Step(node, settings, settings.l2 == 0 ? g : g + node.input(0) * settings.l2);
   const auto keep_where = [&](Wire rests) {
     for (size_t i = 0; i < node.output_count(); ++i) node.set(where(rests, node.input(i), node.outputs[i]), i);
   };
-  if (node.args.flag("lazy")) {
+  if (settings.lazy) {
     keep_where(equal(reduce("ReduceSum", op("Abs", {g}), axes_between(1, node.rank(0)), true), 0));
   }
   if (const size_t last = update_switch(node.output_count()); last < node.input_count()) {
@@ -121,16 +121,15 @@ void update(Translation& node) {
 Wire total(Wire x) { return reduce("ReduceSum", as_vector(x), {0}); }
 
 void clip_gradients(Translation& node) {
-  const double value = node.args.real("value", 0);
+  const auto [value, norm] = ClipSettings::of(node.args);
   Wire squares = node.build.scalar(DType::kFloat64, 0);
   for (size_t i = 0; i < node.input_count(); ++i) {
     const Wire g = node.input(i);
-    node.set(node.args.has("value") ? op("Min", {at_least(g, -value), number(g, value)}) : g, i);
+    node.set(std::isfinite(value) ? op("Min", {at_least(g, -value), number(g, value)}) : g, i);
     const Wire wide = cast(node.outputs[i], DType::kFloat64);
     squares = squares + total(wide * wide);
   }
-  if (!node.args.has("norm")) return;
-  const double norm = node.args.real("norm");
+  if (std::isinf(norm)) return;
   const Wire factor = number(squares, norm) / at_least(op("Sqrt", {squares}), norm);
   for (Wire& g : node.outputs) g = g * cast(factor, g->dtype);
 }
@@ -141,7 +140,7 @@ void checked_loss(Translation& node) {
   node.set(total(node.input_count() == 1 ? loss : loss * cast(node.input(1), DType::kFloat64)));
 }
 
-constexpr Rule kStateRules[]{
+constexpr RuleRow kStateRules[]{
     {kNextRandom, [](Translation& node) { node.set(node.input(0) + node.build.integers({0, 1})); }},
     {kRandomUniform, draw_uniform},
     {kRandomNormal, draw_normal},

@@ -11,21 +11,22 @@ namespace {
 
 bool all_are(const List& list, int64_t value) { return std::ranges::count(list, value) == std::ssize(list); }
 
-// The arguments that ops/window.h describes.
+// The settings that ops/window.h describes, with an entry for every axis.
 struct Geometry {
-  explicit Geometry(const Translation& node)
+  explicit Geometry(const Translation& node) : Geometry(node, WindowSettings::of(node.args)) {}
+  Geometry(const Translation& node, const WindowSettings& settings)
       : build(node.build),
         rank(node.rank(0) - 2),
-        kernel(read(node, "kernel", 0, 0)),
-        strides(read(node, "strides", rank, 1)),
-        dilations(read(node, "dilations", rank, 1)),
-        pads(read(node, "pads", 2 * rank, 0)),
-        padding(node.args.text("padding", "")),
-        rounding(node.args.text("rounding", "down")),
-        groups(node.args.integer("groups", 1)) {}
+        kernel(settings.kernel.begin(), settings.kernel.end()),
+        strides(list_or(settings.strides, rank, 1)),
+        dilations(list_or(settings.dilations, rank, 1)),
+        pads(list_or(settings.pads, 2 * rank, 0)),
+        padding(settings.padding),
+        rounding(settings.rounding),
+        groups(settings.groups),
+        count_padding(settings.count_padding) {}
 
-  static List read(const Translation& node, const char* name, int count, int64_t fallback) {
-    const std::span<const int64_t> given = node.args.integers(name);
+  static List list_or(std::span<const int64_t> given, int count, int64_t fallback) {
     return given.empty() ? List(count, fallback) : List(given.begin(), given.end());
   }
 
@@ -45,6 +46,7 @@ struct Geometry {
   List kernel, strides, dilations, pads;
   std::string_view padding, rounding;
   int64_t groups;
+  bool count_padding;
 };
 
 // Where the windows lie, as vectors with an entry for each spatial axis.
@@ -92,8 +94,7 @@ void convolve(Translation& node) {
   const Geometry geometry(node);
   Wires inputs = node.inputs();
   inputs[0] = padded(geometry, inputs[0], dimensions(inputs[1], 2));
-  const Wire y = op("Conv", inputs, geometry.attributes(geometry.has_plain_pads()));
-  node.set(node.args.flag("relu") ? op("Relu", {y}) : y);
+  node.set(op("Conv", inputs, geometry.attributes(geometry.has_plain_pads())));
 }
 
 // All that the windows cover, which is then cut or filled to the input's size.
@@ -168,7 +169,7 @@ struct Taps {
       const Wire at = starts + run(kernel, axis, rank + axis, geometry.dilations[axis]);
       const Wire size = entry(input, axis);
       const Wire within = both(is_positive(at + 1), less(at, size));
-      const Wire counts = node.args.flag("count_padding") ? less(at, size + entry(place.after, axis)) : within;
+      const Wire counts = geometry.count_padding ? less(at, size + entry(place.after, axis)) : within;
       offsets = axis == 0 ? at : offsets * size + at;
       is_inside = axis == 0 ? within : both(is_inside, within);
       is_counted = axis == 0 ? counts : both(is_counted, counts);
@@ -200,7 +201,7 @@ double lowest(DType dtype) { return dtype == DType::kBool ? 0 : -HUGE_VAL; }
 // opsets and runtimes disagree on whether `ceil_mode` keeps a window that starts in the padding.
 std::optional<Geometry> standard_pool(const Translation& node, Geometry geometry) {
   if (node.dtype(0) != DType::kFloat32 || geometry.kernel.empty() || !geometry.has_plain_pads()) return {};
-  if (geometry.rounding != "down" && node.args.flag("count_padding")) return {};
+  if (geometry.rounding != "down" && geometry.count_padding) return {};
   for (int axis = 0; axis < geometry.rank; ++axis) {
     int64_t& after = geometry.pads[geometry.rank + axis];
     const int64_t reach = (geometry.kernel[axis] - 1) * geometry.dilations[axis];
@@ -230,7 +231,7 @@ void pool(Translation& node) {
   if (const std::optional<Geometry> standard = standard_pool(node, geometry)) {
     Arguments attributes = standard->attributes(true);
     attributes.emplace_back("kernel_shape", geometry.kernel);
-    if (node.args.flag("count_padding")) attributes.emplace_back("count_include_pad", 1);
+    if (geometry.count_padding) attributes.emplace_back("count_include_pad", 1);
     return node.set(op(is_max ? "MaxPool" : "AveragePool", {kept_apart_from_pad(x)}, attributes));
   }
   const Taps taps(node, shape_of(x));
@@ -257,9 +258,8 @@ void route(Translation& node) {
   const Wire first = op("ArgMax", {merit}, {{"axis", 2}});
   const auto at_first = [&](Wire table) { return op("GatherElements", {table, first}, {{"axis", 2}}); };
   Wire counts = is_positive(at_first(merit));
-  if (node.args.flag("through_relu")) counts = both(counts, is_positive(at_first(windows)));
 
-  if (node.args.flag("all_ties")) {
+  if (WindowSettings::of(node.args).all_ties) {
     const Wire is_first = equal(count_to(entry(shape_of(windows), 2)), first);
     const Wire wins = both(counts, either(is_first, both(equal(windows, at_first(windows)), taps.is_inside)));
     if (backwards) return node.set(taps.write(where(wins, unsqueeze(Taps::planes(values), {2}), 0)));
@@ -277,7 +277,7 @@ void route(Translation& node) {
   node.set(reshape(where(counts, chosen, 0), taps.pooled_shape));
 }
 
-constexpr Rule kWindowRules[]{
+constexpr RuleRow kWindowRules[]{
     {kConv, convolve},
     {kConvInputGradient, convolve_back},
     {kConvWeightGradient, weight_gradient},

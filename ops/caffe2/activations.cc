@@ -1,5 +1,4 @@
 // Caffe2's elementwise functions of one tensor.
-#include "ops/activations.h"
 #include "ops/caffe2/shorthand.h"
 #include "ops/caffe2/tables.h"
 #include "ops/functions.h"

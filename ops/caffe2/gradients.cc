@@ -2,7 +2,6 @@
 // rules differ: here every tied maximum gets the whole gradient.
 #include <deque>
 
-#include "ops/activations.h"
 #include "ops/caffe2/images.h"
 #include "ops/caffe2/pullback.h"
 #include "ops/caffe2/shorthand.h"

@@ -1,5 +1,4 @@
 // ONNX's elementwise functions of one tensor. At a kink each has the gradient that PyTorch gives it.
-#include "ops/activations.h"
 #include "ops/functions.h"
 #include "ops/onnx/shorthand.h"
 #include "ops/onnx/tables.h"

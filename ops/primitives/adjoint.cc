@@ -203,7 +203,7 @@ constinit const Primitive kSum{
     .name = "Sum",
     .doc = "Adds tensors of one shape, or tapes field by field. Skips absent gradients.",
     .inputs = {1, kMany},
-    .traits = kElementwise,
+    .traits = kElementwise | kAddsUp,
     .infer = infer_sum,
     .reference =
         [](Evaluation& node) {
@@ -217,18 +217,19 @@ constinit const Primitive kSum{
           out[0] = std::move(in[0]);
           for (const Blob& term : in.subspan(1)) out[0] = add_blobs(out[0], term);
         },
-    .opcode = static_cast<int>(kernels::Opcode::kAdd),
+    .vector = [] { return kAdd.vector(); },
     .gradient =
         [](Backward& back) {
           for (size_t i = 0; i < back.input_count(); ++i) back.give(i, back.grad());
         },
+    .opcode = {[] { return kAdd.vector(); }},
 };
 
 constinit const Primitive kSeed{
     .name = "Seed",
     .doc = "(seed, loss): the seed, once it is known to have the type and shape of the loss.",
     .inputs = 2,
-    .traits = kView,
+    .traits = kView | kPassesOn,
     .infer = infer_seed,
     .reference = pass_on,
     .differentiable = 1,
@@ -264,7 +265,7 @@ constinit const Primitive kDensify{
 constinit const Primitive kAlias{
     .name = "Alias",
     .doc = "Gives a blob another name. Unlike Identity, it takes an unset one.",
-    .traits = kTakesUnset,
+    .traits = kTakesUnset | kAddsUp,
     .infer = [](Inference& node) { node.set(node.input(0)); },
     .apply = [](Args, std::span<Blob> in, std::span<Blob> out) { out[0] = std::move(in[0]); },
     .gradient = pass_back,

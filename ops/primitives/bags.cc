@@ -184,6 +184,7 @@ constinit const Primitive kScatterBags{
         "(rows, indices, lengths, shape): zeros of that shape, with each row added wherever SumBags would read for it.",
     .inputs = 4,
     .traits = kFallible,
+    .shape_input = 3,
     .infer = infer_bag_scatter,
     .reference = [](Evaluation& node) { add_rows(node, true); },
     .prepare = prepare_bags<true>,

@@ -1,9 +1,8 @@
-// Elementwise functions of several tensors, with NumPy's broadcasting.
+// Elementwise functions of several tensors, with NumPy's broadcasting, that have no vector kernel.
 #include <bit>
 #include <cmath>
 #include <cstring>
 
-#include "kernels/elementwise.h"
 #include "ops/pieces.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
@@ -12,42 +11,15 @@
 namespace backflow {
 namespace {
 
-using kernels::Opcode;
-
-constexpr int code(Opcode opcode) { return static_cast<int>(opcode); }
-
-void infer_arithmetic(Inference& node) {
-  require_same_dtype(node, 2);
-  node.set(node.dtype(0), broadcast_shapes(node.shape(0), node.shape(1)));
-}
-
 void infer_comparison(Inference& node) {
-  infer_arithmetic(node);
+  infer_broadcast(node);
   node.set(DType::kBool, Shape(node.output().shape));
 }
 
 void infer_logical(Inference& node) {
   if (node.dtype(0) != DType::kBool) fail("it takes bool, not {}", to_string(node.input(0)));
-  infer_arithmetic(node);
+  infer_broadcast(node);
 }
-
-void infer_activation_gradient(Inference& node) {
-  require_same_dtype(node, 2);
-  if (!shapes_agree(node.shape(0), node.shape(1))) fail("the gradient must have the shape of the activation");
-  infer_same_float(node);
-}
-
-void pairs(Evaluation& node, const BinaryFunction& function) {
-  node.set(combine(node.input(0), node.input(1), node.shape(), function));
-}
-
-constexpr auto kQuotient = []<class T>(T a, T b) {
-  if constexpr (std::is_integral_v<T>) {
-    if (b == 0) fail("integer division by zero");
-    if (std::is_signed_v<T> && b == T(-1)) return kWrappingSub(T{0}, a);
-  }
-  return a / b;
-};
 
 constexpr auto kTruncatedRemainder = []<class T>(T a, T b) {
   if constexpr (std::is_integral_v<T>) {
@@ -75,9 +47,6 @@ constexpr auto kPower = []<class T>(T base, T exponent) {
   }
 };
 
-// Asks for the shape, not the tensor, so that a loop need not save an input just to measure it.
-void give_summed(Backward& back, size_t i, Value gradient) { back.give(i, sum_to(gradient, shape_of(back.input(i)))); }
-
 void pow_gradient(Backward& back) {
   const auto [x, y] = back.inputs<2>();
   const Value zero = scalar_like(back.grad(), 0);
@@ -88,15 +57,6 @@ void pow_gradient(Backward& back) {
     give_summed(back, 0, back.grad() * (y * emit(kPow, {base, y - one})));
   }
   if (back.wants(1)) give_summed(back, 1, back.grad() * (back.output() * emit(kLog, {select(equal(x, zero), one, x)})));
-}
-
-void extremum_gradient(Backward& back) {
-  const auto [x, y] = back.inputs<2>();
-  const Value share = select(equal(x, y), back.grad() * 0.5, back.grad());
-  const Value zero = scalar_like(back.grad(), 0);
-  for (size_t i = 0; i < 2; ++i) {
-    if (back.wants(i)) give_summed(back, i, select(equal(back.input(i), back.output()), share, zero));
-  }
 }
 
 void select_elements(Evaluation& node) {
@@ -163,78 +123,16 @@ Kernel prepare_power(const Inference& node) {
 
 }  // namespace
 
-constinit const Primitive kAdd{
-    .name = "Add",
-    .doc = "x + y",
-    .inputs = 2,
-    .traits = kElementwise,
-    .infer = infer_arithmetic,
-    .reference = [](Evaluation& node) { pairs(node, kWrappingAdd); },
-    .opcode = code(Opcode::kAdd),
-    .gradient =
-        [](Backward& back) {
-          if (back.wants(0)) give_summed(back, 0, back.grad());
-          if (back.wants(1)) give_summed(back, 1, back.grad());
-        },
-};
-
-constinit const Primitive kSub{
-    .name = "Sub",
-    .doc = "x - y",
-    .inputs = 2,
-    .traits = kElementwise,
-    .infer = infer_arithmetic,
-    .reference = [](Evaluation& node) { pairs(node, kWrappingSub); },
-    .opcode = code(Opcode::kSub),
-    .gradient =
-        [](Backward& back) {
-          if (back.wants(0)) give_summed(back, 0, back.grad());
-          if (back.wants(1)) give_summed(back, 1, -back.grad());
-        },
-};
-
-constinit const Primitive kMul{
-    .name = "Mul",
-    .doc = "x * y",
-    .inputs = 2,
-    .traits = kElementwise,
-    .infer = infer_arithmetic,
-    .reference = [](Evaluation& node) { pairs(node, kWrappingMul); },
-    .opcode = code(Opcode::kMul),
-    .gradient =
-        [](Backward& back) {
-          const auto [x, y] = back.inputs<2>();
-          if (back.wants(0)) give_summed(back, 0, back.grad() * y);
-          if (back.wants(1)) give_summed(back, 1, back.grad() * x);
-        },
-};
-
-constinit const Primitive kDiv{
-    .name = "Div",
-    .doc = "x / y. Integers round towards zero.",
-    .inputs = 2,
-    .traits = kElementwise | kFallible,
-    .infer = infer_arithmetic,
-    .reference = [](Evaluation& node) { pairs(node, kQuotient); },
-    .opcode = code(Opcode::kDiv),
-    .gradient =
-        [](Backward& back) {
-          const Value scaled = back.grad() / back.input(1);
-          if (back.wants(0)) give_summed(back, 0, scaled);
-          if (back.wants(1)) give_summed(back, 1, -(scaled * back.output()));
-        },
-};
-
 constinit const Primitive kMod{
     .name = "Mod",
     .doc = "The remainder of x / y. It has the sign of x or, with `floored`, of y.",
     .inputs = 2,
     .arguments = "floored",
-    .traits = kElementwise | kFallible,
-    .infer = infer_arithmetic,
+    .traits = kElementwise | kFallible | kBroadcasts,
+    .infer = infer_broadcast,
     .reference =
         [](Evaluation& node) {
-          pairs(node, node.args.flag("floored") ? BinaryFunction(kFlooredRemainder) : kTruncatedRemainder);
+          map_pairs(node, node.args.flag("floored") ? BinaryFunction(kFlooredRemainder) : kTruncatedRemainder);
         },
     .gradient =
         [](Backward& back) {
@@ -248,134 +146,74 @@ constinit const Primitive kPow{
     .name = "Pow",
     .doc = "x to the power of y.",
     .inputs = 2,
-    .traits = kElementwise | kFallible,
-    .infer = infer_arithmetic,
-    .reference = [](Evaluation& node) { pairs(node, kPower); },
+    .traits = kElementwise | kFallible | kBroadcasts,
+    .infer = infer_broadcast,
+    .reference = [](Evaluation& node) { map_pairs(node, kPower); },
     .prepare = prepare_power,
     .gradient = pow_gradient,
-};
-
-constinit const Primitive kMax{
-    .name = "Max",
-    .doc = "The larger of x and y. At a tie each gets half of the gradient.",
-    .inputs = 2,
-    .traits = kElementwise,
-    .infer = infer_arithmetic,
-    .reference = [](Evaluation& node) { pairs(node, kLarger); },
-    .opcode = code(Opcode::kMax),
-    .gradient = extremum_gradient,
-};
-
-constinit const Primitive kMin{
-    .name = "Min",
-    .doc = "The smaller of x and y. At a tie each gets half of the gradient.",
-    .inputs = 2,
-    .traits = kElementwise,
-    .infer = infer_arithmetic,
-    .reference = [](Evaluation& node) { pairs(node, kSmaller); },
-    .opcode = code(Opcode::kMin),
-    .gradient = extremum_gradient,
-};
-
-constinit const Primitive kReluGradient{
-    .name = "ReluGradient",
-    .doc = "(g, y): g where y > 0, and 0 elsewhere.",
-    .inputs = 2,
-    .traits = kElementwise,
-    .infer = infer_activation_gradient,
-    .reference = [](Evaluation& node) { pairs(node, []<class T>(T g, T y) { return y > 0 ? g : 0; }); },
-    .opcode = code(Opcode::kReluGrad),
-    .differentiable = 1,
-    .gradient = [](Backward& back) { back.give(0, emit(kReluGradient, {back.grad(), back.input(1)})); },
-};
-
-constinit const Primitive kTanhGradient{
-    .name = "TanhGradient",
-    .doc = "(g, y): g * (1 - y * y)",
-    .inputs = 2,
-    .traits = kElementwise,
-    .infer = infer_activation_gradient,
-    .reference = [](Evaluation& node) { pairs(node, []<class T>(T g, T y) { return g * (1 - y * y); }); },
-    .opcode = code(Opcode::kTanhGrad),
-    .gradient =
-        [](Backward& back) {
-          const auto [g, y] = back.inputs<2>();
-          if (back.wants(0)) back.give(0, emit(kTanhGradient, {back.grad(), y}));
-          if (back.wants(1)) back.give(1, back.grad() * g * (y * -2));
-        },
-};
-
-constinit const Primitive kSigmoidGradient{
-    .name = "SigmoidGradient",
-    .doc = "(g, y): g * y * (1 - y)",
-    .inputs = 2,
-    .traits = kElementwise,
-    .infer = infer_activation_gradient,
-    .reference = [](Evaluation& node) { pairs(node, []<class T>(T g, T y) { return g * y * (1 - y); }); },
-    .opcode = code(Opcode::kSigmoidGrad),
-    .gradient =
-        [](Backward& back) {
-          const auto [g, y] = back.inputs<2>();
-          if (back.wants(0)) back.give(0, emit(kSigmoidGradient, {back.grad(), y}));
-          if (back.wants(1)) back.give(1, back.grad() * g * affine(y, -2, 1));
-        },
+    .onnx = "Pow",
 };
 
 constinit const Primitive kEqual{
     .name = "Equal",
     .doc = "x == y",
     .inputs = 2,
-    .traits = kElementwise,
+    .traits = kElementwise | kBroadcasts,
     .infer = infer_comparison,
-    .reference = [](Evaluation& node) { pairs(node, []<class T>(T x, T y) { return T(x == y); }); },
+    .reference = [](Evaluation& node) { map_pairs(node, []<class T>(T x, T y) { return T(x == y); }); },
     .prepare = prepare_test<float, std::equal_to<>>,
+    .onnx = "Equal",
 };
 
 constinit const Primitive kLess{
     .name = "Less",
     .doc = "x < y",
     .inputs = 2,
-    .traits = kElementwise,
+    .traits = kElementwise | kBroadcasts,
     .infer = infer_comparison,
-    .reference = [](Evaluation& node) { pairs(node, []<class T>(T x, T y) { return T(x < y); }); },
+    .reference = [](Evaluation& node) { map_pairs(node, []<class T>(T x, T y) { return T(x < y); }); },
     .prepare = prepare_test<float, std::less<>>,
+    .onnx = "Less",
 };
 
 constinit const Primitive kLessEqual{
     .name = "LessEqual",
     .doc = "x <= y",
     .inputs = 2,
-    .traits = kElementwise,
+    .traits = kElementwise | kBroadcasts,
     .infer = infer_comparison,
-    .reference = [](Evaluation& node) { pairs(node, []<class T>(T x, T y) { return T(x <= y); }); },
+    .reference = [](Evaluation& node) { map_pairs(node, []<class T>(T x, T y) { return T(x <= y); }); },
     .prepare = prepare_test<float, std::less_equal<>>,
+    .onnx = "LessOrEqual",
 };
 
 constinit const Primitive kAnd{
     .name = "And",
     .doc = "Logical conjunction.",
     .inputs = 2,
-    .traits = kElementwise,
+    .traits = kElementwise | kBroadcasts,
     .infer = infer_logical,
-    .reference = [](Evaluation& node) { pairs(node, kSmaller); },
+    .reference = [](Evaluation& node) { map_pairs(node, kSmaller); },
     .prepare = prepare_test<bool, std::bit_and<>>,
+    .onnx = "And",
 };
 
 constinit const Primitive kOr{
     .name = "Or",
     .doc = "Logical disjunction.",
     .inputs = 2,
-    .traits = kElementwise,
+    .traits = kElementwise | kBroadcasts,
     .infer = infer_logical,
-    .reference = [](Evaluation& node) { pairs(node, kLarger); },
+    .reference = [](Evaluation& node) { map_pairs(node, kLarger); },
     .prepare = prepare_test<bool, std::bit_or<>>,
+    .onnx = "Or",
 };
 
 constinit const Primitive kSelect{
     .name = "Select",
     .doc = "(x, y, condition): x where the condition holds, and y elsewhere.",
     .inputs = 3,
-    .traits = kElementwise,
+    .traits = kElementwise | kBroadcasts,
     .infer =
         [](Inference& node) {
           require_same_dtype(node, 2);
@@ -394,23 +232,7 @@ constinit const Primitive kSelect{
 };
 
 PrimitiveTable binary_primitives() {
-  static constexpr std::array kTable{&kAdd,
-                                     &kSub,
-                                     &kMul,
-                                     &kDiv,
-                                     &kMod,
-                                     &kPow,
-                                     &kMax,
-                                     &kMin,
-                                     &kReluGradient,
-                                     &kTanhGradient,
-                                     &kSigmoidGradient,
-                                     &kEqual,
-                                     &kLess,
-                                     &kLessEqual,
-                                     &kAnd,
-                                     &kOr,
-                                     &kSelect};
+  static constexpr std::array kTable{&kMod, &kPow, &kEqual, &kLess, &kLessEqual, &kAnd, &kOr, &kSelect};
   return kTable;
 }
 

@@ -10,14 +10,15 @@ namespace {
 
 struct Convolution {
   Convolution(Args args, const Shape& input, const Shape& weight)
-      : window(args, input, &weight), x(input), w(weight), groups(checked_groups(args, weight)) {
+      : Convolution(WindowSettings::of(args), input, weight) {}
+  Convolution(const WindowSettings& settings, const Shape& input, const Shape& weight)
+      : window(settings, input, &weight), x(input), w(weight), groups(checked_groups(settings.groups, weight)) {
     if (w[1] != kUnknownDim && !dims_agree(x[1], Shape{w[1], groups}.size())) {
       fail("the input has {} channels, but the weight takes {} in each of {} groups", x[1], w[1], groups);
     }
   }
 
-  static int64_t checked_groups(Args args, const Shape& weight) {
-    const int64_t groups = args.integer("groups", 1);
+  static int64_t checked_groups(int64_t groups, const Shape& weight) {
     if (groups < 1 || (weight[0] != kUnknownDim && weight[0] % groups != 0)) {
       fail("{} filters cannot be divided into {} groups", weight[0], groups);
     }
@@ -91,7 +92,6 @@ void infer_conv(Inference& node) {
   if (node.input_count() == 3 && !shapes_agree(node.shape(2), {conv.w[0]})) {
     fail("the bias must be a vector of {}, one for each filter, not {}", conv.w[0], to_string(node.input(2)));
   }
-  node.args.flag("relu");
   node.set(node.dtype(0), conv.output());
 }
 
@@ -100,15 +100,16 @@ void infer_input_gradient(Inference& node) {
   require_same_dtype(node, 2);
   const Shape& y = node.shape(0);
   const Shape& w = node.shape(1);
+  const auto settings = WindowSettings::of(node.args);
   std::optional<Shape> x;
   if (node.input_count() == 3) {
     x = shape_operand(node, 2);
     if (!x) return;
   } else {
-    const Shape dims = Window::input_dims(node.args, y, w);
-    x = Shape{y[0], product({w[1], Convolution::checked_groups(node.args, w)}, 0, 2)} + dims;
+    const Shape dims = Window::input_dims(settings, y, w);
+    x = Shape{y[0], product({w[1], Convolution::checked_groups(settings.groups, w)}, 0, 2)} + dims;
   }
-  const Convolution conv(node.args, *x, w);
+  const Convolution conv(settings, *x, w);
   if (y.rank() > 1 && !dims_agree(y[1], w[0])) fail("the input has {} channels, but the weight takes {}", y[1], w[0]);
   conv.require_output(y);
   node.set(node.dtype(0), *x);
@@ -124,19 +125,19 @@ void infer_weight_gradient(Inference& node) {
   if (node.output_count() == 2) node.set(node.dtype(0), {(*w)[0]}, 1);
 }
 
+template <bool Relu>
 void conv_elements(Evaluation& node) {
   const Convolution conv(node.args, node.input(0).shape(), node.input(1).shape());
   const Elements<double> x(node.input(0));
   const Elements<double> w(node.input(1));
   const Elements<double> bias(node.input_count() == 3 ? node.input(2) : Tensor::zeros(DType::kFloat64, {conv.w[0]}));
-  const bool relu = node.args.flag("relu");
   Result<double> y(node.shape());
   Patch::for_each(conv, [&](Patch& patch) {
     patch.for_each_input([&](double& element, int64_t at) { element = x[at]; });
     patch.for_each_filter([&](int64_t filter, int64_t at) {
       double total = bias[filter];
       for (int64_t i = 0; i < patch.size(); ++i) total += patch[i] * w[filter * patch.size() + i];
-      y[at] = relu ? kLarger(total, 0.0) : total;
+      y[at] = Relu ? kLarger(total, 0.0) : total;
     });
   });
   node.set(y);
@@ -177,11 +178,12 @@ std::optional<kernels::Conv> fast_conv(const Inference& node, const Shape& x, co
   return kernels::Conv{x[0], x[1], w[0], conv.groups, conv.window.height(), conv.window.width()};
 }
 
+template <bool Relu>
 Kernel prepare_conv(const Inference& node) {
   const auto conv = fast_conv(node, node.shape(0), node.shape(1));
   if (!conv) return {};
-  return [conv = *conv, bias = node.input_count() == 3, relu = node.args.flag("relu")](const Operands& data) {
-    kernels::conv_forward(conv, data.in(0), data.in(1), bias ? data.in(2) : nullptr, relu, data.out());
+  return [conv = *conv, bias = node.input_count() == 3](const Operands& data) {
+    kernels::conv_forward(conv, data.in(0), data.in(1), bias ? data.in(2) : nullptr, Relu, data.out());
   };
 }
 
@@ -202,9 +204,8 @@ Kernel prepare_weight_gradient(const Inference& node) {
 
 void conv_gradient(Backward& back) {
   const auto [x, w] = back.inputs<2>();
-  const Value g = back.args.flag("relu") ? emit(kReluGradient, {back.grad(), back.output()}) : back.grad();
-  Arguments geometry = back.args.all();
-  std::erase_if(geometry, [](const Argument& argument) { return argument.name == "relu"; });
+  const Value g = back.grad();
+  const Arguments& geometry = back.args.all();
   if (back.wants(0)) back.give(0, emit(kConvInputGradient, {g, w, shape_of(x)}, geometry));
   if (back.wants(1)) {
     const Node& node = g.graph().add(kConvWeightGradient, {x, g, shape_of(w)}, geometry, back.wants(2) ? 2 : 1);
@@ -234,13 +235,21 @@ constexpr std::string_view kGeometry = "kernel strides dilations pads padding gr
 
 constinit const Primitive kConv{
     .name = "Conv",
-    .doc = "(x, w, [bias]): cross-correlation with w[filters, channels / groups, kernel...], and then perhaps `relu`.",
+    .doc = "(x, w, [bias]): cross-correlation with w[filters, channels / groups, kernel...].",
     .inputs = {2, 3},
-    .arguments = "kernel strides dilations pads padding groups relu",
+    .arguments = kGeometry,
     .infer = infer_conv,
-    .reference = conv_elements,
-    .prepare = prepare_conv,
+    .reference = conv_elements<false>,
+    .prepare = prepare_conv<false>,
     .gradient = conv_gradient,
+};
+
+constinit const Primitive kConvRelu{
+    .name = "ConvRelu",
+    .inputs = {2, 3},
+    .infer = infer_conv,
+    .reference = conv_elements<true>,
+    .prepare = prepare_conv<true>,
 };
 
 constinit const Primitive kConvInputGradient{
@@ -248,6 +257,7 @@ constinit const Primitive kConvInputGradient{
     .doc = "(dy, w, [shape of x]): the transpose of Conv in x. By default x has the shape that the windows fill.",
     .inputs = {2, 3},
     .arguments = kGeometry,
+    .shape_input = 2,
     .infer = infer_input_gradient,
     .reference = input_gradient_elements,
     .prepare = prepare_input_gradient,

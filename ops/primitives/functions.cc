@@ -10,14 +10,16 @@
 namespace backflow {
 namespace {
 
+// ONNX has each of these under the same name.
 template <double (*Function)(double)>
 constexpr Primitive real_function(std::string_view name, std::string_view doc, void (*gradient)(Backward&)) {
   return {.name = name,
           .doc = doc,
           .traits = kElementwise,
           .infer = infer_same_float,
-          .reference = [](Evaluation& node) { map_reals(node, Function); },
-          .gradient = gradient};
+          .reference = of_reals<Function>,
+          .gradient = gradient,
+          .onnx = name};
 }
 
 // As a product, which stays accurate near 1 and -1.
@@ -27,8 +29,7 @@ Value root(Value x) { return emit(kSqrt, {x}); }
 
 void infer_bitwise(Inference& node) {
   require_integer(node, 0, "operands");
-  require_same_dtype(node, 2);
-  node.set(node.dtype(0), broadcast_shapes(node.shape(0), node.shape(1)));
+  infer_broadcast(node);
 }
 
 void infer_shift(Inference& node) {
@@ -47,11 +48,15 @@ void combine_bits(Evaluation& node, uint64_t (*function)(uint64_t, uint64_t)) {
 }
 
 template <uint64_t (*Function)(uint64_t, uint64_t)>
-constexpr Primitive bit_function(std::string_view name, std::string_view doc, void (*infer)(Inference&)) {
-  return {
-      .name = name, .doc = doc, .inputs = 2, .traits = kElementwise, .infer = infer, .reference = [](Evaluation& node) {
-        combine_bits(node, Function);
-      }};
+constexpr Primitive bit_function(std::string_view name, std::string_view doc, void (*infer)(Inference&),
+                                 std::string_view onnx = {}) {
+  return {.name = name,
+          .doc = doc,
+          .inputs = 2,
+          .traits = kElementwise | kBroadcasts,
+          .infer = infer,
+          .reference = [](Evaluation& node) { combine_bits(node, Function); },
+          .onnx = onnx};
 }
 
 uint64_t both(uint64_t x, uint64_t y) { return x & y; }
@@ -114,9 +119,9 @@ constinit const Primitive kAtanh =
 constinit const Primitive kRound =
     real_function<std::nearbyint>("Round", "The nearest whole number; of two, the even one.", nullptr);
 
-constinit const Primitive kBitwiseAnd = bit_function<both>("BitwiseAnd", "x & y", infer_bitwise);
-constinit const Primitive kBitwiseOr = bit_function<either>("BitwiseOr", "x | y", infer_bitwise);
-constinit const Primitive kBitwiseXor = bit_function<only_one>("BitwiseXor", "x ^ y", infer_bitwise);
+constinit const Primitive kBitwiseAnd = bit_function<both>("BitwiseAnd", "x & y", infer_bitwise, "BitwiseAnd");
+constinit const Primitive kBitwiseOr = bit_function<either>("BitwiseOr", "x | y", infer_bitwise, "BitwiseOr");
+constinit const Primitive kBitwiseXor = bit_function<only_one>("BitwiseXor", "x ^ y", infer_bitwise, "BitwiseXor");
 constinit const Primitive kShiftLeft = bit_function<moved_up>("ShiftLeft", "x << y, unsigned.", infer_shift);
 constinit const Primitive kShiftRight = bit_function<moved_down>("ShiftRight", "x >> y, unsigned.", infer_shift);
 

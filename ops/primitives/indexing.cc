@@ -3,12 +3,11 @@
 
 #include "ops/primitives.h"
 #include "ops/reference.h"
+#include "ops/settings.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
 namespace {
-
-int axis_of(Args args, const Shape& table) { return checked_axis(args.integer("axis", 0), table.rank()); }
 
 int64_t checked_index(int64_t index, int64_t length, bool wrap) {
   if (index >= length || index < (wrap ? -length : 0))
@@ -18,19 +17,18 @@ int64_t checked_index(int64_t index, int64_t length, bool wrap) {
 
 // Each way of indexing gives the shape of what it reads, and calls `visit(offset in that, offset in the table, count)`.
 struct BySlices {
-  static Shape shape(Args args, const Shape& table, const Shape& indices) {
-    const int axis = axis_of(args, table);
+  static Shape shape(IndexSettings settings, const Shape& table, const Shape& indices) {
+    const int axis = checked_axis(settings.axis, table.rank());
     return sub_shape(table, 0, axis) + indices + sub_shape(table, axis + 1, table.rank());
   }
 
   template <class Visit>
-  static void for_each(Args args, const Shape& table, const Tensor& given, Visit visit) {
-    const Around dims(table, axis_of(args, table));
+  static void for_each(IndexSettings settings, const Shape& table, const Tensor& given, Visit visit) {
+    const Around dims(table, checked_axis(settings.axis, table.rank()));
     const Elements<int64_t> indices(given);
-    const bool wrap = args.flag("wrap");
     for (int64_t outer = 0; outer < dims.outer; ++outer) {
       for (int64_t i = 0; i < indices.size(); ++i) {
-        const int64_t index = checked_index(indices[i], dims.length, wrap);
+        const int64_t index = checked_index(indices[i], dims.length, settings.wrap);
         visit((outer * indices.size() + i) * dims.inner, (outer * dims.length + index) * dims.inner, dims.inner);
       }
     }
@@ -38,8 +36,8 @@ struct BySlices {
 };
 
 struct ByElements {
-  static Shape shape(Args args, const Shape& table, const Shape& indices) {
-    const int along = axis_of(args, table);
+  static Shape shape(IndexSettings settings, const Shape& table, const Shape& indices) {
+    const int along = checked_axis(settings.axis, table.rank());
     bool fits = indices.rank() == table.rank();
     for (int axis = 0; fits && axis < table.rank(); ++axis) {
       fits = axis == along || table[axis] == kUnknownDim || indices[axis] <= table[axis];
@@ -49,16 +47,15 @@ struct ByElements {
   }
 
   template <class Visit>
-  static void for_each(Args args, const Shape& table, const Tensor& given, Visit visit) {
-    const int axis = axis_of(args, table);
+  static void for_each(IndexSettings settings, const Shape& table, const Tensor& given, Visit visit) {
+    const int axis = checked_axis(settings.axis, table.rank());
     const Elements<int64_t> indices(given);
-    const bool wrap = args.flag("wrap");
     Strided part(table);
     part.shape = given.shape();
     const int64_t stride = std::exchange(part.strides[axis], 0);
     int64_t i = 0;
     for_each_offset(part, [&](int64_t offset) {
-      visit(i, offset + stride * checked_index(indices[i], table[axis], wrap), 1);
+      visit(i, offset + stride * checked_index(indices[i], table[axis], settings.wrap), 1);
       ++i;
     });
   }
@@ -67,7 +64,7 @@ struct ByElements {
 template <class By>
 void infer_gather(Inference& node) {
   require_integer(node, 1, "indices");
-  node.set(node.dtype(0), By::shape(node.args, node.shape(0), node.shape(1)));
+  node.set(node.dtype(0), By::shape(IndexSettings::of(node.args), node.shape(0), node.shape(1)));
 }
 
 template <class By>
@@ -76,7 +73,8 @@ void gather(Evaluation& node) {
   auto* to = static_cast<char*>(result.mutable_bytes());
   const auto* from = static_cast<const char*>(node.input(0).bytes());
   const size_t bytes = size_of(node.dtype());
-  By::for_each(node.args, node.input(0).shape(), node.input(1), [&](int64_t at, int64_t source, int64_t count) {
+  const auto settings = IndexSettings::of(node.args);
+  By::for_each(settings, node.input(0).shape(), node.input(1), [&](int64_t at, int64_t source, int64_t count) {
     std::memcpy(to + at * bytes, from + source * bytes, count * bytes);
   });
   node.set(result);
@@ -87,7 +85,7 @@ void infer_scatter_add(Inference& node) {
   require_integer(node, 1, "indices");
   const std::optional<Shape> table = shape_operand(node, 2);
   if (!table) return;
-  const Shape needed = By::shape(node.args, *table, node.shape(1));
+  const Shape needed = By::shape(IndexSettings::of(node.args), *table, node.shape(1));
   if (!shapes_agree(needed, node.shape(0))) {
     fail("these indices need values of shape {}, not {}", to_string(needed), to_string(node.shape(0)));
   }
@@ -96,10 +94,11 @@ void infer_scatter_add(Inference& node) {
 
 template <class By>
 void scatter(Evaluation& node) {
+  const auto settings = IndexSettings::of(node.args);
   const auto add_up = [&]<class T>(T) {
     const Elements<T> values(node.input(0));
     Result<T> result(node.shape());
-    By::for_each(node.args, node.shape(), node.input(1), [&](int64_t at, int64_t target, int64_t count) {
+    By::for_each(settings, node.shape(), node.input(1), [&](int64_t at, int64_t target, int64_t count) {
       for (int64_t i = 0; i < count; ++i) result[target + i] = kWrappingAdd(result[target + i], values[at + i]);
     });
     node.set(result);
@@ -128,7 +127,7 @@ constinit const Primitive kGather{
     .doc = "(table, indices): the slices along `axis` at those places. With `wrap`, negative ones count from the end.",
     .inputs = 2,
     .arguments = "axis wrap",
-    .traits = kFallible,
+    .traits = kFallible | kPicks,
     .infer = infer_gather<BySlices>,
     .reference = gather<BySlices>,
     .differentiable = 1,
@@ -141,6 +140,7 @@ constinit const Primitive kScatterAdd{
     .inputs = 3,
     .arguments = "axis wrap",
     .traits = kFallible,
+    .shape_input = 2,
     .infer = infer_scatter_add<BySlices>,
     .reference = scatter<BySlices>,
     .differentiable = 1,
@@ -165,6 +165,7 @@ constinit const Primitive kScatterAddElements{
     .inputs = 3,
     .arguments = "axis wrap",
     .traits = kFallible,
+    .shape_input = 2,
     .infer = infer_scatter_add<ByElements>,
     .reference = scatter<ByElements>,
     .differentiable = 1,

@@ -12,17 +12,24 @@
 namespace backflow {
 namespace {
 
-int first_axis(Args args, const Shape& x) { return checked_axis(args.integer("axis", -1), x.rank()); }
+struct NormSettings {
+  /// LayerNormGradient takes no epsilon.
+  static NormSettings of(Args args) { return {args.integer("axis", -1), args.flag("rms")}; }
+  static double epsilon(Args args) { return args.real("epsilon"); }
+  Arguments arguments() const { return {{"axis", axis}, {"rms", rms}}; }
 
-kernels::NormalizedRows rows_of(Args args, const Shape& x) {
-  const int axis = first_axis(args, x);
-  return {product(x, 0, axis), product(x, axis, x.rank()), !args.flag("rms")};
-}
+  int first_axis(const Shape& x) const { return checked_axis(axis, x.rank()); }
+  kernels::NormalizedRows rows(const Shape& x) const {
+    return {product(x, 0, first_axis(x)), product(x, first_axis(x), x.rank()), !rms};
+  }
+  Shape moment_shape(Shape x) const {
+    for (int i = first_axis(x); i < x.rank(); ++i) x[i] = 1;
+    return x;
+  }
 
-Shape moment_shape(Args args, Shape x) {
-  for (int axis = first_axis(args, x); axis < x.rank(); ++axis) x[axis] = 1;
-  return x;
-}
+  int64_t axis;
+  bool rms;
+};
 
 void require_fit(const Shape& part, const Shape& x, std::string_view role) {
   bool fits = part.rank() <= x.rank();
@@ -33,24 +40,23 @@ void require_fit(const Shape& part, const Shape& x, std::string_view role) {
 
 void infer_norm(Inference& node) {
   require_same_dtype(node, node.input_count());
-  if (!(node.args.real("epsilon") >= 0)) fail("epsilon must not be negative");
-  node.args.flag("rms");
+  if (!(NormSettings::epsilon(node.args) >= 0)) fail("epsilon must not be negative");
+  const auto settings = NormSettings::of(node.args);
   require_fit(node.shape(1), node.shape(0), "scale");
   if (node.input_count() == 3) require_fit(node.shape(2), node.shape(0), "bias");
   infer_same_float(node);
-  for (size_t i = 1; i < 3; ++i) node.set(node.dtype(0), moment_shape(node.args, node.shape(0)), i);
+  for (size_t i = 1; i < 3; ++i) node.set(node.dtype(0), settings.moment_shape(node.shape(0)), i);
 }
 
 void infer_layer_norm_gradient(Inference& node) {
   require_same_dtype(node, 5);
   const Shape& x = node.shape(1);
-  const Shape moments = moment_shape(node.args, x);
+  const Shape moments = NormSettings::of(node.args).moment_shape(x);
   if (!shapes_agree(node.shape(0), x) || !shapes_agree(node.shape(3), moments) ||
       !shapes_agree(node.shape(4), moments)) {
     fail("the gradient and the moments do not fit {}", to_string(node.input(1)));
   }
   if (node.output_count() != node.input_count() - 3) fail("it takes the shape of the bias if it has a third output");
-  node.args.flag("rms");
   require_fit(node.shape(2), x, "scale");
   infer_same_float(node);
   node.set(node.dtype(0), node.shape(2), 1);
@@ -68,12 +74,12 @@ double row_mean(int64_t row, int64_t width, Term term) {
 }
 
 void norm_elements(Evaluation& node) {
-  const kernels::NormalizedRows rows = rows_of(node.args, node.shape());
+  const kernels::NormalizedRows rows = NormSettings::of(node.args).rows(node.shape());
   const Elements<double> x(node.input(0));
   const Elements<double> scale(broadcast_to(node.input(1), node.shape()));
   const Elements<double> bias(
       broadcast_to(node.input_count() == 3 ? node.input(2) : Tensor::scalar(0.0), node.shape()));
-  const double epsilon = node.args.real("epsilon");
+  const double epsilon = NormSettings::epsilon(node.args);
   Result<double> y(node.shape());
   Result<double> mean({rows.count});
   Result<double> factor({rows.count});
@@ -99,7 +105,7 @@ Tensor summed_to(const Shape& part, const Shape& whole, Term term) {
 }
 
 void layer_norm_gradient_elements(Evaluation& node) {
-  const kernels::NormalizedRows rows = rows_of(node.args, node.shape());
+  const kernels::NormalizedRows rows = NormSettings::of(node.args).rows(node.shape());
   const Elements<double> g(node.input(0));
   const Elements<double> x(node.input(1));
   const Elements<double> scale(broadcast_to(node.input(2), node.shape()));
@@ -128,16 +134,17 @@ void layer_norm_gradient_elements(Evaluation& node) {
 // The fast kernels take a scale and a bias that are one whole row.
 bool is_fast(const Inference& node, const Shape& scale, const Shape& bias) {
   const Shape& x = node.shape(0);
-  const int row_rank = x.rank() - first_axis(node.args, x);
+  const auto settings = NormSettings::of(node.args);
+  const int row_rank = x.rank() - settings.first_axis(x);
   const auto is_row = [&](const Shape& part) {
-    return part.size() == rows_of(node.args, x).width && product(part, 0, std::max(part.rank() - row_rank, 0)) == 1;
+    return part.size() == settings.rows(x).width && product(part, 0, std::max(part.rank() - row_rank, 0)) == 1;
   };
   return node.dtype(0) == DType::kFloat32 && x.size() > 0 && is_row(scale) && is_row(bias);
 }
 
 Kernel prepare_norm(const Inference& node) {
   if (!is_fast(node, node.shape(1), node.shape(node.input_count() - 1))) return {};
-  return [rows = rows_of(node.args, node.shape(0)), epsilon = node.args.real("epsilon"),
+  return [rows = NormSettings::of(node.args).rows(node.shape(0)), epsilon = NormSettings::epsilon(node.args),
           bias = node.input_count() == 3](const Operands& at) {
     kernels::layer_norm(rows, epsilon, at.in(0), at.in(1), bias ? at.in(2) : nullptr, at.out(), at.out(1), at.out(2));
   };
@@ -145,7 +152,7 @@ Kernel prepare_norm(const Inference& node) {
 
 Kernel prepare_layer_norm_gradient(const Inference& node) {
   if (!is_fast(node, node.shape(2), node.output(node.output_count() - 1).shape)) return {};
-  return [rows = rows_of(node.args, node.shape(0)), bias = node.output_count() == 3](const Operands& at) {
+  return [rows = NormSettings::of(node.args).rows(node.shape(0)), bias = node.output_count() == 3](const Operands& at) {
     kernels::layer_norm_gradient(rows, {at.in(0), at.in(1), at.in(2), at.in(3), at.in(4)}, at.out(), at.out(1),
                                  bias ? at.out(2) : nullptr);
   };
@@ -154,9 +161,9 @@ Kernel prepare_layer_norm_gradient(const Inference& node) {
 // Sums and means of each row, in simple primitives.
 class Rows {
  public:
-  Rows(Args args, Value x) : centred(!args.flag("rms")) {
+  Rows(NormSettings settings, Value x) : centred(!settings.rms) {
     const Value all = count_to(as_scalar(shape_of(shape_of(x))));
-    axes_ = emit(kSlice, {all, integers(x.graph(), {args.integer("axis", -1)}), integers(x.graph(), {kToEnd})});
+    axes_ = emit(kSlice, {all, integers(x.graph(), {settings.axis}), integers(x.graph(), {kToEnd})});
   }
   Value sum(Value x) const { return emit(kReduceSum, {x, axes_}, {{"keep_dims", 1}}); }
   Value mean(Value x) const { return emit(kReduceMean, {x, axes_}, {{"keep_dims", 1}}); }
@@ -189,7 +196,7 @@ void norm_gradient(Backward& back) {
   if (back.grad()) {
     std::vector<Value> inputs{back.grad(), x, scale, mean, factor};
     if (back.wants(2)) inputs.push_back(shape_of(back.input(2)));
-    const Arguments arguments{{"axis", back.args.integer("axis", -1)}, {"rms", back.args.flag("rms")}};
+    const Arguments arguments = NormSettings::of(back.args).arguments();
     const Values& parts = x.graph().add(kLayerNormGradient, inputs, arguments, inputs.size() - 3).outputs;
     terms.push_back(parts[0]);
     for (size_t i = 1; i < parts.size(); ++i) {
@@ -198,7 +205,7 @@ void norm_gradient(Backward& back) {
   }
   if (!back.wants(0)) return;
   if (back.grad(1) || back.grad(2)) {
-    const Rows rows(back.args, x);
+    const Rows rows(NormSettings::of(back.args), x);
     const Value width = rows.width(x);
     if (back.grad(1) && rows.centred) terms.push_back(broadcast(back.grad(1) / width, shape_of(x)));
     if (back.grad(2)) {
@@ -212,7 +219,7 @@ void norm_gradient(Backward& back) {
 void layer_norm_second_gradient(Backward& back) {
   const auto [g, x, scale, mean, factor] = back.inputs<5>();
   const std::vector<Value> h = dense_gradients(back, back.node.outputs.size());
-  const Rows rows(back.args, x);
+  const Rows rows(NormSettings::of(back.args), x);
   const Value deviation = rows.deviation(x, mean);
   const Value unit = deviation * factor;
   const Value scaled = g * scale;
@@ -240,10 +247,10 @@ void layer_norm_second_gradient(Backward& back) {
 std::vector<Value> decompose_norm(const Node& node, const Inference& types) {
   const DType dtype = types.dtype(0);
   const Value x = cast(node.inputs[0], DType::kFloat64);
-  const Rows rows(node.args(), x);
+  const Rows rows(NormSettings::of(node.args()), x);
   const Value level = rows.centred ? rows.mean(x) : Value();
   const Value deviation = rows.centred ? x - level : x;
-  const Value factor = inverse_deviation(rows.mean(deviation * deviation), node.args().real("epsilon"));
+  const Value factor = inverse_deviation(rows.mean(deviation * deviation), NormSettings::epsilon(node.args()));
   const Value y = cast(deviation * factor, dtype) * node.inputs[1];
   const Value mean = rows.centred ? level : broadcast(scalar_like(x, 0), shape_of(factor));
   return {node.inputs.size() == 3 ? y + node.inputs[2] : y, cast(mean, dtype), cast(factor, dtype)};
@@ -252,7 +259,7 @@ std::vector<Value> decompose_norm(const Node& node, const Inference& types) {
 std::vector<Value> decompose_layer_norm_gradient(const Node& node, const Inference& /*types*/) {
   const Values& in = node.inputs;
   const Value g = in[0];
-  const Rows rows(node.args(), g);
+  const Rows rows(NormSettings::of(node.args()), g);
   const Value rough = (in[1] - in[3]) * in[4];
   const Value unit = rows.centred ? rough - rows.mean(rough) : rough;  // Less what the mean lost to rounding.
   std::vector<Value> outputs{rows.project(g * in[2], unit) * in[4], sum_to(g * unit, shape_of(in[2]))};

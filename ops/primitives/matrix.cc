@@ -4,14 +4,15 @@
 #include "kernels/batch_axes.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
+#include "ops/settings.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
 namespace {
 
 struct Product {
-  Product(const Shape& a, const Shape& b, bool transpose_left, bool transpose_right)
-      : transpose_a(transpose_left), transpose_b(transpose_right) {
+  Product(const Shape& a, const Shape& b, MatMulSettings settings)
+      : transpose_a(settings.transpose_a), transpose_b(settings.transpose_b) {
     if (a.rank() < 2 || b.rank() < 2) fail("it takes matrices, not the shapes {} and {}", to_string(a), to_string(b));
     m = a[a.rank() - (transpose_a ? 1 : 2)];
     k = a[a.rank() - (transpose_a ? 2 : 1)];
@@ -22,8 +23,6 @@ struct Product {
     batch_b = sub_shape(b, 0, b.rank() - 2);
     batch = broadcast_shapes(batch_a, batch_b);
   }
-  Product(const Shape& a, const Shape& b, Args args)
-      : Product(a, b, args.flag("transpose_a"), args.flag("transpose_b")) {}
 
   Shape shape() const { return batch + Shape{m, n}; }
 
@@ -76,7 +75,7 @@ Tensor multiply(const Product& product, const Tensor& a, const Tensor& b) {
 
 Kernel prepare_matmul(const Inference& node) {
   if (node.dtype(0) != DType::kFloat32) return {};
-  const Product product(node.shape(0), node.shape(1), node.args);
+  const Product product(node.shape(0), node.shape(1), MatMulSettings::of(node.args));
   const Strided a = Strided::broadcast(product.batch_a, product.batch);
   const Strided b = Strided::broadcast(product.batch_b, product.batch);
   const Strided c(product.batch);
@@ -96,24 +95,23 @@ Kernel prepare_matmul(const Inference& node) {
 void matmul_gradient(Backward& back) {
   const auto [a, b] = back.inputs<2>();
   const Value g = back.grad();
-  const bool ta = back.args.flag("transpose_a");
-  const bool tb = back.args.flag("transpose_b");
+  const auto [ta, tb] = MatMulSettings::of(back.args);
   if (back.wants(0)) back.give(0, sum_to(ta ? matmul(b, g, tb, true) : matmul(g, b, false, !tb), shape_of(a)));
   if (back.wants(1)) back.give(1, sum_to(tb ? matmul(g, a, true, ta) : matmul(a, g, !ta, false), shape_of(b)));
 }
 
-int split_axis(Args args, const char* name, const Shape& shape) {
-  return checked_axis(args.integer(name, 1), shape.rank());
+Shape as_matrix(const Shape& shape, int64_t axis) {
+  const int split = checked_axis(axis, shape.rank());
+  return {product(shape, 0, split), product(shape, split, shape.rank())};
 }
-
-Shape as_matrix(const Shape& shape, int axis) { return {product(shape, 0, axis), product(shape, axis, shape.rank())}; }
 
 void infer_linear(Inference& node) {
   require_float(node, 0);
   require_same_dtype(node, 3);
-  const int axis = split_axis(node.args, "axis", node.shape(0));
+  const auto settings = LinearSettings::of(node.args);
+  const int axis = checked_axis(settings.axis, node.rank(0));
   const Shape x = as_matrix(node.shape(0), axis);
-  const Shape w = as_matrix(node.shape(1), split_axis(node.args, "axis_w", node.shape(1)));
+  const Shape w = as_matrix(node.shape(1), settings.axis_w);
   if (!dims_agree(x[1], w[1]))
     fail("each row of the input has {} elements, but each row of the weight has {}", x[1], w[1]);
   if (!shapes_agree(node.shape(2), {w[0]}))
@@ -122,28 +120,29 @@ void infer_linear(Inference& node) {
 }
 
 void linear_elements(Evaluation& node) {
-  const auto matrix = [&](size_t i, const char* axis) {
-    const Shape& shape = node.input(i).shape();
-    return node.input(i).reshaped(as_matrix(shape, split_axis(node.args, axis, shape)));
+  const auto matrix = [&](size_t i, int64_t axis) {
+    return node.input(i).reshaped(as_matrix(node.input(i).shape(), axis));
   };
-  const Tensor x = matrix(0, "axis");
-  const Tensor w = matrix(1, "axis_w");
-  const Tensor y = multiply(Product(x.shape(), w.shape(), false, true), x, w);
+  const auto settings = LinearSettings::of(node.args);
+  const Tensor x = matrix(0, settings.axis);
+  const Tensor w = matrix(1, settings.axis_w);
+  const Tensor y = multiply(Product(x.shape(), w.shape(), {.transpose_b = true}), x, w);
   node.set(combine(y, node.input(2), y.shape(), kWrappingAdd));
 }
 
 Kernel prepare_linear(const Inference& node) {
   if (node.dtype(0) != DType::kFloat32) return {};
-  const Shape x = as_matrix(node.shape(0), split_axis(node.args, "axis", node.shape(0)));
+  const Shape x = as_matrix(node.shape(0), LinearSettings::of(node.args).axis);
   const kernels::Gemm gemm{.m = x[0], .n = node.shape(2)[0], .k = x[1], .transpose_b = true};
   return [=](const Operands& at) { kernels::gemm(gemm, {at.in(0), at.in(1), at.out(), at.in(2)}); };
 }
 
 void linear_gradient(Backward& back) {
   const auto [x, w, b] = back.inputs<3>();
+  const auto [axis, axis_w] = LinearSettings::of(back.args);
   const Value g = flatten(back.grad(), -1);
-  if (back.wants(0)) back.give(0, reshape(matmul(g, flatten(w, back.args.integer("axis_w", 1))), shape_of(x)));
-  if (back.wants(1)) back.give(1, reshape(matmul(g, flatten(x, back.args.integer("axis", 1)), true), shape_of(w)));
+  if (back.wants(0)) back.give(0, reshape(matmul(g, flatten(w, axis_w)), shape_of(x)));
+  if (back.wants(1)) back.give(1, reshape(matmul(g, flatten(x, axis), true), shape_of(w)));
   if (back.wants(2)) back.give(2, sum_to(g, shape_of(b)));
 }
 
@@ -157,13 +156,13 @@ constinit const Primitive kMatMul{
     .infer =
         [](Inference& node) {
           require_same_dtype(node, 2);
-          node.set(node.dtype(0), Product(node.shape(0), node.shape(1), node.args).shape());
+          node.set(node.dtype(0), Product(node.shape(0), node.shape(1), MatMulSettings::of(node.args)).shape());
         },
     .reference =
         [](Evaluation& node) {
           const Tensor& a = node.input(0);
           const Tensor& b = node.input(1);
-          node.set(multiply(Product(a.shape(), b.shape(), node.args), a, b));
+          node.set(multiply(Product(a.shape(), b.shape(), MatMulSettings::of(node.args)), a, b));
         },
     .prepare = prepare_matmul,
     .gradient = matmul_gradient,

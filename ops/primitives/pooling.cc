@@ -11,7 +11,7 @@ namespace backflow {
 namespace {
 
 Shape pooled_shape(Args args, const Shape& x) {
-  const Shape dims = Window(args, x).output_dims();
+  const Shape dims = Window(WindowSettings::of(args), x).output_dims();
   return sub_shape(x, 0, 2) + dims;
 }
 
@@ -23,27 +23,27 @@ void require_shape(const Inference& node, const Shape& needed) {
 
 // Calls `visit(window, position, offset of the channel in x, offset in y)` for each element of the pooled x.
 template <class Visit>
-void for_each_window(Args args, const Shape& x, Visit visit) {
-  const Window window(args, x);
-  const int64_t count = pooled_shape(args, x).size();
+void for_each_window(const WindowSettings& settings, const Shape& x, Visit visit) {
+  const Window window(settings, x);
+  const int64_t count = (sub_shape(x, 0, 2) + window.output_dims()).size();
   for (int64_t at = 0; at < count; ++at)
     visit(window, at % window.outputs(), at / window.outputs() * window.inputs(), at);
 }
 
 // Calls `visit(offset in x, offset in y)` for the element that wins each window, or with `all_ties` for all that do.
-void for_each_winner(Args args, const Tensor& input, const std::function<void(int64_t, int64_t)>& visit) {
-  const bool all_ties = args.flag("all_ties");
-  const bool through_relu = args.flag("through_relu");
+void for_each_winner(Args args, const Tensor& input, bool through_relu,
+                     const std::function<void(int64_t, int64_t)>& visit) {
+  const auto settings = WindowSettings::of(args);
   dispatch_wide(input.dtype(), [&]<class T>(T) {
     const Elements<T> x(input);
-    for_each_window(args, input.shape(), [&](const Window& window, int64_t position, int64_t channel, int64_t at) {
+    for_each_window(settings, input.shape(), [&](const Window& window, int64_t position, int64_t channel, int64_t at) {
       int64_t best = -1;
       window.for_each_tap(position, [&](int64_t, int64_t offset) {
         if (best < 0 || !(x[best] >= x[channel + offset] || std::isnan(x[best]))) best = channel + offset;
       });
       if (best < 0 || (through_relu && !(x[best] > 0))) return;
       visit(best, at);
-      if (!all_ties) return;
+      if (!settings.all_ties) return;
       window.for_each_tap(position, [&](int64_t, int64_t offset) {
         if (channel + offset != best && x[channel + offset] == x[best]) visit(channel + offset, at);
       });
@@ -58,16 +58,16 @@ void max_pool_elements(Evaluation& node) {
     const double lowest = node.dtype() == DType::kBool ? 0 : -std::numeric_limits<double>::infinity();
     Tensor result = Tensor::full(node.dtype(), node.shape(), lowest).cast(dtype_of<T>());
     T* y = result.mutable_data<T>();
-    for_each_winner(node.args, node.input(0), [&](int64_t from, int64_t to) { y[to] = x[from]; });
+    for_each_winner(node.args, node.input(0), false, [&](int64_t from, int64_t to) { y[to] = x[from]; });
     node.set(result);
   });
 }
 
-void route_elements(Evaluation& node, bool backwards) {
+void route_elements(Evaluation& node, bool backwards, bool through_relu = false) {
   dispatch_wide(node.dtype(), [&]<class T>(T) {
     const Elements<T> values(node.input(0));
     Result<T> result(node.shape());
-    for_each_winner(node.args, node.input(1), [&](int64_t from, int64_t to) {
+    for_each_winner(node.args, node.input(1), through_relu, [&](int64_t from, int64_t to) {
       if (backwards) std::swap(from, to);
       result[to] = kWrappingAdd(result[to], values[from]);
     });
@@ -77,11 +77,11 @@ void route_elements(Evaluation& node, bool backwards) {
 
 void average_elements(Evaluation& node, bool backwards) {
   const Elements<double> values(node.input(0));
-  const bool count_padding = node.args.flag("count_padding");
+  const auto settings = WindowSettings::of(node.args);
   Result<double> result(node.shape());
   const Shape& x = backwards ? node.shape() : node.input(0).shape();
-  for_each_window(node.args, x, [&](const Window& window, int64_t position, int64_t channel, int64_t at) {
-    const double count = std::max(window.tap_count(position, count_padding), 1.0);
+  for_each_window(settings, x, [&](const Window& window, int64_t position, int64_t channel, int64_t at) {
+    const double count = std::max(window.tap_count(position, settings.count_padding), 1.0);
     if (backwards) {
       window.for_each_tap(position, [&](int64_t, int64_t offset) { result[channel + offset] += values[at] / count; });
     } else {
@@ -90,6 +90,11 @@ void average_elements(Evaluation& node, bool backwards) {
     }
   });
   node.set(result);
+}
+
+void infer_max_gradient(Inference& node) {
+  require_shape(node, pooled_shape(node.args, node.shape(1)));
+  node.set(node.dtype(0), node.shape(1));
 }
 
 void infer_average_gradient(Inference& node) {
@@ -101,8 +106,9 @@ void infer_average_gradient(Inference& node) {
 }
 
 std::optional<kernels::Pool> fast_pool(const Inference& node, const Shape& x) {
-  const Window window(node.args, x);
-  if (node.dtype(0) != DType::kFloat32 || !window.is_planar() || x.size() == 0) return {};
+  const auto settings = WindowSettings::of(node.args);
+  const Window window(settings, x);
+  if (node.dtype(0) != DType::kFloat32 || settings.all_ties || !window.is_planar() || x.size() == 0) return {};
   return kernels::Pool{x[0] * x[1], window.height(), window.width()};
 }
 
@@ -112,11 +118,12 @@ Kernel prepare_max(const Inference& node) {
   return [pool = *pool](const Operands& data) { kernels::max_pool(pool, data.in(0), data.out()); };
 }
 
+template <bool ThroughRelu>
 Kernel prepare_max_gradient(const Inference& node) {
   const auto pool = fast_pool(node, node.shape(1));
-  if (!pool || node.dtype(1) != DType::kFloat32 || node.args.flag("all_ties")) return {};
-  return [pool = *pool, through_relu = node.args.flag("through_relu")](const Operands& data) {
-    kernels::max_pool_gradient(pool, data.in(1), data.in(0), data.out(), through_relu);
+  if (!pool || node.dtype(1) != DType::kFloat32) return {};
+  return [pool = *pool](const Operands& data) {
+    kernels::max_pool_gradient(pool, data.in(1), data.in(0), data.out(), ThroughRelu);
   };
 }
 
@@ -124,12 +131,12 @@ template <bool Backwards>
 Kernel prepare_average(const Inference& node) {
   const auto pool = fast_pool(node, Backwards ? node.output().shape : node.shape(0));
   if (!pool) return {};
-  return [pool = *pool, count_padding = node.args.flag("count_padding")](const Operands& data) {
+  return [pool = *pool, count_padding = WindowSettings::of(node.args).count_padding](const Operands& data) {
     (Backwards ? kernels::average_pool_gradient : kernels::average_pool)(pool, count_padding, data.in(0), data.out());
   };
 }
 
-constexpr std::string_view kRouteArguments = "kernel strides dilations pads padding rounding all_ties through_relu";
+constexpr std::string_view kRouteArguments = "kernel strides dilations pads padding rounding all_ties";
 constexpr std::string_view kAverageArguments = "kernel strides dilations pads padding rounding count_padding";
 
 }  // namespace
@@ -147,22 +154,23 @@ constinit const Primitive kMaxPool{
 
 constinit const Primitive kMaxPoolGradient{
     .name = "MaxPoolGradient",
-    .doc =
-        "(g, x): adds each g at the first maximum of its window of x, or at `all_ties`. With `through_relu`, only "
-        "where "
-        "x > 0.",
+    .doc = "(g, x): adds each g at the first maximum of its window of x, or at `all_ties`.",
     .inputs = 2,
     .arguments = kRouteArguments,
-    .infer =
-        [](Inference& node) {
-          require_shape(node, pooled_shape(node.args, node.shape(1)));
-          node.set(node.dtype(0), node.shape(1));
-        },
+    .infer = infer_max_gradient,
     .reference = [](Evaluation& node) { route_elements(node, true); },
-    .prepare = prepare_max_gradient,
+    .prepare = prepare_max_gradient<false>,
     .differentiable = 1,
     .gradient =
         [](Backward& back) { back.give(0, emit(kMaxPoolSelect, {back.grad(), back.input(1)}, back.args.all())); },
+};
+
+constinit const Primitive kMaxPoolReluGradient{
+    .name = "MaxPoolReluGradient",
+    .inputs = 2,
+    .infer = infer_max_gradient,
+    .reference = [](Evaluation& node) { route_elements(node, true, true); },
+    .prepare = prepare_max_gradient<true>,
 };
 
 constinit const Primitive kMaxPoolSelect{
@@ -203,6 +211,7 @@ constinit const Primitive kAveragePoolGradient{
     .doc = "(g, shape of x): the transpose of AveragePool.",
     .inputs = 2,
     .arguments = kAverageArguments,
+    .shape_input = 1,
     .infer = infer_average_gradient,
     .reference = [](Evaluation& node) { average_elements(node, true); },
     .prepare = prepare_average<true>,

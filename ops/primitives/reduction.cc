@@ -5,6 +5,7 @@
 #include "ops/normalization.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
+#include "ops/settings.h"
 #include "ops/shorthand.h"
 #include "ops/type_rules.h"
 
@@ -23,7 +24,7 @@ Shape reduced_shape(const Shape& shape, const Tensor* axes, bool keep_dims) {
 }
 
 void infer_reduction(Inference& node) {
-  const bool keep_dims = node.args.flag("keep_dims");
+  const bool keep_dims = ReduceSettings::of(node.args).keep_dims;
   if (node.input_count() == 1) return node.set(node.dtype(0), reduced_shape(node.shape(0), nullptr, keep_dims));
   const std::optional<int64_t> count = list_length(node, 1, "axes");
   if (const Tensor* axes = node.value(1)) {
@@ -58,7 +59,7 @@ void mean_elements(Evaluation& node) {
   const Elements<double> sums(fold(node, 0, kWrappingAdd));
   Result<double> means(node.shape());
   const int64_t count = node.input(0).size() / std::max<int64_t>(means.size(), 1);
-  const int64_t divisor = count == 0 && node.args.flag("zero_if_empty") ? 1 : count;
+  const int64_t divisor = count == 0 && ReduceSettings::of(node.args).zero_if_empty ? 1 : count;
   for (int64_t i = 0; i < means.size(); ++i) means[i] = sums[i] / static_cast<double>(divisor);
   node.set(means);
 }
@@ -105,7 +106,7 @@ Kernel prepare_reduction(const Inference& node) {
 
 // Makes a value of the output's shape broadcast against the input.
 Value with_reduced_axes(const Backward& back, Value reduced) {
-  if (back.input_count() == 1 || back.args.flag("keep_dims")) return reduced;
+  if (back.input_count() == 1 || ReduceSettings::of(back.args).keep_dims) return reduced;
   return emit(kUnsqueeze, {reduced, back.input(1)});
 }
 
@@ -127,17 +128,15 @@ void reduced_extremum_gradient(Backward& back) {
   back.give(0, select(wins, g / reduce_alike(back, kReduceSum, cast_like(wins, g)), scalar_like(g, 0)));
 }
 
-double norm_order(Args args) { return args.real("p", 2); }
-
 void infer_reduced_norm(Inference& node) {
   require_float(node, 0);
-  if (!(norm_order(node.args) > 0)) fail("p must be positive, not {}", norm_order(node.args));
+  if (const double p = ReduceSettings::of(node.args).p; !(p > 0)) fail("p must be positive, not {}", p);
   infer_reduction(node);
 }
 
 // Each line is measured in a unit near its largest element, so that no power overflows or vanishes.
 void reduced_norm_elements(Evaluation& node) {
-  const double p = norm_order(node.args);
+  const double p = ReduceSettings::of(node.args).p;
   const Tensor& x = node.input(0);
   const Tensor largest = fold(node, 0, []<class T>(T top, T next) { return kLarger(top, T(std::abs(double(next)))); });
   const Elements<double> tops(largest);
@@ -160,7 +159,7 @@ void reduced_norm_gradient(Backward& back) {
   const Value norm = with_reduced_axes(back, back.output());
   const Value vanishes = equal(norm, scalar_like(norm, 0));
   Value slope = back.input(0) / select(vanishes, scalar_like(norm, kInfinity), norm);
-  if (const double p = norm_order(back.args); p != 2) {
+  if (const double p = ReduceSettings::of(back.args).p; p != 2) {
     const Value size = emit(kAbs, {slope});
     const Value power = emit(kPow, {size, scalar_like(norm, p - 1)});
     slope = emit(kSign, {slope}) * power;
@@ -170,7 +169,8 @@ void reduced_norm_gradient(Backward& back) {
 
 // In float64. Where the powers may be out of its range too, they are taken in units of the largest element.
 std::vector<Value> decompose_reduced_norm(const Node& node, const Inference& types) {
-  const double p = norm_order(node.args());
+  const auto settings = ReduceSettings::of(node.args());
+  const double p = settings.p;
   const auto along_axes = [&](const Primitive& reduction, Value x, bool keep_dims) {
     const Arguments arguments{{"keep_dims", keep_dims}};
     return node.inputs.size() == 1 ? emit(reduction, {x}, arguments) : emit(reduction, {x, node.inputs[1]}, arguments);
@@ -186,8 +186,7 @@ std::vector<Value> decompose_reduced_norm(const Node& node, const Inference& typ
     unit = select(needs_unit, largest, number(1));
     size = size / unit;
   }
-  const Value sum =
-      along_axes(kReduceSum, p == 2 ? size * size : emit(kPow, {size, number(p)}), node.args().flag("keep_dims"));
+  const Value sum = along_axes(kReduceSum, p == 2 ? size * size : emit(kPow, {size, number(p)}), settings.keep_dims);
   const Value root = p == 2 ? emit(kSqrt, {sum}) : emit(kPow, {sum, number(1 / p)});
   return {cast(unit ? root * reshape(unit, shape_of(root)) : root, types.dtype(0))};
 }
@@ -257,17 +256,18 @@ void product_of_others_gradient(Backward& back) {
 }
 
 void infer_arg_max(Inference& node) {
-  const int axis = checked_axis(node.args.integer("axis"), node.rank(0));
+  const auto settings = ArgMaxSettings::of(node.args);
+  const int axis = checked_axis(settings.axis, node.rank(0));
   if (node.shape(0)[axis] == 0) fail("axis {} is empty", axis);
   const Tensor axes = Tensor::scalar(axis);
-  node.set(DType::kInt64, reduced_shape(node.shape(0), &axes, node.args.flag("keep_dims")));
+  node.set(DType::kInt64, reduced_shape(node.shape(0), &axes, settings.keep_dims));
 }
 
 void arg_max_elements(Evaluation& node) {
   const Tensor& x = node.input(0);
-  const Around dims(x.shape(), checked_axis(node.args.integer("axis"), x.rank()));
-  const BinaryFunction better = node.args.flag("smallest") ? BinaryFunction(kSmaller) : kLarger;
-  const bool last = node.args.flag("last");
+  const auto settings = ArgMaxSettings::of(node.args);
+  const Around dims(x.shape(), checked_axis(settings.axis, x.rank()));
+  const BinaryFunction better = settings.smallest ? BinaryFunction(kSmaller) : kLarger;
   Result<int64_t> places(node.shape());
   dispatch_wide(x.dtype(), [&]<class T>(T) {
     const Elements<T> elements(x);
@@ -275,9 +275,9 @@ void arg_max_elements(Evaluation& node) {
       const auto at = [&](int64_t k) {
         return elements[(i / dims.inner * dims.length + k) * dims.inner + i % dims.inner];
       };
-      int64_t best = last ? dims.length - 1 : 0;
+      int64_t best = settings.last ? dims.length - 1 : 0;
       for (int64_t step = 1; step < dims.length && !std::isnan(at(best)); ++step) {
-        const int64_t k = last ? dims.length - 1 - step : step;
+        const int64_t k = settings.last ? dims.length - 1 - step : step;
         if (better(at(best), at(k)) != at(best)) best = k;
       }
       places[i] = best;
@@ -292,6 +292,8 @@ constinit const Primitive kSumTo{
     .name = "SumTo",
     .doc = "(x, shape): undoes a broadcast from that shape, by summing.",
     .inputs = 2,
+    .traits = kKeepsOrder,
+    .shape_input = 1,
     .infer =
         [](Inference& node) {
           const std::optional<Shape> shape = shape_operand(node, 1);
@@ -316,6 +318,7 @@ constinit const Primitive kReduceSum{
     .doc = "(x, [axes]): sums along the axes, or along all.",
     .inputs = {1, 2},
     .arguments = "keep_dims",
+    .traits = kKeepsOrder,
     .infer = infer_reduction,
     .reference = [](Evaluation& node) { node.set(fold(node, 0, kWrappingAdd)); },
     .prepare = prepare_reduction<false>,
@@ -329,6 +332,7 @@ constinit const Primitive kReduceMean{
     .doc = "(x, [axes]): means along the axes, or along all. That of no elements is NaN, unless `zero_if_empty`.",
     .inputs = {1, 2},
     .arguments = "keep_dims zero_if_empty",
+    .traits = kKeepsOrder,
     .infer = infer_reduction,
     .reference = mean_elements,
     .prepare = prepare_reduction<true>,
@@ -379,7 +383,7 @@ constinit const Primitive kReduceNorm{
     .reference = reduced_norm_elements,
     .prepare =
         [](const Inference& node) {
-          return norm_order(node.args) == 2 ? prepare_reduction<false, kernels::norm_middle>(node) : Kernel();
+          return ReduceSettings::of(node.args).p == 2 ? prepare_reduction<false, kernels::norm_middle>(node) : Kernel();
         },
     .differentiable = 1,
     .gradient = reduced_norm_gradient,

@@ -15,34 +15,18 @@ namespace {
 
 constexpr std::string_view kCrop = "tf_crop_and_resize";
 
-struct Method {
-  explicit Method(Args args)
-      : mode(chosen(args, "mode", {"nearest", "linear", "cubic"})),
-        mapping(chosen(args, "coordinate_transformation_mode",
-                       {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
-                        "align_rounded_corners", "asymmetric", "tf_half_pixel_for_nn", kCrop})),
-        rounding(chosen(args, "nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"})),
-        policy(chosen(args, "keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"})),
-        cubic(args.real("cubic_coeff_a", -0.75)),
-        beyond(args.real("extrapolation_value", 0)),
-        exclude_outside(args.flag("exclude_outside")),
-        antialias(args.flag("antialias")) {}
+double nearest_place(const ResizeSettings& method, double place) {
+  if (method.rounding == "round_prefer_floor") return std::ceil(place - 0.5);
+  if (method.rounding == "round_prefer_ceil") return std::floor(place + 0.5);
+  return method.rounding == "floor" ? std::floor(place) : std::ceil(place);
+}
 
-  double nearest(double place) const {
-    if (rounding == "round_prefer_floor") return std::ceil(place - 0.5);
-    if (rounding == "round_prefer_ceil") return std::floor(place + 0.5);
-    return rounding == "floor" ? std::floor(place) : std::ceil(place);
-  }
-  double weight(double distance) const {
-    if (mode == "linear") return std::max(1 - distance, 0.0);
-    if (distance < 1) return ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1;
-    return distance < 2 ? cubic * (distance - 1) * (distance - 2) * (distance - 2) : 0;
-  }
-
-  std::string_view mode, mapping, rounding, policy;
-  double cubic, beyond;
-  bool exclude_outside, antialias;
-};
+double tap_weight(const ResizeSettings& method, double distance) {
+  const double cubic = method.cubic;
+  if (method.mode == "linear") return std::max(1 - distance, 0.0);
+  if (distance < 1) return ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1;
+  return distance < 2 ? cubic * (distance - 1) * (distance - 2) * (distance - 2) : 0;
+}
 
 struct Axis {
   int index = 0;
@@ -52,8 +36,8 @@ struct Axis {
   double start = 0, end = 1;    // Of the region that is cropped.
 };
 
-std::vector<int> resized_axes(Args args, int rank) {
-  const std::span<const int64_t> given = args.integers("axes");
+std::vector<int> resized_axes(const ResizeSettings& method, int rank) {
+  const std::span<const int64_t> given = method.axes;
   std::vector<int> axes(given.empty() ? rank : given.size());
   std::iota(axes.begin(), axes.end(), 0);
   AxisSet seen;
@@ -74,13 +58,12 @@ void keep_aspect(std::vector<Axis>& axes, bool not_larger) {
   }
 }
 
-std::vector<Axis> measure(Args args, const Shape& x, const Tensor& target, const Tensor* region) {
-  const Method method(args);
+std::vector<Axis> measure(const ResizeSettings& method, const Shape& x, const Tensor& target, const Tensor* region) {
   const bool by_scales = is_float(target.dtype());
   const std::vector<double> numbers = target.to_vector<double>();
   const std::vector<double> bounds = region != nullptr ? region->to_vector<double>() : std::vector<double>();
   std::vector<Axis> axes;
-  for (const int index : resized_axes(args, x.rank())) {
+  for (const int index : resized_axes(method, x.rank())) {
     const size_t i = axes.size();
     const auto input = static_cast<double>(x[index]);
     if (by_scales ? !(numbers[i] > 0) : numbers[i] < 0) {
@@ -108,7 +91,7 @@ std::vector<Axis> measure(Args args, const Shape& x, const Tensor& target, const
 }
 
 // Where in the input an element of the output lies.
-double source_place(const Method& method, const Axis& axis, double i) {
+double source_place(const ResizeSettings& method, const Axis& axis, double i) {
   const auto unscaled = [&](double place) {
     const double exact = place * axis.below / axis.above;
     return method.mode == "nearest" && exact < 0x1p22 ? static_cast<float>(exact) : exact;  // As for the length.
@@ -136,13 +119,13 @@ struct Tap {
 
 // The matrix of one axis.
 struct Stage {
-  Stage(const Method& method, const Axis& along) : axis(along) {
+  Stage(const ResizeSettings& method, const Axis& along) : axis(along) {
     for (int64_t i = 0; i < axis.output; ++i) {
       const double place = source_place(method, axis, static_cast<double>(i));
       if (method.mapping == kCrop && !(place >= 0 && place <= static_cast<double>(axis.input - 1))) {
         beyond.push_back(i);
       } else if (method.mode == "nearest") {
-        taps.push_back({i, inside(static_cast<int64_t>(method.nearest(place))), 1});
+        taps.push_back({i, inside(static_cast<int64_t>(nearest_place(method, place))), 1});
       } else {
         add_filter(method, i, place);
       }
@@ -151,14 +134,14 @@ struct Stage {
 
   int64_t inside(int64_t place) const { return std::clamp<int64_t>(place, 0, axis.input - 1); }
 
-  void add_filter(const Method& method, int64_t to, double place) {
+  void add_filter(const ResizeSettings& method, int64_t to, double place) {
     const double narrowing = method.antialias ? std::min(axis.above / axis.below, 1.0) : 1;
     const double reach = (method.mode == "linear" ? 1 : 2) / narrowing;
     const size_t first = taps.size();
     double total = 0;
     for (auto from = static_cast<int64_t>(std::ceil(place - reach)); static_cast<double>(from) < place + reach;
          ++from) {
-      const double weight = method.weight(std::abs(static_cast<double>(from) - place) * narrowing);
+      const double weight = tap_weight(method, std::abs(static_cast<double>(from) - place) * narrowing);
       if (weight == 0 || (method.exclude_outside && from != inside(from))) continue;
       taps.push_back({to, inside(from), weight});
       total += weight;
@@ -173,9 +156,9 @@ struct Stage {
 
 class Resampler {
  public:
-  Resampler(Args args, const Shape& x, const Tensor& target, const Tensor* region, bool transposed) : start_(x) {
-    const Method method(args);
-    const std::vector<Axis> axes = measure(args, x, target, region);
+  Resampler(const ResizeSettings& method, const Shape& x, const Tensor& target, const Tensor* region, bool transposed)
+      : start_(x) {
+    const std::vector<Axis> axes = measure(method, x, target, region);
     Shape y = x;
     for (const Axis& axis : axes) y[axis.index] = axis.output;
     beyond_ = method.beyond;
@@ -236,8 +219,9 @@ class Resampler {
 // The inputs from `first` on are the scales or sizes, and perhaps the region.
 Shape resized_shape(const Inference& node, Shape shape, size_t first) {
   const bool has_region = node.input_count() > first + 1;
-  if (has_region != (Method(node.args).mapping == kCrop)) fail("{} needs a region, and no other mode takes one", kCrop);
-  const std::vector<int> axes = resized_axes(node.args, shape.rank());
+  const auto method = ResizeSettings::of(node.args);
+  if (has_region != (method.mapping == kCrop)) fail("{} needs a region, and no other mode takes one", kCrop);
+  const std::vector<int> axes = resized_axes(method, shape.rank());
   if (!shapes_agree(node.shape(first), {std::ssize(axes)})) {
     fail("it needs a scale or a size for each of {} axes, not {}", axes.size(), to_string(node.input(first)));
   }
@@ -245,7 +229,7 @@ Shape resized_shape(const Inference& node, Shape shape, size_t first) {
     fail("the region needs a start and an end for each of {} axes", axes.size());
   }
   if (const Tensor* target = node.value(first); target != nullptr && is_known(shape)) {
-    for (const Axis& axis : measure(node.args, shape, *target, nullptr)) shape[axis.index] = axis.output;
+    for (const Axis& axis : measure(method, shape, *target, nullptr)) shape[axis.index] = axis.output;
   } else {
     for (const int axis : axes) shape[axis] = kUnknownDim;
   }
@@ -266,9 +250,9 @@ template <bool Transposed>
 void resample_elements(Evaluation& node) {
   if (node.shape().size() == 0) return node.set(Tensor::zeros(node.dtype(), node.shape()));
   const size_t first = Transposed ? 2 : 1;
-  const Resampler resampler(node.args, Transposed ? node.shape() : node.input(0).shape(), node.input(first),
+  const auto method = ResizeSettings::of(node.args);
+  const Resampler resampler(method, Transposed ? node.shape() : node.input(0).shape(), node.input(first),
                             node.input_count() > first + 1 ? &node.input(first + 1) : nullptr, Transposed);
-  const Method method(node.args);
   if (!is_float(node.dtype()) && method.mode == "nearest" && method.mapping != kCrop) {
     Result<int64_t> y(node.shape());
     resampler.apply(node.input(0).cast(DType::kInt64).data<int64_t>(), &y[0]);
@@ -284,8 +268,8 @@ template <bool Transposed>
 Kernel prepare_resample(const Inference& node) {
   if (node.dtype(0) != DType::kFloat32 || node.output().shape.size() == 0) return {};
   const size_t first = Transposed ? 2 : 1;
-  Resampler resampler(node.args, Transposed ? node.output().shape : node.shape(0), *node.value(first),
-                      node.input_count() > first + 1 ? node.value(first + 1) : nullptr, Transposed);
+  Resampler resampler(ResizeSettings::of(node.args), Transposed ? node.output().shape : node.shape(0),
+                      *node.value(first), node.input_count() > first + 1 ? node.value(first + 1) : nullptr, Transposed);
   return [resampler = std::move(resampler)](const Operands& at) { resampler.apply(at.in(0), at.out()); };
 }
 
@@ -328,9 +312,10 @@ Value axis_matrix(const Node& node, const Inference& types, int64_t i, int64_t c
 }
 
 std::vector<Value> decompose_resize_gradient(const Node& node, const Inference& types) {
-  if (Method(node.args()).policy != "stretch") fail("its gradient with keep_aspect_ratio_policy has no simpler form");
+  const auto method = ResizeSettings::of(node.args());
+  if (method.policy != "stretch") fail("its gradient with keep_aspect_ratio_policy has no simpler form");
   const int rank = types.rank(0);
-  const std::vector<int> axes = resized_axes(node.args(), rank);
+  const std::vector<int> axes = resized_axes(method, rank);
   const Tensor* scales = is_float(types.dtype(2)) && node.inputs.size() == 3 ? types.value(2) : nullptr;
   Value g = unsqueeze(node.inputs[0], 0);  // A vector is no matrix.
   for (int64_t i = 0; i < std::ssize(axes); ++i) {
@@ -347,6 +332,20 @@ std::vector<Value> decompose_resize_gradient(const Node& node, const Inference& 
 }
 
 }  // namespace
+
+ResizeSettings ResizeSettings::of(Args args) {
+  return {.mode = chosen(args, "mode", {"nearest", "linear", "cubic"}),
+          .mapping = chosen(args, "coordinate_transformation_mode",
+                            {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
+                             "align_rounded_corners", "asymmetric", "tf_half_pixel_for_nn", kCrop}),
+          .rounding = chosen(args, "nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}),
+          .policy = chosen(args, "keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"}),
+          .cubic = args.real("cubic_coeff_a", -0.75),
+          .beyond = args.real("extrapolation_value", 0),
+          .exclude_outside = args.flag("exclude_outside"),
+          .antialias = args.flag("antialias"),
+          .axes = args.integers("axes")};
+}
 
 constinit const Primitive kResize{
     .name = "Resize",

@@ -12,7 +12,7 @@ namespace backflow {
 namespace {
 
 void infer_top(Inference& node) {
-  const int axis = checked_axis(node.args.integer("axis", -1), node.rank(0));
+  const int axis = checked_axis(TopSettings::of(node.args).axis, node.rank(0));
   if (list_length(node, 1, "count").value_or(1) != 1) fail("k must be one number, not {}", to_string(node.input(1)));
   Shape shape = node.shape(0);
   const int64_t length = std::exchange(shape[axis], kUnknownDim);
@@ -27,10 +27,11 @@ void infer_top(Inference& node) {
 
 void top_places(Evaluation& node) {
   const Tensor& x = node.input(0);
-  const int axis = checked_axis(node.args.integer("axis", -1), x.rank());
+  const auto settings = TopSettings::of(node.args);
+  const int axis = checked_axis(settings.axis, x.rank());
   const Around dims(x.shape(), axis);
   const int64_t k = node.shape()[axis];
-  const BinaryFunction better = node.args.flag("smallest") ? BinaryFunction(kSmaller) : kLarger;
+  const BinaryFunction better = settings.smallest ? BinaryFunction(kSmaller) : kLarger;
   Result<int64_t> places(node.shape());
   if (places.size() == 0) return node.set(places);
   Result<int64_t> scratch({dims.length});

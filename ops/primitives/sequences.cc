@@ -116,7 +116,8 @@ void infer_join(Inference& node) {
   if (const auto& fields = node.input(0).fields; fields != nullptr && count != 0) {
     if (fields->size() != 1 || fields->front().kind == Kind::kTape) return;
     Type joined = fields->front();
-    if (joined.is_tensor()) joined.shape = joined_shape(joined.shape, is_stack, node.args.integer("axis", 0), total);
+    if (joined.is_tensor())
+      joined.shape = joined_shape(joined.shape, is_stack, SequenceSettings::of(node.args).axis, total);
     widen(result, joined);
   }
   if (count <= 0 && node.input_count() == 3) widen(result, node.input(2));
@@ -136,12 +137,13 @@ void join_elements(Args args, std::span<Blob> in, std::span<Blob> out) {
   const Blob* rest = &in.front();
   std::vector<const Blob*> elements = last_elements(rest, parts.count);
   if (tape_length(*rest) > 0) fail("the sequence has {} elements, not {}", tape_length(in[0]), parts.count);
-  if (!args.flag("reverse")) std::reverse(elements.begin(), elements.end());
+  const auto settings = SequenceSettings::of(args);
+  if (!settings.reverse) std::reverse(elements.begin(), elements.end());
   const auto present = std::find_if(elements.begin(), elements.end(), [](const Blob* x) { return !is_absent(*x); });
   if (present == elements.end()) return;
 
   const Tensor& example = (*present)->tensor();
-  const int64_t axis = args.integer("axis", 0);
+  const int64_t axis = settings.axis;
   const Shape whole = joined_shape(example.shape(), in[1].tensor().rank() != 1, axis, parts.total);
   Tensor result = Tensor::zeros(example.dtype(), whole);
   parts.for_each(whole, checked_axis(axis, whole.rank()), [&](int64_t i, const Strided& box, const Shape& shape) {
@@ -158,7 +160,7 @@ void join_elements(Args args, std::span<Blob> in, std::span<Blob> out) {
 void infer_tape_split(Inference& node) {
   if (!has_kinds(node, Kind::kTensor, Kind::kTensor)) return;
   const Shape& whole = node.shape(0);
-  const int axis = checked_axis(node.args.integer("axis", 0), whole.rank());
+  const int axis = checked_axis(SequenceSettings::of(node.args).axis, whole.rank());
   const Shape extent = node.rank(1) == 1 ? Shape{kUnknownDim} : Shape{};
   const Shape element = sub_shape(whole, 0, axis) + extent + sub_shape(whole, axis + 1, whole.rank());
   node.set({.kind = Kind::kTape,
@@ -170,24 +172,26 @@ void split_into_tape(Args args, std::span<Blob> in, std::span<Blob> out) {
   out[0] = absent_blob();
   if (is_absent(in[0]) || is_absent(in[1])) return;
   const Tensor& x = in[0].tensor();
-  const int axis = checked_axis(args.integer("axis", 0), x.rank());
+  const auto settings = SequenceSettings::of(args);
+  const int axis = checked_axis(settings.axis, x.rank());
   const Parts parts(in[1].tensor());
   if (parts.total != x.shape()[axis]) fail("axis {} of {} must have the length {}", axis, describe(x), parts.total);
   std::vector<Blob> elements;
   parts.for_each(x.shape(), axis, [&](int64_t, const Strided& box, const Shape& shape) {
     elements.emplace_back(read_strided(x, box).reshaped(shape));
   });
-  if (args.flag("reverse")) std::reverse(elements.begin(), elements.end());
+  if (settings.reverse) std::reverse(elements.begin(), elements.end());
   out[0] = empty_tape();
   for (Blob& element : elements) out[0] = push(std::move(out[0]), std::move(element));
 }
 
 void measure_extents(Args args, std::span<Blob> in, std::span<Blob> out) {
   const Blob* tape = checked_tape(in[0]);
+  const int64_t axis = SequenceSettings::of(args).axis;
   Result<int64_t> extents({tape_length(*tape)});
   for (int64_t i = extents.size(); i-- > 0;) {
     const Shape& shape = step_back(tape).tensor().shape();
-    extents[i] = shape[checked_axis(args.integer("axis", 0), shape.rank())];
+    extents[i] = shape[checked_axis(axis, shape.rank())];
   }
   out[0] = Tensor(extents);
 }

@@ -5,6 +5,7 @@
 #include "kernels/transpose.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
+#include "ops/settings.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
@@ -30,11 +31,11 @@ void infer_reshape(Inference& node) {
   Shape shape = asked;
   int free_axis = -1;
   const int64_t total = product(node.shape(0), 0, node.rank(0));
-  const bool unless_empty = node.args.flag("unless_empty");
+  const auto [copy_zeros, unless_empty] = ReshapeSettings::of(node.args);
   for (int axis = 0; axis < shape.rank(); ++axis) {
     if (asked[axis] == 0 && unless_empty && (total == 0 || total == kUnknownDim)) {
       shape[axis] = total;
-    } else if (asked[axis] == 0 && node.args.flag("copy_zeros")) {
+    } else if (asked[axis] == 0 && copy_zeros) {
       if (axis >= node.rank(0)) refuse();
       shape[axis] = node.shape(0)[axis];
     } else if (asked[axis] < 0) {
@@ -51,8 +52,8 @@ void infer_reshape(Inference& node) {
 }
 
 void infer_flatten(Inference& node) {
-  const int64_t given = node.args.integer("axis");
-  const bool at_end = given == node.rank(0) && !node.args.flag("strict");
+  const auto [given, strict] = FlattenSettings::of(node.args);
+  const bool at_end = given == node.rank(0) && !strict;
   const int axis = at_end ? node.rank(0) : checked_axis(given, node.rank(0));
   node.set(node.dtype(0), {product(node.shape(0), 0, axis), product(node.shape(0), axis, node.rank(0))});
 }
@@ -202,6 +203,7 @@ constinit const Primitive kShape{
                                              : Type::tensor(DType::kInt64, {node.rank(0)}));
         },
     .reference = [](Evaluation& node) { node.set(dims_of(node.input(0).shape())); },
+    .onnx = "Shape",
 };
 
 constinit const Primitive kReshape{
@@ -212,6 +214,7 @@ constinit const Primitive kReshape{
     .inputs = 2,
     .arguments = "copy_zeros unless_empty",
     .traits = kView,
+    .shape_input = 1,
     .infer = infer_reshape,
     .reference = pass_on,
     .differentiable = 1,
@@ -254,21 +257,25 @@ constinit const Primitive kBroadcast{
     .name = "Broadcast",
     .doc = "(x, shape): x as it would be after adding zeros of that shape.",
     .inputs = 2,
+    .traits = kKeepsOrder,
+    .shape_input = 1,
     .infer =
         [](Inference& node) {
           if (const auto shape = shape_operand(node, 1))
             node.set(node.dtype(0), broadcast_shapes(node.shape(0), *shape));
         },
     .reference = [](Evaluation& node) { node.set(broadcast_to(node.input(0), node.shape())); },
-    .opcode = static_cast<int>(kernels::Opcode::kCopy),
+    .vector = kernels::copy_function,
     .differentiable = 1,
     .gradient = [](Backward& back) { back.give(0, sum_to(back.grad(), shape_of(back.input(0)))); },
+    .opcode = {kernels::copy_function},
 };
 
 constinit const Primitive kTranspose{
     .name = "Transpose",
     .doc = "Puts the axes in the order `axes`, or else reverses them.",
     .arguments = "axes",
+    .traits = kPicks,
     .infer =
         [](Inference& node) {
           Shape shape;

@@ -167,6 +167,7 @@ constinit const Primitive kConcat{
     .doc = "Joins its inputs along `axis`.",
     .inputs = {1, kMany},
     .arguments = "axis",
+    .traits = kJoins,
     .infer = infer_concat,
     .reference = concat_elements,
     .gradient = concat_gradient,
@@ -192,7 +193,7 @@ constinit const Primitive kExtents{
     .doc = "(shapes...): a vector with the dimension at `axis` of each shape.",
     .inputs = {1, kMany},
     .arguments = "axis",
-    .traits = kFallible,
+    .traits = kFallible | kJoins,
     .infer = [](Inference& node) { node.set(DType::kInt64, {static_cast<int64_t>(node.input_count())}); },
     .reference =
         [](Evaluation& node) {
@@ -209,6 +210,7 @@ constinit const Primitive kSlice{
     .name = "Slice",
     .doc = "(x, starts, ends, [axes, [steps]]). Negative bounds count from the end, and all are clamped.",
     .inputs = {3, 5},
+    .traits = kPicks,
     .infer = [](Inference& node) { node.set(node.dtype(0), sliced_shape(node, node.shape(0), 1)); },
     .reference =
         [](Evaluation& node) { node.set(read_strided(node.input(0), box_of(node, node.input(0).shape(), 1))); },
@@ -225,6 +227,7 @@ constinit const Primitive kUnslice{
     .name = "Unslice",
     .doc = "(x, shape, starts, ends, [axes, [steps]]): zeros of that shape, with x where Slice would find it.",
     .inputs = {4, 6},
+    .shape_input = 1,
     .infer = infer_unslice,
     .reference =
         [](Evaluation& node) {

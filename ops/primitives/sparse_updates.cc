@@ -103,17 +103,25 @@ struct Adam {
   bool row_wise;
 };
 
+bool is_row_wise(const auto& rule) {
+  if constexpr (requires { rule.row_wise; }) {
+    return rule.row_wise;
+  } else {
+    return false;
+  }
+}
+
 template <class Rule>
 void infer_step(Inference& node) {
   constexpr size_t kGradient = Rule::kTables;
-  [[maybe_unused]] const Rule checked(node.args);
+  const Rule rule(node.args);
   require_float(node, 0);
   require_same_dtype(node, kGradient + 1);
   const Shape& table = node.shape(0);
   if (table.rank() == 0) fail("the table must have rows, but is a scalar");
   const auto size = [&](size_t i) { return product(node.shape(i), 0, node.rank(i)); };
   for (size_t i = 1; i < kGradient; ++i) {
-    const bool by_row = i + 1 == kGradient && node.args.flag("row_wise");
+    const bool by_row = i + 1 == kGradient && is_row_wise(rule);
     if (by_row ? !dims_agree(size(i), table[0]) : !shapes_agree(node.shape(i), table)) {
       fail("the state {} does not fit the table {}", to_string(node.input(i)), to_string(node.input(0)));
     }
@@ -145,7 +153,7 @@ class Step {
       : rule_(args),
         rows_(table[0]),
         width_(product(table, 1, table.rank())),
-        last_width_(args.flag("row_wise") ? 1 : width_),
+        last_width_(is_row_wise(rule_) ? 1 : width_),
         count_(count),
         wide_(index_type == DType::kInt64) {}
 

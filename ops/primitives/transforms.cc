@@ -36,20 +36,18 @@ void infer_scan(Inference& node) {
 void scan(Evaluation& node) {
   const Around dims = around_axis(node);
   const bool has_factors = node.input_count() == 3;
-  const bool exclusive = node.args.flag("exclusive");
-  const bool reverse = node.args.flag("reverse");
-  const int64_t start = node.args.integer("start", 0);
+  const auto settings = ScanSettings::of(node.args);
   dispatch_wide(node.dtype(), [&]<class T>(T) {
     const Elements<T> terms(node.input(0));
     const Elements<T> factors(has_factors ? node.input(1) : Tensor());
     Result<T> result(node.shape());
     for (int64_t line = 0; result.size() > 0 && line < dims.outer * dims.inner; ++line) {
-      auto carry = static_cast<T>(start);
+      auto carry = static_cast<T>(settings.start);
       for (int64_t step = 0; step < dims.length; ++step) {
-        const int64_t place = reverse ? dims.length - 1 - step : step;
+        const int64_t place = settings.reverse ? dims.length - 1 - step : step;
         const int64_t at = (line / dims.inner * dims.length + place) * dims.inner + line % dims.inner;
         const T next = kWrappingAdd(has_factors ? kWrappingMul(carry, factors[at]) : carry, terms[at]);
-        result[at] = exclusive ? carry : next;
+        result[at] = settings.exclusive ? carry : next;
         carry = next;
       }
     }
@@ -58,21 +56,21 @@ void scan(Evaluation& node) {
 }
 
 void running_sum_gradient(Backward& back) {
-  const Arguments reversed{{"exclusive", back.args.flag("exclusive")}, {"reverse", !back.args.flag("reverse")}};
+  const auto settings = ScanSettings::of(back.args);
+  const Arguments reversed{{"exclusive", settings.exclusive}, {"reverse", !settings.reverse}};
   back.give(0, emit(kCumSum, {back.grad(), back.input(1)}, reversed));
 }
 
 void recurrence_gradient(Backward& back) {
   const auto [terms, factors, axis] = back.inputs<3>();
   const Value g = back.grad();
-  const bool exclusive = back.args.flag("exclusive");
-  const bool reverse = back.args.flag("reverse");
+  const auto [exclusive, reverse, start] = ScanSettings::of(back.args);
   const Arguments reversed{{"exclusive", 1}, {"reverse", !reverse}};
   const Value from_later = emit(kRecurrence, {exclusive ? g : g * factors, factors, axis}, reversed);
   const Value of_terms = exclusive ? from_later : from_later + g;
   if (back.wants(0)) back.give(0, of_terms);
   if (!back.wants(1)) return;
-  const Arguments earlier{{"exclusive", 1}, {"reverse", reverse}, {"start", back.args.integer("start", 0)}};
+  const Arguments earlier{{"exclusive", 1}, {"reverse", reverse}, {"start", start}};
   back.give(1, of_terms * (exclusive ? back.output() : emit(kRecurrence, {terms, factors, axis}, earlier)));
 }
 
@@ -84,13 +82,13 @@ std::vector<Value> recurrence_by_doubling(const Node& node, const Inference& typ
   Value factors = node.inputs[1];
   Graph& graph = terms.graph();
   const int rank = types.rank(0);
-  const bool reverse = types.args.flag("reverse");
+  const auto settings = ScanSettings::of(types.args);
   const Value places = count_to(dimension(terms, *axis));
   const Value last = dimension(terms, *axis) - integers(graph, {1});
   std::vector<int64_t> line(rank, 1);
   line[*axis] = -1;
   const auto earlier = [&](Value x, int64_t distance, double outside) {
-    const Value wanted = places + integers(graph, {reverse ? distance : -distance});
+    const Value wanted = places + integers(graph, {settings.reverse ? distance : -distance});
     const Value sources = emit(kMin, {emit(kMax, {wanted, integers(graph, {0})}), last});
     const Value is_inside = reshape(equal(sources, wanted), integers(graph, line));
     const Value moved = emit(kGather, {x, sources}, {{"axis", *axis}});
@@ -101,9 +99,9 @@ std::vector<Value> recurrence_by_doubling(const Node& node, const Inference& typ
     terms = terms + earlier(terms, distance, 0) * factors;
     factors = factors * earlier(factors, distance, 1);
   }
-  const auto start = static_cast<double>(types.args.integer("start", 0));
+  const auto start = static_cast<double>(settings.start);
   const Value result = start == 0 ? terms : terms + factors * scalar_like(terms, start);
-  return {types.args.flag("exclusive") ? earlier(result, 1, start) : result};
+  return {settings.exclusive ? earlier(result, 1, start) : result};
 }
 
 using Complex = std::complex<double>;
@@ -343,6 +341,7 @@ constinit const Primitive kDet{
           const Value g = emit(kUnsqueeze, {back.grad(), integers(back.grad().graph(), {-2, -1})});
           back.give(0, g * emit(kCofactors, {back.input(0)}));
         },
+    .onnx = "Det",
 };
 
 constinit const Primitive kCofactors{

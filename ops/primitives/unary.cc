@@ -1,8 +1,6 @@
-// Elementwise functions of one tensor.
+// Casts, and elementwise functions of one tensor that have no vector kernel.
 #include <cmath>
-#include <numbers>
 
-#include "kernels/elementwise.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -11,23 +9,7 @@
 namespace backflow {
 namespace {
 
-using kernels::Opcode;
-
-constexpr int code(Opcode opcode) { return static_cast<int>(opcode); }
-
-template <double (*Function)(double)>
-void real(Evaluation& node) {
-  map_reals(node, Function);
-}
-
-void number(Evaluation& node, const BinaryFunction& of_first) {
-  node.set(combine(node.input(0), node.input(0), node.shape(), of_first));
-}
-
-double sigmoid(double x) { return x >= 0 ? 1 / (1 + std::exp(-x)) : std::exp(x) / (1 + std::exp(x)); }
 double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
-
-constexpr auto kNegated = []<class T>(T x, T) { return T(-Wrapping<T>(x)); };
 
 void cast_back(Backward& back) { back.give(0, emit(kCastGradient, {back.grad(), scalar_like(back.input(0), 0)})); }
 
@@ -48,6 +30,7 @@ void infer_cast_gradient(Inference& node) {
 constinit const Primitive kIdentity{
     .name = "Identity",
     .doc = "Passes any blob on.",
+    .traits = kAddsUp,
     .infer = [](Inference& node) { node.set(node.input(0)); },
     .apply = [](Args, std::span<Blob> in, std::span<Blob> out) { out[0] = std::move(in[0]); },
     .gradient = [](Backward& back) { back.give(0, back.grad()); },
@@ -56,30 +39,9 @@ constinit const Primitive kIdentity{
 constinit const Primitive kStopGradient{
     .name = "StopGradient",
     .doc = "Passes a tensor on, and no gradient back.",
-    .traits = kView,
+    .traits = kView | kPassesOn,
     .infer = infer_same,
     .reference = pass_on,
-};
-
-constinit const Primitive kNeg{
-    .name = "Neg",
-    .doc = "-x",
-    .traits = kElementwise,
-    .infer = infer_same,
-    .reference = [](Evaluation& node) { number(node, kNegated); },
-    .opcode = code(Opcode::kNeg),
-    .gradient = [](Backward& back) { back.give(0, -back.grad()); },
-};
-
-constinit const Primitive kAbs{
-    .name = "Abs",
-    .doc = "|x|. The gradient at 0 is 0.",
-    .traits = kElementwise,
-    .infer = infer_same,
-    .reference =
-        [](Evaluation& node) { number(node, []<class T>(T x, T) { return std::signbit(x) ? kNegated(x, x) : x; }); },
-    .opcode = code(Opcode::kAbs),
-    .gradient = [](Backward& back) { back.give(0, back.grad() * emit(kSign, {back.input(0)})); },
 };
 
 constinit const Primitive kSign{
@@ -97,7 +59,8 @@ constinit const Primitive kFloor{
     .doc = "Rounds down.",
     .traits = kElementwise,
     .infer = infer_same_float,
-    .reference = real<std::floor>,
+    .reference = of_reals<std::floor>,
+    .onnx = "Floor",
 };
 
 constinit const Primitive kCeil{
@@ -105,114 +68,8 @@ constinit const Primitive kCeil{
     .doc = "Rounds up.",
     .traits = kElementwise,
     .infer = infer_same_float,
-    .reference = real<std::ceil>,
-};
-
-constinit const Primitive kAffine{
-    .name = "Affine",
-    .doc = "x * scale + shift",
-    .arguments = "scale shift",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference =
-        [](Evaluation& node) {
-          const double scale = node.args.real("scale", 1);
-          const double shift = node.args.real("shift", -0.0);
-          const Elements<double> x(node.input(0));
-          Result<double> y(node.shape());
-          for (int64_t i = 0; i < y.size(); ++i) y[i] = x[i] * scale + shift;
-          node.set(y);
-        },
-    .opcode = code(Opcode::kAffine),
-    .gradient =
-        [](Backward& back) {
-          const double scale = back.args.real("scale", 1);
-          back.give(0, scale == 1 ? back.grad() : back.grad() * scale);
-        },
-};
-
-constinit const Primitive kExp{
-    .name = "Exp",
-    .doc = "e to the power of x.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = real<std::exp>,
-    .opcode = code(Opcode::kExp),
-    .gradient = [](Backward& back) { back.give(0, back.grad() * back.output()); },
-};
-
-constinit const Primitive kLog{
-    .name = "Log",
-    .doc = "The natural logarithm.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = real<std::log>,
-    .opcode = code(Opcode::kLog),
-    .gradient = [](Backward& back) { back.give(0, back.grad() / back.input(0)); },
-};
-
-constinit const Primitive kSqrt{
-    .name = "Sqrt",
-    .doc = "The square root.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = real<std::sqrt>,
-    .opcode = code(Opcode::kSqrt),
-    .gradient = [](Backward& back) { back.give(0, back.grad() / (back.output() * 2)); },
-};
-
-constinit const Primitive kSin{
-    .name = "Sin",
-    .doc = "The sine.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = real<std::sin>,
-    .opcode = code(Opcode::kSin),
-    .gradient = [](Backward& back) { back.give(0, back.grad() * emit(kCos, {back.input(0)})); },
-};
-
-constinit const Primitive kCos{
-    .name = "Cos",
-    .doc = "The cosine.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = real<std::cos>,
-    .opcode = code(Opcode::kCos),
-    .gradient = [](Backward& back) { back.give(0, -(back.grad() * emit(kSin, {back.input(0)}))); },
-};
-
-constinit const Primitive kTanh{
-    .name = "Tanh",
-    .doc = "The hyperbolic tangent.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = real<std::tanh>,
-    .opcode = code(Opcode::kTanh),
-    .gradient = [](Backward& back) { back.give(0, emit(kTanhGradient, {back.grad(), back.output()})); },
-};
-
-constinit const Primitive kSigmoid{
-    .name = "Sigmoid",
-    .doc = "1 / (1 + exp(-x))",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = real<sigmoid>,
-    .opcode = code(Opcode::kSigmoid),
-    .gradient = [](Backward& back) { back.give(0, emit(kSigmoidGradient, {back.grad(), back.output()})); },
-};
-
-constinit const Primitive kErf{
-    .name = "Erf",
-    .doc = "The error function.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = real<std::erf>,
-    .opcode = code(Opcode::kErf),
-    .gradient =
-        [](Backward& back) {
-          const Value x = back.input(0);
-          back.give(0, back.grad() * (emit(kExp, {-(x * x)}) * (2 * std::numbers::inv_sqrtpi)));
-        },
+    .reference = of_reals<std::ceil>,
+    .onnx = "Ceil",
 };
 
 constinit const Primitive kSoftplus{
@@ -220,18 +77,8 @@ constinit const Primitive kSoftplus{
     .doc = "log(1 + exp(x)), without overflow.",
     .traits = kElementwise,
     .infer = infer_same_float,
-    .reference = real<softplus>,
+    .reference = of_reals<softplus>,
     .gradient = [](Backward& back) { back.give(0, back.grad() * emit(kSigmoid, {back.input(0)})); },
-};
-
-constinit const Primitive kRelu{
-    .name = "Relu",
-    .doc = "max(x, 0). The gradient at 0 is 0.",
-    .traits = kElementwise,
-    .infer = infer_same,
-    .reference = [](Evaluation& node) { number(node, []<class T>(T x, T) { return kLarger(x, T{0}); }); },
-    .opcode = code(Opcode::kRelu),
-    .gradient = [](Backward& back) { back.give(0, emit(kReluGradient, {back.grad(), back.output()})); },
 };
 
 constinit const Primitive kNot{
@@ -244,13 +91,14 @@ constinit const Primitive kNot{
           infer_same(node);
         },
     .reference = [](Evaluation& node) { map_reals(node, [](double x) { return 1 - x; }); },
+    .onnx = "Not",
 };
 
 constinit const Primitive kCast{
     .name = "Cast",
     .doc = "Converts to the element type named by `to`. Floats are truncated, and saturate.",
     .arguments = "to",
-    .traits = kElementwise,
+    .traits = kElementwise | kKeepsOrder,
     .infer = [](Inference& node) { node.set(node.args.dtype("to"), node.shape(0)); },
     .reference = pass_on,
     .gradient =
@@ -263,6 +111,7 @@ constinit const Primitive kCastLike{
     .name = "CastLike",
     .doc = "(x, like): converts x to the element type of `like`.",
     .inputs = 2,
+    .traits = kKeepsOrder,
     .infer = [](Inference& node) { node.set(node.dtype(1), node.shape(0)); },
     .reference = pass_on,
     .differentiable = 1,
@@ -274,6 +123,7 @@ constinit const Primitive kCastGradient{
     .name = "CastGradient",
     .doc = "(gradient, like): as CastLike, but absent unless `like` is a float.",
     .inputs = 2,
+    .traits = kKeepsOrder,
     .infer = infer_cast_gradient,
     .apply =
         [](Args, std::span<Blob> in, std::span<Blob> out) {
@@ -285,10 +135,8 @@ constinit const Primitive kCastGradient{
 };
 
 PrimitiveTable unary_primitives() {
-  static constexpr std::array kTable{&kIdentity, &kStopGradient, &kNeg,      &kAbs,         &kSign,     &kFloor,
-                                     &kCeil,     &kAffine,       &kExp,      &kLog,         &kSqrt,     &kSin,
-                                     &kCos,      &kTanh,         &kSigmoid,  &kErf,         &kSoftplus, &kRelu,
-                                     &kNot,      &kCast,         &kCastLike, &kCastGradient};
+  static constexpr std::array kTable{&kIdentity, &kStopGradient, &kSign, &kFloor,    &kCeil,
+                                     &kSoftplus, &kNot,          &kCast, &kCastLike, &kCastGradient};
   return kTable;
 }
 

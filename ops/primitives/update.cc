@@ -30,7 +30,7 @@ void infer_update(Inference& node) {
 
 // Calls `step(values, gradient)` for each element, with the N values that it is to change.
 template <size_t N, class Step>
-void update_elements(Evaluation& node, Step step) {
+void update_elements(Evaluation& node, const UpdateSettings& settings, Step step) {
   std::array<Tensor, N> tensors;
   std::array<double*, N> data{};
   for (size_t k = 0; k < N; ++k) {
@@ -38,15 +38,13 @@ void update_elements(Evaluation& node, Step step) {
     data[k] = tensors[k].template mutable_data<double>();
   }
   const Elements<double> gradient(node.input(N));
-  const double l2 = node.args.real("l2", 0);
-  const bool lazy = node.args.flag("lazy");
   const int64_t width = product(node.shape(), std::min(1, node.shape().rank()), node.shape().rank());
   const bool steps = node.input_count() <= update_switch(N) || node.input(update_switch(N)).template item<bool>();
   for (int64_t row = 0; row < gradient.size() && steps; row += width) {
-    bool rests = lazy;
+    bool rests = settings.lazy;
     for (int64_t i = row; i < row + width && rests; ++i) rests = gradient[i] == 0;
     for (int64_t i = row; i < row + width && !rests; ++i) {
-      const double g = l2 == 0 ? gradient[i] : gradient[i] + l2 * data[0][i];
+      const double g = settings.l2 == 0 ? gradient[i] : gradient[i] + settings.l2 * data[0][i];
       std::apply([&](auto*... arrays) { step(arrays[i]..., g); }, data);
     }
   }
@@ -55,40 +53,40 @@ void update_elements(Evaluation& node, Step step) {
 
 void sgd_elements(Evaluation& node) {
   const auto rate = node.input(2).item<double>();
-  update_elements<1>(node, [&](double& w, double g) { w -= rate * g; });
+  update_elements<1>(node, UpdateSettings::of(UpdateRule::kSgd, node.args),
+                     [&](double& w, double g) { w -= rate * g; });
 }
 
 void momentum_elements(Evaluation& node) {
   const auto rate = node.input(3).item<double>();
-  const double momentum = node.args.real("momentum", 0.9);
-  update_elements<2>(node, [&](double& w, double& velocity, double g) {
-    velocity = momentum * velocity + g;
+  const auto settings = UpdateSettings::of(UpdateRule::kMomentum, node.args);
+  update_elements<2>(node, settings, [&](double& w, double& velocity, double g) {
+    velocity = settings.beta1 * velocity + g;
     w -= rate * velocity;
   });
 }
 
 void adagrad_elements(Evaluation& node) {
   const auto rate = node.input(3).item<double>();
-  const double epsilon = node.args.real("epsilon", 1e-10);
-  update_elements<2>(node, [&](double& w, double& squares, double g) {
+  const auto settings = UpdateSettings::of(UpdateRule::kAdagrad, node.args);
+  update_elements<2>(node, settings, [&](double& w, double& squares, double g) {
     squares += g * g;
-    w -= rate * g / (std::sqrt(squares) + epsilon);
+    w -= rate * g / (std::sqrt(squares) + settings.epsilon);
   });
 }
 
 void adam_elements(Evaluation& node) {
-  const double beta1 = node.args.real("beta1", 0.9);
-  const double beta2 = node.args.real("beta2", 0.999);
-  const double epsilon = node.args.real("epsilon", 1e-8);
-  const double weight_decay = node.args.real("weight_decay", 0);
+  const auto settings = UpdateSettings::of(UpdateRule::kAdam, node.args);
+  const double beta1 = settings.beta1, beta2 = settings.beta2;
   const auto rate = node.input(4).item<double>();
   const auto step = node.input(5).item<double>();
   const double correction1 = 1 - std::pow(beta1, step);
   const double correction2 = 1 - std::pow(beta2, step);
-  update_elements<3>(node, [&](double& w, double& mean, double& squares, double g) {
+  update_elements<3>(node, settings, [&](double& w, double& mean, double& squares, double g) {
     mean = beta1 * mean + (1 - beta1) * g;
     squares = beta2 * squares + (1 - beta2) * g * g;
-    w = w * (1 - rate * weight_decay) - rate * mean / correction1 / (std::sqrt(squares / correction2) + epsilon);
+    w = w * (1 - rate * settings.weight_decay) -
+        rate * mean / correction1 / (std::sqrt(squares / correction2) + settings.epsilon);
   });
 }
 
@@ -99,34 +97,16 @@ bool is_float32(const Inference& node, size_t count) {
   return true;
 }
 
-using Rule = UpdateKernel::Rule;
-
-template <Rule Chosen>
+template <UpdateRule Chosen>
 Kernel prepare_update(const Inference& node) {
   const UpdateKernel kernel(Chosen, node.args, node.shape(0), node.input_count());
-  if (!is_float32(node, kernel.tensors() + 2) || (Chosen == Rule::kAdam && node.dtype(5) != DType::kInt64)) return {};
+  if (!is_float32(node, kernel.tensors() + 2) || (Chosen == UpdateRule::kAdam && node.dtype(5) != DType::kInt64))
+    return {};
   return kernel;
 }
 
-struct Clipping {
-  explicit Clipping(Args args) : value(limit(args, "value")), norm(limit(args, "norm")) {}
-
-  static double limit(Args args, std::string_view name) {
-    const double given = args.real(name, INFINITY);
-    if (!(given > 0)) fail("the limit on the {} must be positive, not {}", name, given);
-    return given;
-  }
-
-  // A gradient that is not finite stays so, and is not hidden by a factor of zero.
-  double factor(double squares) const {
-    return std::isfinite(squares) && std::sqrt(squares) > norm ? norm / std::sqrt(squares) : 1;
-  }
-
-  double value, norm;
-};
-
 void infer_clip(Inference& node) {
-  [[maybe_unused]] const Clipping checked(node.args);
+  ClipSettings::of(node.args);
   if (node.input_count() != node.output_count()) fail("it has one output for each input");
   for (size_t i = 0; i < node.input_count(); ++i) {
     require_float(node, i);
@@ -135,7 +115,7 @@ void infer_clip(Inference& node) {
 }
 
 void clip_elements(Evaluation& node) {
-  const Clipping clipping(node.args);
+  const auto clipping = ClipSettings::of(node.args);
   std::vector<Tensor> gradients(node.input_count());
   const auto elements = [&](size_t i) { return std::span(gradients[i].mutable_data<double>(), gradients[i].size()); };
   double squares = 0;
@@ -157,7 +137,7 @@ Kernel prepare_clip(const Inference& node) {
   if (!is_float32(node, node.input_count())) return {};
   std::vector<int64_t> counts(node.input_count());
   for (size_t i = 0; i < counts.size(); ++i) counts[i] = node.shape(i).size();
-  return [counts, clipping = Clipping(node.args)](const Operands& at) {
+  return [counts, clipping = ClipSettings::of(node.args)](const Operands& at) {
     const auto limit = static_cast<float>(clipping.value);
     double squares = 0;
     for (size_t i = 0; i < counts.size() && std::isfinite(clipping.norm); ++i) {
@@ -276,10 +256,11 @@ constinit const Primitive kSgdUpdate{
     .traits = kUpdate,
     .infer = infer_update,
     .reference = sgd_elements,
-    .prepare = prepare_update<Rule::kSgd>,
+    .prepare = prepare_update<UpdateRule::kSgd>,
     .gradient =
         [](Backward& back) {
-          if (back.args.real("l2", 0) != 0 || back.args.flag("lazy") || back.input_count() > 3) refuse_gradient(back);
+          const auto settings = UpdateSettings::of(UpdateRule::kSgd, back.args);
+          if (settings.l2 != 0 || settings.lazy || back.input_count() > 3) refuse_gradient(back);
           const auto [w, g, rate] = back.inputs<3>();
           const Value h = back.grad();
           if (back.wants(0)) back.give(0, h);
@@ -297,7 +278,7 @@ constinit const Primitive kMomentumUpdate{
     .traits = kUpdate,
     .infer = infer_update,
     .reference = momentum_elements,
-    .prepare = prepare_update<Rule::kMomentum>,
+    .prepare = prepare_update<UpdateRule::kMomentum>,
     .gradient = refuse_gradient,
 };
 
@@ -310,7 +291,7 @@ constinit const Primitive kAdagradUpdate{
     .traits = kUpdate,
     .infer = infer_update,
     .reference = adagrad_elements,
-    .prepare = prepare_update<Rule::kAdagrad>,
+    .prepare = prepare_update<UpdateRule::kAdagrad>,
     .gradient = refuse_gradient,
 };
 
@@ -325,7 +306,7 @@ constinit const Primitive kAdamUpdate{
     .traits = kUpdate,
     .infer = infer_update,
     .reference = adam_elements,
-    .prepare = prepare_update<Rule::kAdam>,
+    .prepare = prepare_update<UpdateRule::kAdam>,
     .gradient = refuse_gradient,
 };
 

@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "kernels/optimizers.h"
+#include "ops/primitives.h"
+#include "ops/registry.h"
 #include "tests/kernels/harness.h"
 #include "tests/support/errors.h"
 
@@ -13,89 +15,58 @@ namespace {
 
 using namespace test;
 
-double evaluate(const Instruction& step, double x, double y, double z) {
-  switch (step.opcode) {
-    case Opcode::kCopy:
-      return x;
-    case Opcode::kNeg:
-      return -x;
-    case Opcode::kAbs:
-      return std::abs(x);
-    case Opcode::kAffine:
-      return x * step.a + step.b;
-    case Opcode::kSqrt:
-      return std::sqrt(x);
-    case Opcode::kExp:
-      return std::exp(x);
-    case Opcode::kLog:
-      return std::log(x);
-    case Opcode::kSin:
-      return std::sin(x);
-    case Opcode::kCos:
-      return std::cos(x);
-    case Opcode::kTanh:
-      return std::tanh(x);
-    case Opcode::kSigmoid:
-      return 1 / (1 + std::exp(-x));
-    case Opcode::kExpm1:
-      return std::expm1(x);
-    case Opcode::kNormalCdf:
-      return std::erfc(-x / M_SQRT2) / 2;
-    case Opcode::kSoftsign:
-      return std::isinf(x) ? std::copysign(1, x) : x / (1 + std::abs(x));
-    case Opcode::kSaturate:
-      return std::min(std::max(x, -y), y);
-    case Opcode::kErf:
-      return std::erf(x);
-    case Opcode::kRelu:
-      return x < 0 ? 0 : x;
-    case Opcode::kAdd:
-      return x + y;
-    case Opcode::kSub:
-      return x - y;
-    case Opcode::kMul:
-      return x * y;
-    case Opcode::kDiv:
-      return x / y;
-    case Opcode::kMax:
-      return std::isnan(y) ? y : std::max(x, y);
-    case Opcode::kMin:
-      return std::isnan(y) ? y : std::min(x, y);
-    case Opcode::kReluGrad:
-      return y > 0 ? x : 0;
-    case Opcode::kTanhGrad:
-      return x * (1 - y * y);
-    case Opcode::kSigmoidGrad:
-      return x * y * (1 - y);
-    case Opcode::kMulAdd:
-      return x * y + z;
+std::vector<const Primitive*> vectorized_primitives() {
+  std::vector<const Primitive*> primitives;
+  for (const OperatorType* type : operator_types(kPrimitiveDomain)) {
+    if (type->primitive->vector != nullptr) primitives.push_back(type->primitive);
   }
-  return NAN;
+  return primitives;
 }
 
-void run_one(const Instruction& step, const Floats& x, const Floats& y, const Floats& z, const Floats& out) {
-  const float* inputs[] = {x.data(), y.data(), z.data()};
-  float* output = out.data();
-  ElementwiseProgram(3, {&step, 1}, {&step.destination, 1}).run(std::ssize(out), inputs, nullptr, &output);
-}
+// A primitive on vectors of one length, by each of its two kernels.
+struct Applied {
+  std::vector<double> by_reference(const Floats& x, const Floats& y) const {
+    const auto wide = [](const Floats& given) {
+      return Tensor::from({std::ssize(given)}, std::vector<double>(given.begin(), given.end()));
+    };
+    const std::array<Blob, 2> inputs{wide(x), wide(y)};
+    const Type type = Type::of(inputs[0]);
+    Blob output;
+    Evaluation evaluation(arguments, std::span(inputs).first(primitive.vector().sources), {&type, 1}, {&output, 1});
+    primitive.reference(evaluation);
+    return output.tensor().to_vector<double>();
+  }
 
-TEST(Elementwise, EveryOpcodeHandlesSpecialValues) {
+  Floats by_vectors(const Floats& x, const Floats& y) const {
+    Instruction step{primitive.vector, 2, {0, 1}};
+    if (primitive.vector_constants != nullptr) {
+      step.a = primitive.vector_constants(arguments)[0];
+      step.b = primitive.vector_constants(arguments)[1];
+    }
+    const Floats out(std::ssize(x));
+    const float* inputs[] = {x.data(), y.data()};
+    float* output = out.data();
+    ElementwiseProgram(2, {&step, 1}, {&step.destination, 1}).run(std::ssize(out), inputs, nullptr, &output);
+    return out.copy();
+  }
+
+  const Primitive& primitive;
+  Arguments arguments;
+};
+
+TEST(Elementwise, EveryVectorKernelHandlesSpecialValues) {
   const std::vector<float> values{0.0f, -0.0f, 1, -1, 0.3f, -2.5f, 7, INFINITY, -INFINITY, NAN, -NAN};
   const int64_t n = std::ssize(values);
-  const Floats x(n * n), y(n * n), z = random_floats(n * n);
+  const Floats x(n * n), y(n * n);
   for (int64_t i = 0; i < n * n; ++i) {
     x[i] = values[i / n];
     y[i] = values[i % n];
   }
-  for (int opcode = 0; opcode <= static_cast<int>(Opcode::kMulAdd); ++opcode) {
-    const Instruction step{static_cast<Opcode>(opcode), 3, {0, 1, 2}, 1.5f, -0.25f};
-    std::vector<double> expected(n * n);
-    for (int64_t i = 0; i < n * n; ++i) expected[i] = evaluate(step, x[i], y[i], z[i]);
-    on_every_target([&] {
-      const Floats out(n * n);
-      run_one(step, x, y, z, out);
-      EXPECT_TRUE(close_to(out, expected, 3e-7)) << "opcode " << opcode;
-    });
+  ASSERT_GE(vectorized_primitives().size(), 27);
+  for (const Primitive* primitive : vectorized_primitives()) {
+    const Applied applied{*primitive, {{"scale", 1.5}, {"shift", -0.25}}};
+    const std::vector<double> expected = applied.by_reference(x, y);
+    on_every_target([&] { EXPECT_TRUE(close_to(applied.by_vectors(x, y), expected, 3e-7)) << primitive->name; });
   }
 }
 
@@ -113,18 +84,16 @@ TEST(Elementwise, FunctionsAreWithinThreeUlp) {
     points.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
   for (const float x : random_floats(20000)) points.push_back(x * x * x * 110);
   for (int turn = 1; turn < 20000; ++turn) points.push_back(static_cast<float>(turn * M_PI_2));  // Where sines cancel.
-  const Floats x{std::span<const float>(points)}, out(std::ssize(points));
-  for (const Opcode opcode : {Opcode::kExp, Opcode::kLog, Opcode::kSin, Opcode::kCos, Opcode::kTanh, Opcode::kSigmoid,
-                              Opcode::kErf, Opcode::kExpm1, Opcode::kSoftsign}) {
-    const Instruction step{opcode, 3};
-    std::vector<double> expected(points.size());
-    for (size_t i = 0; i < points.size(); ++i) expected[i] = evaluate(step, points[i], 0, 0);
+  const Floats x{std::span<const float>(points)};
+  for (const Primitive* primitive : vectorized_primitives()) {
+    if (primitive->vector().sources > 1 || primitive == &kNormalCdf) continue;
+    const Applied applied{*primitive};
+    const std::vector<double> expected = applied.by_reference(x, x);
     on_every_target([&] {
-      run_one(step, x, x, x, out);
+      const Floats out = applied.by_vectors(x, x);
       for (size_t i = 0; i < points.size(); ++i) {
         const double error = error_in_ulp(out[i], expected[i]);
-        if (error > 3)
-          FAIL() << "opcode " << static_cast<int>(opcode) << " at " << points[i] << ": " << error << " ulp";
+        if (error > 3) FAIL() << primitive->name << " at " << points[i] << ": " << error << " ulp";
       }
     });
   }
@@ -134,12 +103,12 @@ TEST(Elementwise, FunctionsAreWithinThreeUlp) {
 TEST(Elementwise, TheNormalDistributionKeepsItsLowerTail) {
   Floats x = random_floats(20000);
   for (float& point : x) point *= 15;
-  const Floats out(std::ssize(x));
-  const Instruction step{Opcode::kNormalCdf, 3};
+  const Applied applied{kNormalCdf};
+  const std::vector<double> expected = applied.by_reference(x, x);
   on_every_target([&] {
-    run_one(step, x, x, x, out);
+    const Floats out = applied.by_vectors(x, x);
     for (size_t i = 0; i < x.size(); ++i)
-      ASSERT_LE(error_in_ulp(out[i], evaluate(step, x[i], 0, 0)), 8 + (x[i] < 0 ? x[i] * x[i] / 2 : 0)) << x[i];
+      ASSERT_LE(error_in_ulp(out[i], expected[i]), 8 + (x[i] < 0 ? x[i] * x[i] / 2 : 0)) << x[i];
   });
 }
 
@@ -164,13 +133,26 @@ int64_t product(const std::vector<int64_t>& shape) {
 /// Input 0 is full, and output 0 overwrites it.
 void check_random_program(const std::vector<int64_t>& shape) {
   constexpr int kInputs = 4, kOutputs = 3;
-  constexpr Opcode kSmooth[] = {Opcode::kAdd,  Opcode::kSub,    Opcode::kMax,
-                                Opcode::kTanh, Opcode::kAffine, Opcode::kCopy};
+  struct Smooth {
+    const Primitive& primitive;
+    double (*formula)(double, double);
+  };
+  const Smooth smooth[] = {
+      {kAdd, [](double x, double y) { return x + y; }},
+      {kSub, [](double x, double y) { return x - y; }},
+      {kMax, [](double x, double y) { return std::max(x, y); }},
+      {kTanh, [](double x, double) { return std::tanh(x); }},
+      {kAffine, [](double x, double) { return x * 0.5 + 0.25; }},
+      {kBroadcast, [](double x, double) { return x; }},
+  };
+  std::vector<double (*)(double, double)> formulas;
   int registers = kInputs;
   const auto any_register = [&] { return static_cast<int>(random_between(0, registers - 1)); };
   std::vector<Instruction> steps(random_between(0, 10));
   for (Instruction& step : steps) {
-    step = {kSmooth[random_between(0, 5)], any_register(), {any_register(), any_register(), 0}, 0.5f, 0.25f};
+    const Smooth& chosen = smooth[random_between(0, 5)];
+    formulas.push_back(chosen.formula);
+    step = {chosen.primitive.vector, any_register(), {any_register(), any_register()}, 0.5f, 0.25f};
     if (random_between(0, 1) == 0) step.destination = registers++;
   }
   const int results[kOutputs] = {any_register(), any_register(), registers - 1};
@@ -191,12 +173,14 @@ void check_random_program(const std::vector<int64_t>& shape) {
   std::vector<double> r(registers);
   for (int64_t e = 0; e < count; ++e) {
     for (int i = 0; i < kInputs; ++i) r[i] = inputs[i][source_index(shapes[i], shape, e)];
-    for (const Instruction& s : steps) r[s.destination] = evaluate(s, r[s.sources[0]], r[s.sources[1]], 0);
+    for (size_t s = 0; s < steps.size(); ++s) {
+      r[steps[s].destination] = formulas[s](r[steps[s].sources[0]], r[steps[s].sources[1]]);
+    }
     for (int o = 0; o < kOutputs; ++o) expected[o][e] = r[results[o]];
   }
 
-  const ElementwiseProgram program(kInputs, steps, results);
   on_every_target([&] {
+    const ElementwiseProgram program(kInputs, steps, results);
     const Floats out[kOutputs] = {inputs[0], Floats(count), Floats(count)};
     const float* sources[] = {out[0].data(), inputs[1].data(), inputs[2].data(), inputs[3].data()};
     float* destinations[] = {out[0].data(), out[1].data(), out[2].data()};
@@ -225,7 +209,7 @@ TEST(Elementwise, RefusesARegisterThatWasNeverWritten) {
 
 TEST(Elementwise, DoesNotTouchAnInputThatNothingReads) {
   on_every_target([] {
-    const Instruction negate{.opcode = Opcode::kNeg, .destination = 2};
+    const Instruction negate{.function = kNeg.vector, .destination = 2};
     const float x = 3;
     float y = 0;
     const std::array<const float*, 2> inputs{&x, nullptr};

@@ -173,6 +173,8 @@ std::vector<Case> layer_cases() {
       {"MaxPoolGradient", {any({2, 2, 3, 3}), any({2, 2, 5, 3})}, pool},
       {"MaxPoolGradient", {line({1, 2, 4}), line({-1, -2, 3, 1})}, {two, {"through_relu", 1}}, 1, line({0, 0, 6, 0})},
       {"MaxPoolSelect", {line({1, 2, 4}), line({3, 2, 5})}, {two}, 1, line({1, 4})},
+      {"MaxPoolSelect", {line({1, 2, 4}), line({-3, -2, 5})}, {two, {"through_relu", 1}}, 1, line({0, 4})},
+      {"Conv", {line({1, 2, -3}), line({1, 1})}, {{"relu", 0}}, 1, line({3, -1})},
       {"AveragePool", {any({2, 2, 5, 3})}, pool},
       {"AveragePool", {any({1, 2, 2, 3, 2})}},
       {"AveragePool", {line({2, 4, 6})}, {two, by_two, {"rounding", "up"}, {"count_padding", 1}}, 1, line({3, 6})},
@@ -360,6 +362,20 @@ TEST(Primitives, AgreeWithTheReferenceAndWithFiniteDifferences) {
     if (lone.options.losses.empty() || lone.options.wrt.empty()) continue;
     EXPECT_TRUE(gradients_hold(net, lone.inputs, lone.options));
   }
+}
+
+// The rows above show that they are still read.
+TEST(Primitives, RetiredFlagsAreNotWritten) {
+  const auto is_retired = [](const Argument& flag) { return flag.name == "relu" || flag.name == "through_relu"; };
+  int checked = 0;
+  for (const Case& c : layer_cases()) {
+    if (std::ranges::none_of(c.arguments, is_retired)) continue;
+    ++checked;
+    const Net training = differentiate(Lone(c).net, {{"y0"}, {"x0"}}).net;
+    const auto holds_one = [&](const Operator& op) { return std::ranges::any_of(op.arguments, is_retired); };
+    EXPECT_EQ(std::ranges::count_if(training.operators, holds_one), 1) << "only the given " << c.primitive << " may";
+  }
+  EXPECT_EQ(checked, 4);
 }
 
 TEST(Primitives, UpdatesRefuseToBeDifferentiated) {

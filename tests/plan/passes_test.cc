@@ -133,6 +133,45 @@ TEST_F(Passes, AProductTakesInAnActivationThroughAReshape) {
   EXPECT_NE(live_text().find("bias=1 activation=1"), std::string::npos);
 }
 
+TEST_F(Passes, AConvolutionAndAPoolsGradientTakeInARelu) {
+  net.add("Conv", {"x", "w"}, {"y"});
+  net.add("Relu", {"y"}, {"y"});
+  net.add("MaxPoolGradient", {"g", "y"}, {"dy"}, {{"kernel", {2}}});
+  net.add("ReluGradient", {"dy", "y"}, {"dy"});
+  for (Operator& op : net.operators) op.domain = "backflow";
+  const auto line = [](int64_t length) { return Type::tensor(DType::kFloat32, {1, 1, length}); };
+  lift({"x", "w", "g"}, {line(5), line(2), line(3)}, {"dy"});
+  fuse_products(graph(), *types);
+  const std::string fused = live_text();
+  EXPECT_NE(fused.find("%3 = ConvRelu(%0, %1)\n  %4 = MaxPoolReluGradient(%2, %3)"), std::string::npos) << fused;
+
+  // y is 3, 0, 0, 1, so the middle window has no positive element.
+  const TensorMap inputs{{"x", floats({1, 1, 5}, {1, 2, -3, 1, 0})},
+                         {"w", floats({1, 1, 2}, {1, 1})},
+                         {"g", floats({1, 1, 3}, {1, 2, 4})}};
+  EXPECT_EQ(compiled(net, inputs, {"dy"})["dy"], floats({1, 1, 4}, {1, 0, 0, 4}));
+
+  // With three spatial axes there is no fast kernel.
+  net.operators[2].arguments = {{"kernel", {1, 1, 2}}};
+  TensorMap volumes;
+  for (const auto& [name, tensor] : inputs) volumes[name] = tensor.reshaped({1, 1, 1, 1, tensor.size()});
+  EXPECT_EQ(compiled(net, volumes, {"dy"})["dy"], floats({1, 1, 1, 1, 4}, {1, 0, 0, 4}));
+}
+
+TEST_F(Passes, OnlyAVectorKernelTakesInABroadcast) {
+  net.add("Shape", {"x"}, {"shape"});
+  net.add("Broadcast", {"row", "shape"}, {"rows"});
+  net.add("Max", {"x", "rows"}, {"larger"});
+  net.add("TanhGradient", {"x", "rows"}, {"same_shapes"});
+  net.add("Mod", {"x", "rows"}, {"plain"});
+  for (Operator& op : net.operators) op.domain = "backflow";
+  for (const std::string result : {"larger", "same_shapes", "plain"}) {
+    lift({"x", "row"}, {matrix(2, 3), matrix(1, 3)}, {result});
+    simplify(graph(), *types);
+    EXPECT_EQ(live_text().find("Broadcast") == std::string::npos, result == "larger") << text();
+  }
+}
+
 TEST_F(Passes, OnlyWhatCannotFailLeavesALoop) {
   net.add_while("c", [](Net& body) {
     body.add("Sin", {"w"}, {"safe"});
