@@ -1,3 +1,7 @@
+// Says each step in the form of the chosen opset. For opset 13:
+//
+//   ReduceMax(x, Constant([1]))         =>   ReduceMax(x) axes=[1]
+//   Reshape(x, shape) allowzero=0       =>   Reshape(x, shape)
 #include "onnx/export/opset.h"
 
 #include <algorithm>
