@@ -63,7 +63,7 @@ HWY_INLINE void indexed_tile(const PanelProduct& p, int64_t top) {
 template <int kVectors>
 BACKFLOW_KERNEL void indexed_column(const PanelProduct& p) {
   int64_t top = 0;
-  if constexpr (kVectors == 1 && HWY_TARGET != HWY_EMU128) {
+  if constexpr (kVectors == 1 && !kIsEmulated) {
     constexpr int kTall = 8;  // Enough sums to hide latency.
     for (; top + kTall <= p.rows; top += kTall) indexed_tile<kTall, 1>(p, top);
   }

@@ -149,8 +149,7 @@ BACKFLOW_KERNEL void outer_strip(const Strip& a, const Panels& panels, int64_t d
                                  int64_t columns, Lookahead& ahead) {
   Panels b = panels;
   int64_t j = 0;
-  if constexpr (HWY_TARGET != HWY_EMU128 &&
-                kRows * kTileVectors <= 4) {  // Too few sums to hide latency: take two panels.
+  if constexpr (!kIsEmulated && kRows * kTileVectors <= 4) {  // Too few sums to hide latency: take two panels.
     for (; j + 2 * kPanelWidth <= columns; j += 2 * kPanelWidth, b.data += 2 * b.panel_stride) {
       ahead.fetch_some();
       outer_tile<kRows, 2 * kTileVectors>(a, b, depth, to, j, 2 * kPanelWidth);
@@ -167,7 +166,7 @@ BACKFLOW_KERNEL void outer_strip(const Strip& a, const Panels& panels, int64_t d
   });
 }
 
-constexpr int kDotRows = HWY_TARGET == HWY_EMU128 ? 1 : kHas32Registers ? 5 : 3;
+constexpr int kDotRows = kIsEmulated ? 1 : kHas32Registers ? 5 : 3;
 constexpr int kDotColumns = 4;
 using Quad = hn::FixedTag<float, kDotColumns>;
 

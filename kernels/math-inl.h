@@ -19,7 +19,7 @@ using IntVector = hn::Vec<hn::RebindToSigned<Floats>>;
 
 /// Vectors that go through each step of a function together. One alone would leave the processor waiting on a long
 /// chain of dependent operations. Variables of this type are never const, which makes g++ 12 keep them in memory.
-constexpr int kBundleSize = HWY_TARGET == HWY_EMU128 ? 1 : 4;
+constexpr int kBundleSize = kIsEmulated ? 1 : 4;
 constexpr int64_t kBundleLanes = kBundleSize * kLanes;
 struct Bundle {
   Vector v[kBundleSize];

@@ -26,7 +26,14 @@ using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 constexpr Floats kFloats;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
-constexpr bool kHas32Registers = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
+
+// What the instruction set can do. Kernels ask these, since Highway keeps adding names for variants of the same sets.
+constexpr bool kIsEmulated = (HWY_TARGET & (HWY_EMU128 | HWY_SCALAR)) != 0;
+constexpr bool kHasMaskedLoad = HWY_ARCH_X86 && kLanes >= 8;
+constexpr bool kHasFastMaskedStore = HWY_ARCH_X86 && kLanes >= 16;
+constexpr bool kHas32Registers = HWY_ARCH_X86 ? kLanes >= 16 : !kIsEmulated;
+constexpr bool kMultipliesByLane = HWY_ARCH_ARM && !kIsEmulated;
+constexpr bool kMaxGivesSecondOnNan = HWY_ARCH_X86 && !kIsEmulated;
 
 HWY_INLINE Vector splat(float x) { return hn::Set(kFloats, x); }
 HWY_INLINE Vector zero() { return hn::Zero(kFloats); }
@@ -37,21 +44,21 @@ HWY_INLINE float sum_lanes(Vector v) { return hn::GetLane(hn::SumOfLanes(kFloats
 /// The first `count` lanes, then zeros. Touches no memory beyond them.
 template <class D>
 HWY_INLINE hn::Vec<D> load_first(D d, const float* from, int64_t count) {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  return hn::MaskedLoad(hn::FirstN(d, count), d, from);
-#else
-  constexpr int64_t kCount = hn::MaxLanes(D());
-  float lanes[kCount];
-  BACKFLOW_UNROLL
-  for (int64_t i = 0; i < kCount; ++i) lanes[i] = i < count ? from[i] : 0.0f;
-  return hn::LoadU(d, lanes);
-#endif
+  if constexpr (kHasMaskedLoad) {
+    return hn::MaskedLoad(hn::FirstN(d, count), d, from);
+  } else {
+    constexpr int64_t kCount = hn::MaxLanes(D());
+    float lanes[kCount];
+    BACKFLOW_UNROLL
+    for (int64_t i = 0; i < kCount; ++i) lanes[i] = i < count ? from[i] : 0.0f;
+    return hn::LoadU(d, lanes);
+  }
 }
 
 /// Stores fewer lanes than the vector has. It goes by halves, because AVX2's masked store is very slow on AMD.
 template <class D>
 HWY_INLINE void store_first(hn::Vec<D> v, D d, float* to, int64_t count) {
-  if constexpr (HWY_TARGET == HWY_AVX3) {
+  if constexpr (kHasFastMaskedStore) {
     hn::BlendedStore(v, hn::FirstN(d, count), d, to);
   } else if constexpr (hn::MaxLanes(D()) > 1) {
     const hn::Half<D> half;
@@ -94,12 +101,12 @@ HWY_INLINE void fill_floats(int64_t count, float value, float* y) {
 /// The larger or smaller of the two, and `x` where it is NaN. Highway leaves that case to the processor.
 template <class V>
 HWY_INLINE V at_least(V x, V bound) {
-  if constexpr (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3) return hn::Max(bound, x);
+  if constexpr (kMaxGivesSecondOnNan) return hn::Max(bound, x);
   return hn::IfThenElse(hn::Gt(bound, x), bound, x);
 }
 template <class V>
 HWY_INLINE V at_most(V x, V bound) {
-  if constexpr (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3) return hn::Min(bound, x);
+  if constexpr (kMaxGivesSecondOnNan) return hn::Min(bound, x);
   return hn::IfThenElse(hn::Lt(bound, x), bound, x);
 }
 

@@ -2,7 +2,11 @@
 // Include this before any header of Highway.
 #pragma once
 
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+// Highway's variants of these add nothing for floats, and each would be one more copy of every kernel. The bit after
+// HWY_NEON is NEON without AES, which Highway 1.0.3 has no name for.
+#ifndef HWY_DISABLED_TARGETS
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_NEON << 1 | HWY_EMU128 | HWY_SCALAR))
+#endif
 
 // Keeps four lanes in the portable code. Highway drops to one under g++ 12.2, for a fault in integer
 // multiplication that these kernels do not use.

@@ -14,7 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
 
 /// A full tile leaves just enough registers for a row of B and an element of A, or on NEON a column of A.
-constexpr int kTileRows = HWY_TARGET == HWY_EMU128 ? 2 : HWY_TARGET == HWY_NEON ? 5 : 6;
+constexpr int kTileRows = kIsEmulated ? 2 : kMultipliesByLane ? 5 : 6;
 constexpr int kTileVectors = kHas32Registers ? 4 : 2;
 constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 
