@@ -3,12 +3,14 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+#include <google/protobuf/stubs/common.h>
 #include <google/protobuf/text_format.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
+#include <tuple>
 
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
@@ -45,7 +47,11 @@ class CancellableInput : public pb::io::ZeroCopyInputStream {
 
 class FirstError : public pb::io::ErrorCollector {
  public:
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordError(int line, pb::io::ColumnNumber /*column*/, absl::string_view message) override {
+#else
   void AddError(int line, pb::io::ColumnNumber /*column*/, const std::string& message) override {
+#endif
     if (error) return;
     error = SyntaxError{.line = line + 1, .message = visible(message)};  // It may repeat a token of the file.
   }
@@ -238,7 +244,7 @@ std::vector<int> message_lines(std::string_view text, std::span<const std::strin
 
 std::string print_binary(const Message& message) {
   std::string bytes(checked_size(message.ByteSizeLong()), '\0');
-  message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(bytes.data()));
+  std::ignore = message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(bytes.data()));
   return bytes;
 }
 

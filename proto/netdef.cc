@@ -366,7 +366,7 @@ template <class Read>
 Net read_netdef(const std::string& source, const Read& read) {
   pb::Arena arena;
   try {
-    Net net = read(*pb::Arena::CreateMessage<NetDef>(&arena));
+    Net net = read(*NetDef::default_instance().New(&arena));
     net.source = source;
     return net;
   } catch (const Error& error) {
@@ -377,7 +377,7 @@ Net read_netdef(const std::string& source, const Read& read) {
 
 std::string write_netdef(const Net& net, std::string (*print)(const Message&)) {
   pb::Arena arena;
-  NetDef& def = *pb::Arena::CreateMessage<NetDef>(&arena);
+  NetDef& def = *NetDef::default_instance().New(&arena);
   put_net(net, def, 0);
   if (holds_own_parts(net)) def.set_backflow_version(kFormatVersion);
   return print(def);

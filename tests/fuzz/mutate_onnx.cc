@@ -47,8 +47,9 @@ void give_value(Message& message, const Field* field, const Parts& donor, Dice& 
       return put(&Access::SetInt64, &Access::AddInt64, dice.chance(4) ? int64_t(dice.below(28)) : dice.integer());
     case Field::CPPTYPE_FLOAT:
       return put(&Access::SetFloat, &Access::AddFloat, static_cast<float>(dice.real()));
-    case Field::CPPTYPE_STRING:
-      return put(&Access::SetString, &Access::AddString, dice.pick(donor.strings));
+    case Field::CPPTYPE_STRING:  // SetString is overloaded.
+      return field->is_repeated() ? access.AddString(&message, field, dice.pick(donor.strings))
+                                  : access.SetString(&message, field, dice.pick(donor.strings));
     case Field::CPPTYPE_ENUM:
       return put(&Access::SetEnumValue, &Access::AddEnumValue, static_cast<int>(dice.below(16)));
     case Field::CPPTYPE_MESSAGE: {
