@@ -2,8 +2,16 @@ cmake_minimum_required(VERSION 3.25)
 file(STRINGS include/backflow/version.h version REGEX "^#define BACKFLOW_VERSION_[A-Z]+ [0-9]+$")
 string(REGEX MATCHALL "[0-9]+" version "${version}")
 list(JOIN version . version)
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  # Before project(), which would choose -O3.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "The compiler's flags in a release build")
+endif()
 project(backflow VERSION ${version} LANGUAGES CXX
         DESCRIPTION "Differentiates and trains nets with branches and loops, on the CPU")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+endif()
 
 option(BACKFLOW_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(BACKFLOW_UNITY "Compile each folder as one unit: quicker from scratch, slower after an edit" ON)
@@ -15,18 +23,25 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # Tables of operators name only the fields that they need.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<PLATFORM_ID:Linux>:-fno-semantic-interposition>
                     $<$<BOOL:${BACKFLOW_WERROR}>:-Werror>)
+# g++ 13 and later take a loop over a part of a temporary span for a dangling reference.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-dangling-reference>)
 
 # Code says where it fuses a multiplication with an addition, so every compiler and processor rounds alike.
 add_compile_options(-ffp-contract=off)
 # For code that is not worth the time that full optimisation takes.
 set(BACKFLOW_RUNS_ONCE $<$<CONFIG:Release>:-O1>)
 
-find_package(fmt REQUIRED)
+include(cmake/dependencies.cmake)
 include(cmake/unity.cmake)
 
-add_library(backflow)
+# As the top project, it wraps this library in the shared one that it installs.
+if(PROJECT_IS_TOP_LEVEL)
+  add_library(backflow STATIC)
+else()
+  add_library(backflow)
+endif()
 add_library(backflow::backflow ALIAS backflow)
 target_compile_features(backflow PUBLIC cxx_std_20)
 target_include_directories(backflow PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

@@ -10,8 +10,10 @@ set_target_properties(backflow_shared PROPERTIES OUTPUT_NAME backflow EXPORT_NAM
                                                  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_compile_features(backflow_shared INTERFACE cxx_std_20)
 target_link_libraries(backflow_shared PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,backflow>)
-target_link_options(backflow_shared PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map
-                                            LINKER:-Bsymbolic-functions $<$<CONFIG:Release>:LINKER:--no-undefined>)
+if(NOT APPLE) # Its linker has none of these flags.
+  target_link_options(backflow_shared PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map
+                                              LINKER:-Bsymbolic-functions $<$<CONFIG:Release>:LINKER:--no-undefined>)
+endif()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/backflow)
 install(TARGETS backflow_shared EXPORT backflow INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
@@ -30,6 +32,7 @@ set(CPACK_PACKAGE_CONTACT "The Backflow maintainers")
 set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
-set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "graphviz, openmpi-bin, dataset-fashion-mnist")
+set(CPACK_BACKFLOW_BUILD ${PROJECT_BINARY_DIR})
+set(CPACK_PROJECT_CONFIG_FILE ${CMAKE_CURRENT_LIST_DIR}/deb_depends.cmake)
 include(CPack)

@@ -1,5 +1,3 @@
-find_package(Protobuf REQUIRED)
-
 foreach(schema netdef onnx)
   set(outputs ${CMAKE_CURRENT_BINARY_DIR}/${schema}.pb.cc ${CMAKE_CURRENT_BINARY_DIR}/${schema}.pb.h)
   # protoc registers a schema under its path, which must not clash with another library's: hence proto/ before it.

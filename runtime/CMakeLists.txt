@@ -1,10 +1,3 @@
-find_package(Iconv REQUIRED)
-find_package(TBB REQUIRED)
-find_package(ZLIB REQUIRED)
-# Debian has no CMake package for utf8proc.
-find_path(UTF8PROC_INCLUDE_DIR utf8proc.h REQUIRED)
-find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
-
 target_sources(backflow PRIVATE
   bounds.cc
   buffer_pool.cc
@@ -25,8 +18,7 @@ target_sources(backflow PRIVATE
   text.cc
   workspace.cc
 )
-target_include_directories(backflow SYSTEM PRIVATE ${UTF8PROC_INCLUDE_DIR})
-target_link_libraries(backflow PRIVATE Iconv::Iconv TBB::tbb ZLIB::ZLIB ${UTF8PROC_LIBRARY})
+target_link_libraries(backflow PRIVATE Eigen3::Eigen Iconv::Iconv TBB::tbb ZLIB::ZLIB backflow::utf8proc)
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
 set_source_files_properties(half.cc TARGET_DIRECTORY backflow PROPERTIES SKIP_PRECOMPILE_HEADERS ON
                             SKIP_UNITY_BUILD_INCLUSION ON)

@@ -49,6 +49,18 @@ install_python_packages() {
   "$python" -m pip install --quiet "$@" >&2
 }
 
+conda_env=${BACKFLOW_CONDA_ENV:-$PWD/build/conda-env}
+install_conda_packages() {
+  if ! command -v micromamba >/dev/null; then
+    echo "micromamba is not on the PATH" >&2
+    return 1
+  fi
+  local action=create
+  [[ ! -d $conda_env/conda-meta ]] || action=install
+  micromamba "$action" --yes --quiet --prefix "$conda_env" --file environment.yml >&2
+}
+in_conda() { micromamba run --prefix "$conda_env" "$@"; }
+
 # Builds the given targets, or all, in build/release or for the `preset`.
 build() {
   cmake --preset "${preset:-release}" --log-level=warning >&2 # every time, so that it finds what has been installed since
