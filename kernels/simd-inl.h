@@ -41,6 +41,14 @@ HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void store(Vector v, float* to) { hn::StoreU(v, kFloats, to); }
 HWY_INLINE float sum_lanes(Vector v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
 
+#if HWY_TARGET == HWY_EMU128
+/// Takes the place of Highway's, which in newer versions gives 0 for a division by zero.
+HWY_INLINE Vector operator/(Vector x, Vector y) {
+  for (int64_t i = 0; i < kLanes; ++i) x.raw[i] /= y.raw[i];
+  return x;
+}
+#endif
+
 /// The first `count` lanes, then zeros. Touches no memory beyond them.
 template <class D>
 HWY_INLINE hn::Vec<D> load_first(D d, const float* from, int64_t count) {
