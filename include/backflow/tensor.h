@@ -94,6 +94,14 @@ class Shape {
   int rank_ = 0;
 };
 
+}  // namespace backflow
+
+/// A shape's size() is not the number of its dimensions, so algorithms on ranges must count those themselves.
+template <>
+inline constexpr bool std::ranges::disable_sized_range<backflow::Shape> = true;
+
+namespace backflow {
+
 /// "[2, 3]"
 std::string to_string(const Shape& shape);
 

@@ -2,6 +2,7 @@
 #include <backflow/workspace.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <cstring>
@@ -37,6 +38,12 @@ TEST(Tensor, RefusesImpossibleShapes) {
   EXPECT_TRUE(fails_with([] { Tensor::zeros(DType::kFloat32, {1LL << 55}); }, {"out of memory"}));
   EXPECT_TRUE(fails_with([] { Tensor::from<float>({3}, {1, 2}); }, {"[3]", "not 2"}));
   EXPECT_TRUE(fails_with([] { Tensor::scalar(1).data<float>(); }, {"int32", "float32"}));
+}
+
+TEST(Shape, IsARangeOfItsDimensions) {
+  const Shape shape{5, -1, 7};
+  EXPECT_EQ(std::ranges::size(shape), 3);
+  EXPECT_TRUE(std::ranges::equal(shape, std::vector{5, -1, 7}));
 }
 
 TEST(BufferPool, HandsBackTheBufferLastReleased) {
