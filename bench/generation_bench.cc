@@ -6,7 +6,8 @@
 #include <chrono>
 #include <fstream>
 
-#include "gradient/naming.h"
+#include "gradient/builder.h"
+#include "runtime/walk.h"
 
 namespace backflow {
 namespace {
@@ -86,11 +87,7 @@ class NetMaker {
 
 double count_operators(const Net& net) {
   double count = 0;
-  for (const Operator& op : net.operators) {
-    count += 1;
-    for (const Argument& argument : op.arguments)
-      count += argument.net() == nullptr ? 0 : count_operators(*argument.net());
-  }
+  for_each_operator(net, [&](const Operator& /*op*/) { count += 1; });
   return count;
 }
 
@@ -111,8 +108,7 @@ double reset_peak_memory() {
 
 void measure(benchmark::State& state, const Net& forward) {
   using Clock = std::chrono::steady_clock;
-  const std::vector<std::string> sources{"x", "w"};
-  const std::vector<std::string> losses{"loss"};
+  const GradientOptions options{.losses = {"loss"}, .wrt = {"x", "w"}};
   const double size = count_operators(forward);
   std::chrono::duration<double> building{};
   std::chrono::duration<double> naming{};
@@ -120,12 +116,9 @@ void measure(benchmark::State& state, const Net& forward) {
     Net net = forward;
     const double resident = reset_peak_memory();
     const auto start = Clock::now();
-    Lifted lifted(net, sources, losses);
-    const Block& top = lifted.graph.top();
-    const BackwardPass pass =
-        sweep_backward(lifted.graph, ValueList(top.results), {Value()}, ValueList(top.arguments).first(2));
+    GradientBuilder builder(net, options);
     const auto built = Clock::now();
-    append_backward(net, lifted, pass);
+    builder.write();
     const auto named = Clock::now();
     building += built - start;
     naming += named - built;

@@ -3,13 +3,13 @@ target_sources(backflow PRIVATE
   constructs.cc
   dataflow.cc
   declared_types.cc
+  extender.cc
   faults.cc
   inline_do.cc
   interpreter.cc
   lift.cc
   lone_operator.cc
-  recurrent_loop.cc
-  regions.cc
   runaway.cc
   validate.cc
+  writer.cc
 )

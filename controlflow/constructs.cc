@@ -12,13 +12,18 @@ namespace backflow {
 namespace {
 
 // In the order of Construct.
-constexpr std::array<OperatorType, 5> kConstructs{{
+constexpr std::array<OperatorType, 6> kConstructs{{
     {"If", "Runs one subnet or the other, as the first input says.", {1, kMany}, {0, kMany}, "then_net else_net"},
     {"While",
      "Runs `cond_net`, and then `loop_net` and `cond_net` for as long as the first input is true.",
      {1, kMany},
      {0, kMany},
      "loop_net cond_net"},
+    {"Call",
+     "Runs `net` as a function of its inputs. `backward_net`, if there is one, gives its gradients.",
+     {1, kMany},
+     {1, kMany},
+     "net backward_net"},
     {"Do",
      "Runs `net` in a workspace of its own. The last input and output is a scope.",
      {1, kMany},
@@ -34,12 +39,28 @@ void check_subnet(const Operator& op, std::string_view name, bool required) {
   if (argument != nullptr && argument->net() == nullptr) fail("the argument {} must be a net", quote(name));
 }
 
-void check_nesting(const Net& net, int depth) {
-  check_depth(depth);
-  for (const Operator& op : net.operators) {
-    for (const Argument& argument : op.arguments) {
-      if (const Net* subnet = argument.net()) check_nesting(*subnet, depth + 1);
-    }
+void require_distinct(std::vector<std::string> names, std::string_view list) {
+  std::ranges::sort(names);
+  const auto twice = std::ranges::adjacent_find(names);
+  if (twice != names.end()) fail("{} is listed twice among {}", quote(*twice), list);
+}
+
+void check_signature(const Net& function, std::string_view name, size_t inputs, size_t outputs, std::string_view rule) {
+  if (function.inputs.size() != inputs || function.outputs.size() != outputs) {
+    fail("{} must list {} external_input and {} external_output, not {} and {}: {}", name, inputs, outputs,
+         function.inputs.size(), function.outputs.size(), rule);
+  }
+  if (std::ranges::count(function.inputs, kRandomState) > 0) fail("{} cannot list {}", name, quote(kRandomState));
+  require_distinct(function.inputs, fmt::format("the inputs of {}", name));
+}
+
+void check_call(const Operator& op) {
+  const size_t inputs = op.inputs.size(), outputs = op.outputs.size();
+  require_distinct(op.outputs, "its outputs");
+  check_signature(*op.subnet("net"), "net", inputs, outputs, "one for each of the Call's");
+  if (const Net* backward = op.subnet("backward_net")) {
+    check_signature(*backward, "backward_net", inputs + 2 * outputs, inputs,
+                    "it takes the Call's inputs, its outputs and their gradients, and gives each input's gradient");
   }
 }
 
@@ -50,6 +71,7 @@ Construct construct_of(const Operator& op) {
   const std::string_view type = op.type;
   if (type == "If") return Construct::kIf;
   if (type == "While") return Construct::kWhile;
+  if (type == "Call") return Construct::kCall;
   if (type == "Do") return Construct::kDo;
   if (type == "CreateScope") return Construct::kCreateScope;
   return type == "HasScope" ? Construct::kHasScope : Construct::kNone;
@@ -62,20 +84,36 @@ void check_construct(const Operator& op, Construct construct) {
   if (construct == Construct::kIf || construct == Construct::kWhile) {
     check_subnet(op, construct == Construct::kIf ? "then_net" : "loop_net", true);
     check_subnet(op, construct == Construct::kIf ? "else_net" : "cond_net", false);
+  } else if (construct == Construct::kCall) {
+    check_subnet(op, "net", true);
+    check_subnet(op, "backward_net", false);
+    check_call(op);
   } else if (construct == Construct::kDo) {
     check_subnet(op, "net", true);
     if (op.inputs.back() != op.outputs.back()) fail("its last input and its last output must be the same scope");
   }
 }
 
+std::array<std::string_view, 2> subnet_arguments(Construct construct) {
+  if (construct == Construct::kIf) return {"then_net", "else_net"};
+  if (construct == Construct::kWhile) return {"cond_net", "loop_net"};
+  return {"net", "backward_net"};
+}
+
 std::array<const Net*, 2> subnets_of(const Operator& op, Construct construct) {
-  if (construct == Construct::kIf) return {op.subnet("then_net"), op.subnet("else_net")};
-  return {op.subnet("cond_net"), op.subnet("loop_net")};
+  const auto [first, second] = subnet_arguments(construct);
+  return {op.subnet(first), op.subnet(second)};
 }
 
 std::string_view subnet_role(Construct construct, size_t index) {
   if (construct == Construct::kIf) return index == 0 ? "then" : "else";
-  return index == 0 ? "cond_net" : "loop_net";
+  return construct == Construct::kDo ? "" : subnet_arguments(construct)[index];
+}
+
+bool draws(const Operator& op) {
+  return walk(std::span(&op, 1), [](const Operator& one, int /*depth*/) {
+    return construct_of(one) == Construct::kNone && is_random(checked_type(one), one) ? Walk::kStop : Walk::kEnter;
+  });
 }
 
 std::vector<DoBinding> bindings_of(const Operator& op) {
@@ -102,17 +140,12 @@ std::vector<DoBinding> bindings_of(const Operator& op) {
 }
 
 void check_nesting(const Net& net) {
-  in_file(net, [&] { check_nesting(net, 0); });
-}
-
-bool any_operator(const Net& net, bool (*test)(const Operator&)) {
-  for (const Operator& op : net.operators) {
-    if (test(op)) return true;
-    for (const Argument& argument : op.arguments) {
-      if (argument.net() != nullptr && any_operator(*argument.net(), test)) return true;
-    }
-  }
-  return false;
+  in_file(net, [&] {
+    walk(net.operators, [](const Operator& op, int depth) {
+      if (std::ranges::any_of(op.arguments, [](const Argument& one) { return one.net(); })) check_depth(depth + 1);
+      return Walk::kEnter;
+    });
+  });
 }
 
 bool condition_value(const Blob& blob, std::string_view name) {

@@ -10,10 +10,11 @@
 #include <vector>
 
 #include "ops/lowering.h"
+#include "runtime/walk.h"
 
 namespace backflow {
 
-enum class Construct : uint8_t { kNone, kIf, kWhile, kDo, kCreateScope, kHasScope };
+enum class Construct : uint8_t { kNone, kIf, kWhile, kCall, kDo, kCreateScope, kHasScope };
 
 /// Their inputs, outputs and arguments. They have no lowering.
 OperatorTable construct_types();
@@ -22,10 +23,16 @@ Construct construct_of(const Operator& op);
 /// Throws unless the construct has the inputs, outputs and arguments that it takes. Does not look into subnets.
 void check_construct(const Operator& op, Construct construct);
 
-/// The two subnets of an If (then, else) or a While (cond, loop). One may be null.
+/// The arguments that may hold the construct's subnets, in the order of their regions: "then_net" and "else_net", or
+/// "cond_net" and "loop_net".
+std::array<std::string_view, 2> subnet_arguments(Construct construct);
+/// Those subnets. Either may be null.
 std::array<const Net*, 2> subnets_of(const Operator& op, Construct construct);
-/// "then", "else", "cond_net" or "loop_net"
+/// What messages call one: "then", "else", "cond_net", and so on.
 std::string_view subnet_role(Construct construct, size_t index);
+
+/// Whether the operator reads and advances the random state: by itself or, for a Call, inside. Not for If, While or Do.
+bool draws(const Operator& op);
 
 /// Inside a Do, `inner` is another name for the blob `outer`.
 struct DoBinding {
@@ -36,20 +43,6 @@ std::vector<DoBinding> bindings_of(const Operator& op);
 
 /// Throws if subnets nest deeper than the limit, so that other walks may recurse.
 void check_nesting(const Net& net);
-
-/// Whether `test` holds for an operator of the net or of a subnet.
-bool any_operator(const Net& net, bool (*test)(const Operator&));
-
-/// Calls `visit` on every operator, in every subnet, parents first.
-template <class AnyNet, class Visit>
-void for_each_operator(AnyNet& net, const Visit& visit) {
-  for (auto& op : net.operators) {
-    visit(op);
-    for (auto& argument : op.arguments) {
-      if (auto* subnet = argument.net()) for_each_operator(*subnet, visit);
-    }
-  }
-}
 
 /// The value of the condition of an If or a While. Throws unless it is a single bool.
 bool condition_value(const Blob& blob, std::string_view name);

@@ -112,7 +112,7 @@ class Dataflow {
     for (const std::string& name : op.inputs) read(name, frame);
     for (const std::string& name : op.outputs) write(name, frame);
     if (construct == Construct::kCreateScope) read(op.outputs[0], frame);  // A scope is no result.
-    if (construct == Construct::kNone && at_operator(op, [&] { return is_random(checked_type(op), op); })) {
+    if (at_operator(op, [&] { return draws(op); })) {
       read(kRandomState, nullptr);
       write(kRandomState, nullptr);
       read(kRandomState, nullptr);
@@ -136,6 +136,26 @@ std::vector<std::string> state_blobs(const Net& net) {
 
 std::vector<std::string> conditional_blobs(const Net& net) {
   return Dataflow(net).names_where([](const Dataflow::Facts& blob) { return blob.written && !blob.surely_written; });
+}
+
+void check_closed(const Operator& call) {
+  for (const std::string_view argument : subnet_arguments(Construct::kCall)) {
+    const Net* function = call.subnet(argument);
+    if (function == nullptr) continue;
+    const Dataflow flow(*function);
+    const std::vector<std::string> written = flow.names_where([](const Dataflow::Facts& blob) { return blob.written; });
+    std::vector<std::string> needed =
+        flow.names_where([](const Dataflow::Facts& blob) { return blob.free && !blob.written; });
+    std::ranges::copy_if(function->outputs, std::back_inserter(needed),
+                         [&](const std::string& name) { return std::ranges::count(written, name) == 0; });
+    for (const std::string& name : needed) {
+      if (std::ranges::count(function->inputs, name) > 0) continue;
+      fail("{} needs the blob {}, which is not among its external_input. A Call sees no other blobs.{}", argument,
+           quote(name), did_you_mean(name, function->inputs));
+    }
+    if (argument != "net" && std::ranges::count(written, kRandomState) > 0)
+      fail("{} cannot draw random numbers", argument);
+  }
 }
 
 std::vector<std::string> final_outputs(const Net& net) {

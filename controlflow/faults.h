@@ -1,4 +1,4 @@
-// An error gains its place as it unwinds:
+// Faults of control flow. An error gains its places as it unwinds:
 //   model.pbtxt: While on "go" (iteration 3) > If on "c" (then) > FC "score" (line 12): what is wrong
 #pragma once
 
@@ -8,28 +8,14 @@
 #include <string>
 #include <string_view>
 
+#include "graph/places.h"
+#include "runtime/fail.h"
+
 namespace backflow {
 
-/// The type, and the operator's name or else the blob that best identifies it.
-std::string type_and_name(const Operator& op);
-/// The same, and its scope.
-std::string label(const Operator& op);
-
-/// Lists what an operator read, for the end of a message.
-class InputNotes {
- public:
-  void add(std::string_view name, std::string_view description);
-  const std::string& text() const { return text_; }
-
- private:
-  std::string text_;
-  int count_ = 0;
-};
-
-/// For a fault of the operator itself.
-[[noreturn]] void fail_at(const Operator& op, const Error& error, const InputNotes& notes = {});
-/// For a fault in one of its subnets.
-[[noreturn]] void fail_inside(const Operator& op, std::string_view where, const Error& error);
+/// For a fault in one of its subnets, by its place among subnets_of(). `remark` follows the iteration of a While.
+[[noreturn]] void fail_inside(const Operator& op, size_t subnet, const Error& error, int64_t iteration = -1,
+                              std::string_view remark = {});
 /// For reading a blob that is not set. `hint` may be a did_you_mean().
 [[noreturn]] void fail_unset(std::string_view name, std::string_view hint = {});
 /// For a While that has reached the limit on trips.
@@ -38,31 +24,17 @@ class InputNotes {
 [[noreturn]] void fail_endless(const Operator& op, int64_t trips);
 
 template <class Action>
-decltype(auto) at_operator(const Operator& op, const Action& action) {
+decltype(auto) inside(const Operator& op, size_t subnet, const Action& action) {
   try {
     return action();
   } catch (const Error& error) {
-    fail_at(op, error);
-  }
-}
-
-template <class Action>
-decltype(auto) inside(const Operator& op, std::string_view where, const Action& action) {
-  try {
-    return action();
-  } catch (const Error& error) {
-    fail_inside(op, where, error);
+    fail_inside(op, subnet, error);
   }
 }
 
 template <class Action>
 decltype(auto) in_file(const Net& net, const Action& action) {
-  try {
-    return action();
-  } catch (const Error& error) {
-    if (net.source.empty()) throw;
-    throw Error(net.source + ": " + error.what());
-  }
+  return in_file(net.source, action);
 }
 
 }  // namespace backflow

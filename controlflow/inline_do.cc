@@ -10,6 +10,7 @@
 #include "ops/registry.h"
 #include "runtime/fail.h"
 #include "runtime/name_table.h"
+#include "runtime/subnet_blobs.h"
 
 namespace backflow {
 namespace {
@@ -61,14 +62,10 @@ class Inliner {
 
   void reserve_outer_names(const Net& net) {
     for (const auto* list : {&net.inputs, &net.outputs}) reserve(*list);
-    for (const Operator& op : net.operators) {
-      reserve(op.inputs);
-      reserve(op.outputs);
-      if (construct_of(op) == Construct::kDo) continue;
-      for (const Argument& argument : op.arguments) {
-        if (argument.net() != nullptr) reserve_outer_names(*argument.net());
-      }
-    }
+    walk(net.operators, [&](const Operator& op, int /*depth*/) {
+      for (const auto* list : {&op.inputs, &op.outputs}) reserve(*list);
+      return shares_workspace(op) ? Walk::kEnter : Walk::kSkip;
+    });
   }
 
   void reserve(const std::vector<std::string>& names) {
@@ -134,17 +131,17 @@ class Inliner {
         continue;
       }
       if (construct == Construct::kCreateScope && !scopes_are_read_) continue;
-      const bool has_subnets = construct == Construct::kIf || construct == Construct::kWhile;
-      if (has_subnets) {
+      if (shares_workspace(op)) {
         // The other inputs and the outputs only list blobs, scopes among them.
         op.inputs.resize(1);
         op.outputs.clear();
       }
       for (std::string& name : op.inputs) rename(name, frame, false);
       for (std::string& name : op.outputs) rename(name, frame, always_runs);
-      for (Argument& argument : op.arguments) {
-        if (has_subnets && argument.net() != nullptr)
-          inside(op, argument.name, [&] { rewrite(*argument.net(), frame); });
+      for (size_t i = 0; i < 2 && construct != Construct::kNone; ++i) {
+        Net* subnet = op.subnet(subnet_arguments(construct)[i]);
+        if (subnet == nullptr) continue;
+        inside(op, i, [&] { construct == Construct::kCall ? inline_do(*subnet) : rewrite(*subnet, frame); });
       }
       if (construct == Construct::kCreateScope) op = set_scope_flag(op.outputs[0], false);
       if (construct == Construct::kHasScope) op = primitive_operator(kIdentity, op.inputs, op.outputs);
@@ -171,7 +168,7 @@ class Inliner {
     }
     if (scopes_are_read_) flat.push_back(set_scope_flag(scope, true));
     const size_t first = flat.size();
-    inside(op, "", [&] { append(*op.subnet("net"), &frame, true, flat); });
+    inside(op, 0, [&] { append(*op.subnet("net"), &frame, true, flat); });
     if (!frame.maybe_unwritten.empty() && !frame.is_reused) {
       flat.insert(flat.begin() + first, primitive_operator(kUnset, {}, std::move(frame.maybe_unwritten)));
     }

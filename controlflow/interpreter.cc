@@ -24,7 +24,7 @@
 namespace backflow {
 namespace {
 
-// What a Do leaves on its scope.
+// The blobs of a Do or a Call. A Do leaves them on its scope.
 struct DoFrame {
   Workspace locals;
   std::map<std::string, std::string, std::less<>> outer_names;
@@ -122,6 +122,9 @@ class Interpreter {
         case Construct::kWhile:
           run_while(op, blobs);
           break;
+        case Construct::kCall:
+          run_call(op, blobs);
+          break;
         case Construct::kDo:
           run_do(op, blobs);
           break;
@@ -145,7 +148,7 @@ class Interpreter {
   void run_if(const Operator& op, Environment& blobs) {
     const size_t taken = holds(op, blobs) ? 0 : 1;
     if (const Net* branch = subnets_of(op, Construct::kIf)[taken]) {
-      inside(op, subnet_role(Construct::kIf, taken), [&] { run(*branch, blobs); });
+      inside(op, taken, [&] { run(*branch, blobs); });
     }
   }
 
@@ -156,7 +159,7 @@ class Interpreter {
       try {
         if (subnets[index] != nullptr) run(*subnets[index], blobs);
       } catch (const Error& error) {
-        fail_inside(op, watch.place(index, trip), error);
+        watch.blame(op, index, trip, error);
       }
     };
     const auto go_round = [&](int64_t trip) {
@@ -180,6 +183,19 @@ class Interpreter {
     }
   }
 
+  void run_call(const Operator& op, Environment& blobs) {
+    const Net& function = *op.subnet("net");
+    if (!blobs.get(kRandomState).is_set() && draws(op)) blobs.set(kRandomState, Tensor::zeros(DType::kInt64, {2}));
+    DoFrame frame;
+    Environment inner(frame, blobs);
+    for (size_t i = 0; i < op.inputs.size(); ++i) inner.set(function.inputs[i], blobs.get(op.inputs[i]));
+    inside(op, 0, [&] { run(function, inner); });
+    for (const std::string& name : function.outputs) {
+      if (!inner.get(name).is_set()) at_operator(op, [&] { fail_unset(name); });
+    }
+    for (size_t i = 0; i < op.outputs.size(); ++i) blobs.set(op.outputs[i], inner.get(function.outputs[i]));
+  }
+
   static std::shared_ptr<DoFrame> enter_frame(const Operator& op, const Environment& blobs) {
     const Blob scope = blobs.get(op.inputs.back());
     ScopeStack& stack = stack_of(scope, op.inputs.back());
@@ -198,7 +214,7 @@ class Interpreter {
   void run_do(const Operator& op, Environment& blobs) {
     const std::shared_ptr<DoFrame> frame = at_operator(op, [&] { return enter_frame(op, blobs); });
     Environment inner(*frame, blobs);
-    inside(op, "", [&] { run(*op.subnet("net"), inner); });
+    inside(op, 0, [&] { run(*op.subnet("net"), inner); });
     if (op.is_gradient || !Args(op.arguments).flag("copy_external_blobs")) return;
     std::erase_if(frame->outer_names, [&](const auto& binding) {
       const Blob blob = blobs.get(binding.second);

@@ -3,13 +3,18 @@
 #include <algorithm>
 
 #include "controlflow/constructs.h"
+#include "controlflow/dataflow.h"
 #include "controlflow/faults.h"
-#include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
 #include "ops/registry.h"
 
 namespace backflow {
 namespace {
+
+bool draws(const OperatorType* type, const Operator& op) {
+  return type == nullptr ? backflow::draws(op) : is_random(*type, op);
+}
 
 // A first walk numbers the operators in the order of the text, and notes where each blob is used. The second walk
 // meets the same things in the same order, so it takes these lists from the front.
@@ -40,7 +45,7 @@ class Survey {
   }
 
   int next_blob() { return uses_[next_use_++]; }
-  const OperatorType& next_type() { return *types_[next_type_++]; }
+  const OperatorType* next_type() { return types_[next_type_++]; }  // null for a Call
   int next_net_end() { return net_ends_[next_net_++]; }
 
   bool used_from(int blob, int position) const {
@@ -74,8 +79,8 @@ class Survey {
     net_ends_.push_back(0);
     for (const Operator& op : net == nullptr ? std::span<const Operator>() : net->operators) {
       const Construct construct = construct_of(op);
-      if (construct == Construct::kNone) {
-        at_operator(op, [&] { visit_operator(op); });
+      if (construct == Construct::kNone || construct == Construct::kCall) {
+        at_operator(op, [&] { visit_operator(op, construct); });
       } else {
         visit_construct(op, construct);
       }
@@ -83,9 +88,10 @@ class Survey {
     net_ends_[index] = position_;
   }
 
-  void visit_operator(const Operator& op) {
-    types_.push_back(&checked_type(op));
-    const bool random = is_random(*types_.back(), op);
+  void visit_operator(const Operator& op, Construct construct) {
+    if (construct == Construct::kCall) check_construct(op, construct);
+    types_.push_back(construct == Construct::kCall ? nullptr : &checked_type(op));
+    const bool random = draws(types_.back(), op);
     for (const std::string& name : op.inputs) use(name, false);
     if (random) use(kRandomState, false);
     for (const std::string& name : op.outputs) use(name, true);
@@ -104,12 +110,12 @@ class Survey {
       loop_ends_.push_back(0);
     }
     ++position_;
-    inside(op, subnet_role(construct, 0), [&] { visit(subnets[0]); });
+    inside(op, 0, [&] { visit(subnets[0]); });
     if (construct == Construct::kWhile) {
       use(op.inputs[0], false);
       ++position_;
     }
-    inside(op, subnet_role(construct, 1), [&] { visit(subnets[1]); });
+    inside(op, 1, [&] { visit(subnets[1]); });
     if (construct == Construct::kWhile) loop_ends_[loop] = position_;
   }
 
@@ -127,8 +133,8 @@ class Survey {
 
 class Lifter {
  public:
-  Lifter(const Net& net, Lifted& lifted, Lifted::PassedOn passed_on)
-      : lifted_(lifted), graph_(lifted.graph), passed_on_(passed_on), survey_(net, lifted.names) {
+  Lifter(const Net& net, Lifted& lifted, Lifted::PassedOn passed_on, Lifted::Calls calls)
+      : lifted_(lifted), graph_(lifted.graph), passed_on_(passed_on), calls_(calls), survey_(net, lifted.names) {
     lifted.mentioned_count = lifted.names.size();
   }
 
@@ -144,6 +150,7 @@ class Lifter {
     lift_operators(graph_.top(), &net);
     for (const std::string& name : results) graph_.top().results.push_back(read(lifted_.names.find(name)));
     lifted_.homes.resize(graph_.value_count());
+    lifted_.nets.resize(graph_.block_count());
   }
 
  private:
@@ -261,13 +268,13 @@ class Lifter {
   }
 
   void lift_operator(const Operator& op, int index) {
-    const OperatorType& type = survey_.next_type();
-    const size_t hidden = is_random(type, op) ? 1 : 0;
+    const OperatorType* type = survey_.next_type();
+    const size_t hidden = draws(type, op) ? 1 : 0;
     inputs_.resize(op.inputs.size() + hidden);
     outputs_.resize(op.outputs.size() + hidden);
     for (Value& input : inputs_) input = read(survey_.next_blob());
     const int first_new = graph_.value_count();
-    lower(graph_, type, op, ValueList(inputs_), outputs_);
+    type == nullptr ? lift_call(op) : lower(graph_, *type, op, ValueList(inputs_), outputs_);
     for (Value output : outputs_) {
       const int blob = survey_.next_blob();
       if (output->id < first_new && passed_on_ == Lifted::PassedOn::kAsCopy) output = emit(kIdentity, {output});
@@ -282,6 +289,44 @@ class Lifter {
     ++position_;
   }
 
+  // Appends the subnet of a Call. It is given the random state if there is one more argument than it declares.
+  std::vector<Value> lift_function(const Operator& call, size_t index, ValueList arguments) {
+    const Net& function = *subnets_of(call, Construct::kCall)[index];
+    std::vector<std::string> inputs = function.inputs, outputs = function.outputs;
+    if (arguments.size() > inputs.size()) {
+      inputs.emplace_back(kRandomState);
+      outputs.emplace_back(kRandomState);
+    }
+    lifted_.callees.push_back(std::make_unique<Lifted>(function, inputs, outputs, passed_on_, calls_));
+    return lifted_.callees.back()->call(arguments, Cloner::Serving::kOriginal);
+  }
+
+  void lift_call(const Operator& op) {
+    check_closed(op);
+    // Every output must be set, and so the random state too, even if the draws lie in a branch that is not taken.
+    if (inputs_.size() > op.inputs.size())
+      inputs_.back() = emit(kZerosIfUnset, {inputs_.back(), integers(graph_, {0, 0})});
+    if (calls_ == Lifted::Calls::kInlined) {
+      outputs_ = lift_function(op, 0, inputs_);
+      for (Value& output : outputs_) output = emit(kIdentity, {output});
+      return;
+    }
+    Node& call = graph_.add(kCall, inputs_, {}, outputs_.size());
+    outputs_.assign(call.outputs.begin(), call.outputs.end());
+    add_region(call, inputs_.size(), [&](ValueList all) { return lift_function(op, 0, all); });
+    if (op.subnet("backward_net") == nullptr) return;
+    add_region(call, inputs_.size() + 2 * outputs_.size(), [&](ValueList all) {
+      // Each group may end with the random state, which backward_net knows nothing of.
+      std::vector<Value> declared(all.begin(), all.begin() + std::ssize(op.inputs));
+      for (const size_t group : {inputs_.size(), inputs_.size() + outputs_.size()}) {
+        std::ranges::copy(all.subspan(group, op.outputs.size()), std::back_inserter(declared));
+      }
+      std::vector<Value> gradients = lift_function(op, 1, declared);
+      if (gradients.size() < inputs_.size()) gradients.push_back(graph_.add(kAbsent, {}).output());
+      return gradients;
+    });
+  }
+
   void lift_if(const Operator& op, int index) {
     Node& node = graph_.add(kIf, {read(survey_.next_blob())}, {}, 0);
     ++position_;
@@ -291,7 +336,7 @@ class Lifter {
       Block& branch = graph_.add_region(node);
       begin_block(branch, subnets[side]);
       levels_.push_back({.loop_count = static_cast<int>(loops_.size())});
-      inside(op, subnet_role(Construct::kIf, side), [&] { lift_operators(branch, subnets[side]); });
+      inside(op, side, [&] { lift_operators(branch, subnets[side]); });
       written[side] = leave_level(position_);
     }
     // What the then-branch wrote for the sake of a mention in the else-branch is not needed after all.
@@ -323,14 +368,14 @@ class Lifter {
         {.node = &node, .level = current_level() + 1, .begin = position_++, .test = block_ends_[head.id], .end = end});
     levels_.push_back({.loop_count = static_cast<int>(loops_.size())});
 
-    inside(op, subnet_role(Construct::kWhile, 0), [&] { lift_operators(head, subnets[0]); });
+    inside(op, 0, [&] { lift_operators(head, subnets[0]); });
     const Value condition = read(survey_.next_blob());
     head.results.push_back(condition);
     ++position_;
     enter_body(loops_.back(), unset);
 
     begin_block(body, subnets[1]);
-    inside(op, subnet_role(Construct::kWhile, 1), [&] { lift_operators(body, subnets[1]); });
+    inside(op, 1, [&] { lift_operators(body, subnets[1]); });
     Loop loop = std::move(loops_.back());
     loops_.pop_back();
     for (const int blob : loop.carried) body.results.push_back(binding_of(blob).value);
@@ -367,6 +412,7 @@ class Lifter {
   Lifted& lifted_;
   Graph& graph_;
   const Lifted::PassedOn passed_on_;
+  const Lifted::Calls calls_;
   Survey survey_;
   std::vector<Variable> variables_;
   std::vector<Binding> bindings_;
@@ -381,8 +427,18 @@ class Lifter {
 }  // namespace
 
 Lifted::Lifted(const Net& net, std::span<const std::string> inputs, std::span<const std::string> results,
-               PassedOn passed_on) {
-  in_file(net, [&] { Lifter(net, *this, passed_on).lift(net, inputs, results); });
+               PassedOn passed_on, Calls calls) {
+  in_file(net, [&] { Lifter(net, *this, passed_on, calls).lift(net, inputs, results); });
+}
+
+std::vector<Value> Lifted::call(ValueList arguments, Cloner::Serving serving) const {
+  Graph& target = arguments[0].graph();
+  std::vector<Value> all(arguments.begin(), arguments.end());
+  for (const Value local : ValueList(graph.top().arguments).subspan(arguments.size())) {
+    all.push_back(target.add(kUnset, {}).output());
+    if (serving == Cloner::Serving::kOriginal) all.back()->name = local->name;
+  }
+  return Cloner(target, serving).call(graph.top(), all);
 }
 
 }  // namespace backflow

@@ -1,10 +1,14 @@
-// From named blobs to SSA.
+// From named blobs to SSA. Each write makes a new value, and one that outlives its subnet becomes a merge or a carry:
+//
+//   While { y = Mul(y, w) }    =>    y1 = Loop(y0) { y * w }
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "graph/clone.h"
 #include "graph/graph.h"
 #include "runtime/name_table.h"
 
@@ -14,12 +18,18 @@ namespace backflow {
 struct Lifted {
   /// What an output is where its lowering only passes an input on.
   enum class PassedOn : uint8_t { kAsItself, kAsCopy };
+  /// Only what differentiates, or extends the net, has a use for a Call as a node.
+  enum class Calls : uint8_t { kInlined, kKept };
 
   /// The graph's arguments are the blobs that it takes from the workspace; `inputs` are among them, first, whether the
   /// net reads them or not. Its results are the last values of `results`. The net must be free of Do.
   /// Time and size are linear: a blob gets a merge or a carry only where something later may read it.
   Lifted(const Net& net, std::span<const std::string> inputs, std::span<const std::string> results,
-         PassedOn passed_on = PassedOn::kAsItself);
+         PassedOn passed_on = PassedOn::kAsItself, Calls calls = Calls::kInlined);
+
+  /// Appends a copy to the current block of another graph, and returns its results. The arguments, of which there must
+  /// be one at least, stand for `inputs`. Any other blob starts unset.
+  std::vector<Value> call(ValueList arguments, Cloner::Serving serving) const;
 
   /// Where a named value is written.
   struct Home {
@@ -36,8 +46,9 @@ struct Lifted {
   Graph graph;
   NameTable names;
   int mentioned_count = 0;
-  std::vector<Home> homes;       ///< By value.
-  std::vector<const Net*> nets;  ///< By block. Null for a subnet that the operator leaves out.
+  std::vector<Home> homes;                       ///< By value.
+  std::vector<const Net*> nets;                  ///< By block. Null for a subnet that the operator leaves out.
+  std::vector<std::unique_ptr<Lifted>> callees;  ///< They hold the names inside Calls.
 };
 
 }  // namespace backflow

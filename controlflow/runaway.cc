@@ -33,10 +33,9 @@ void RunawayWatch::look_ahead(const Operator& op, int64_t trip, const std::funct
   }
 }
 
-std::string RunawayWatch::place(size_t index, int64_t trip) const {
+void RunawayWatch::blame(const Operator& op, size_t subnet, int64_t trip, const Error& error) const {
   const bool is_greedy = trip > 1 && taken_ - start_ > limit(Limit::kMemoryBytes) / 4;
-  return fmt::format("{}iteration {}{}", index == 0 ? "cond_net, " : "", trip,
-                     is_greedy ? ", of a loop that keeps growing and may be endless" : "");
+  fail_inside(op, subnet, error, trip, is_greedy ? ", of a loop that keeps growing and may be endless" : "");
 }
 
 }  // namespace backflow

@@ -1,10 +1,11 @@
 // Telling an endless loop from a long one, before its tape has filled the memory.
 #pragma once
 
+#include <backflow/error.h>
 #include <backflow/net.h>
 
 #include <functional>
-#include <string>
+#include <utility>
 
 namespace backflow {
 
@@ -22,8 +23,8 @@ class RunawayWatch {
   void look_ahead(const Operator& op, int64_t trip, const std::function<bool(int64_t)>& go_round,
                   const std::function<void()>& forget) const;
 
-  /// Where in the loop a fault lies: "iteration 3", counting from 0, for subnet `index` of a While.
-  std::string place(size_t index, int64_t trip) const;
+  /// Throws a fault of the loop's head (0) or body (1) with its place.
+  [[noreturn]] void blame(const Operator& op, size_t subnet, int64_t trip, const Error& error) const;
 
  private:
   const int64_t& taken_;

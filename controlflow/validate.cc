@@ -4,6 +4,7 @@
 
 #include "controlflow/aliases.h"
 #include "controlflow/constructs.h"
+#include "controlflow/dataflow.h"
 #include "controlflow/faults.h"
 #include "controlflow/lone_operator.h"
 #include "runtime/fail.h"
@@ -17,14 +18,9 @@ void check_each(const Net& net, void (*check_operator)(const Operator&), void (*
   for (const Operator& op : net.operators) {
     at_operator(op, [&] { check_operator(op); });
     const Construct construct = construct_of(op);
-    if (construct == Construct::kDo) {
-      inside(op, "", [&] { check_each(*op.subnet("net"), check_operator, check_net); });
-    } else if (shares_workspace(op)) {
-      const auto subnets = subnets_of(op, construct);
-      for (size_t i = 0; i < subnets.size(); ++i) {
-        if (subnets[i] == nullptr) continue;
-        inside(op, subnet_role(construct, i), [&] { check_each(*subnets[i], check_operator, check_net); });
-      }
+    for (size_t i = 0; i < 2 && construct != Construct::kNone; ++i) {
+      const Net* subnet = subnets_of(op, construct)[i];
+      if (subnet != nullptr) inside(op, i, [&] { check_each(*subnet, check_operator, check_net); });
     }
   }
   if (check_net != nullptr) check_net(net);
@@ -38,6 +34,7 @@ void validate_operator(const Operator& op) {
   }
   check_construct(op, construct);
   if (construct == Construct::kDo) bindings_of(op);
+  if (construct == Construct::kCall) check_closed(op);
 }
 
 void check_can_end(const Operator& op) {

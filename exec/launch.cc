@@ -20,7 +20,7 @@ void add_output(Launch& launch, const Type& type) {
 }  // namespace
 
 Launch prepare_launch(const Node& node, const Inference& inference) {
-  if (!node.inputs.empty() && has_opcode(node, inference.input(0), inference.output())) {
+  if (!node.inputs.empty() && is_vectorized(node, inference.input(0), inference.output())) {
     std::vector<const Type*> types;
     types.reserve(node.inputs.size());
     for (size_t i = 0; i < node.inputs.size(); ++i) types.push_back(&inference.input(i));
@@ -46,13 +46,16 @@ Launch prepare_chain(std::span<const Node* const> members, ValueList inputs, Val
   std::vector<bool> is_read(inputs.size() + members.size());
   std::vector<kernels::Instruction> code;
   for (const Node* member : members) {
+    const Primitive& primitive = *member->primitive;
     kernels::Instruction& instruction = code.emplace_back();
-    instruction.opcode = static_cast<kernels::Opcode>(member->primitive->opcode);
-    // The second input of a Broadcast is only its shape.
-    const size_t sources = instruction.opcode == kernels::Opcode::kCopy ? 1 : member->inputs.size();
-    for (size_t i = 0; i < sources; ++i) is_read[instruction.sources[i] = register_of(member->inputs[i])] = true;
-    instruction.a = static_cast<float>(member->args().real("scale", 1));
-    instruction.b = static_cast<float>(member->args().real("shift", -0.0));
+    instruction.function = primitive.vector;
+    const int sources = primitive.vector().sources;  // The second input of a Broadcast is only its shape.
+    for (int i = 0; i < sources; ++i) is_read[instruction.sources[i] = register_of(member->inputs[i])] = true;
+    if (primitive.vector_constants != nullptr) {
+      const auto [a, b] = primitive.vector_constants(member->args());
+      instruction.a = a;
+      instruction.b = b;
+    }
     instruction.destination = static_cast<int>(registers.size());
     registers.push_back(member->output());
   }

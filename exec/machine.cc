@@ -130,7 +130,7 @@ void Machine::run_if(const Step& step) {
   try {
     run(step.regions[taken]);
   } catch (const Error& error) {
-    fail_inside(*step.node->origin, subnet_role(Construct::kIf, taken), error);
+    fail_inside(*step.node->origin, taken, error);
   }
   deliver(step.regions[taken], step.outputs);
 }
@@ -143,7 +143,7 @@ void Machine::run_loop(const Step& step) {
     try {
       run(step.regions[index]);
     } catch (const Error& error) {
-      fail_inside(*step.node->origin, watch.place(index, trip), error);
+      watch.blame(*step.node->origin, index, trip, error);
     }
   };
   const auto holds = [&, test = step.regions[0].results[0]](int64_t trip) {
@@ -256,7 +256,7 @@ void Machine::run_reference(const Step& step, std::span<const Type> types) {
 void Machine::run_dynamic(const Step& step) {
   const Primitive& primitive = *step.node->primitive;
   const Inference inference = evaluator_.infer(*step.node, gather(step, false));
-  const bool may_be_fast = primitive.prepare != nullptr || primitive.opcode >= 0;
+  const bool may_be_fast = primitive.prepare != nullptr || primitive.vector != nullptr;
   const Launch* launch = may_be_fast ? &cached_launch(step, inference) : nullptr;
   evaluator_.forget();
   for (size_t i = 0; i < step.inputs.size(); ++i) Access::take(inputs_[i]);

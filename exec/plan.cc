@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
 #include "passes/fused.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"

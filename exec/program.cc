@@ -63,7 +63,7 @@ class Program::Impl {
  public:
   Impl(Net net, const CompileOptions& options) : threads_(options.threads) {
     check_nesting(net);
-    for (Operator& op : net.operators) own_arguments(op);  // Each plan folds constants anew.
+    for_each_operator(net, own_arguments);  // Each plan folds constants anew.
     is_interpreted_ = any_operator(net, is_gradient_do);
     is_interpreted_ ? validate(net) : inline_do(net);
     NameTable stores;

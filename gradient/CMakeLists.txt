@@ -1,1 +1,1 @@
-target_sources(backflow PRIVATE activity.cc check.cc differentiate.cc expand_recurrent.cc naming.cc rename.cc presence.cc sweep.cc)
+target_sources(backflow PRIVATE builder.cc check.cc naming.cc presence.cc rename.cc)

@@ -1,20 +1,28 @@
-// The builder's disambiguation: the way back from SSA to names.
+// The builder's disambiguation: each gradient, and each contribution to one, gets a blob of its own.
 #pragma once
 
 #include <string>
-#include <vector>
+#include <string_view>
 
-#include "controlflow/lift.h"
-#include "gradient/sweep.h"
+#include "controlflow/extender.h"
+#include "ops/reverse/sweep.h"
 
 namespace backflow {
 
 /// `GRADIENT_autosplit_PART`
 std::string autosplit_name(std::string_view gradient, int part);
 
-/// Appends the backward pass to `net`, which `lifted` was made from, and has the forward operators keep what it reads.
-/// Names are settled from the outside in, so each reaches its writers and readers at every depth in one walk, and none
-/// is a name that the net already has. Returns the blob of each result. Afterwards `lifted` is of no more use.
-std::vector<std::string> append_backward(Net& net, Lifted& lifted, const BackwardPass& pass);
+/// Writes backward passes into their net, under names that say what each value is. None is one that the net has.
+///
+///   Sum(a, b) is the gradient of x    =>    x_grad = Sum(x_grad_autosplit_0, x_grad_autosplit_1)
+class Namer : public Extender {
+ public:
+  Namer(Lifted& lifted, const Roles& roles) : Extender(lifted, true), roles_(roles) {}
+
+ private:
+  void propose_name(Value value, std::string& name) const override;
+
+  const Roles& roles_;
+};
 
 }  // namespace backflow

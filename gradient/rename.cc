@@ -8,7 +8,9 @@
 #include "gradient/naming.h"
 #include "ops/registry.h"
 #include "runtime/fail.h"
+#include "runtime/name_table.h"
 #include "runtime/subnet_blobs.h"
+#include "runtime/walk.h"
 
 namespace backflow {
 namespace {
@@ -91,24 +93,10 @@ bool reads_meanwhile(const Operator& op, const std::string& name) {
   return subnets_read(op, name);
 }
 
-void collect_names(const Net& net, NameTable& names) {
-  for (const auto* list : {&net.inputs, &net.outputs}) {
-    for (const std::string& name : *list) names.intern(name);
-  }
-  for (const Operator& op : net.operators) {
-    for (const auto* list : {&op.inputs, &op.outputs}) {
-      for (const std::string& name : *list) names.intern(name);
-    }
-    for (const Argument& argument : op.arguments) {
-      if (argument.net() != nullptr) collect_names(*argument.net(), names);
-    }
-  }
-}
-
 class Disambiguator {
  public:
   Disambiguator(const Net& net, const std::vector<std::string>& gradients) {
-    collect_names(net, taken_);
+    for_each_blob(net, [&](const std::string& name) { taken_.intern(name); });
     for (const std::string& name : gradients) next_part_[name] = 0;
   }
 

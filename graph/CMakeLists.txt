@@ -1,1 +1,1 @@
-target_sources(backflow PRIVATE args.cc evaluator.cc graph.cc print.cc scope.cc type.cc verify.cc)
+target_sources(backflow PRIVATE args.cc clone.cc evaluator.cc graph.cc places.cc print.cc scope.cc type.cc verify.cc)

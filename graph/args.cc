@@ -117,7 +117,6 @@ Argument exact_real(std::string name, double value) {
 void own_arguments(Operator& op) {
   for (Argument& argument : op.arguments) {
     if (auto* tensor = std::get_if<Tensor>(&argument.value)) *tensor = detail::Access::owned(std::move(*tensor));
-    if (Net* subnet = argument.net()) std::ranges::for_each(subnet->operators, own_arguments);
   }
 }
 

@@ -39,7 +39,7 @@ class Args {
 /// An argument that keeps every bit of a double, although files hold floats.
 Argument exact_real(std::string name, double value);
 
-/// Copies the tensors among its arguments, and those of its subnets, that lie on wrapped memory.
+/// Copies the tensors among its arguments that lie on wrapped memory.
 void own_arguments(Operator& op);
 
 /// Compares names and values, floats by their bits. Subnets never compare equal.

@@ -30,7 +30,7 @@ Inference Evaluator::infer(const Node& node, std::span<const Blob> inputs) {
   Inference inference(node.args(), input_pointers_, output_types_);
   node.primitive->infer(inference);
   for (const Type& type : output_types_) {
-    if (!type.is_tensor()) fail("the type rule of {} gave no answer", node.primitive->name);
+    if (!type.is_tensor()) fail(Error::Kind::kInternal, "the type rule of {} gave no answer", node.primitive->name);
     type.shape.size();  // Refuses negative and overflowing dimensions.
   }
   return inference;

@@ -2,42 +2,17 @@
 
 #include <utility>
 
-#include "graph/copy.h"
+#include "graph/clone.h"
 #include "runtime/bounds.h"
 
 namespace backflow {
-
-namespace {
-
-void note_copy(Value old, Value copy, std::vector<Value>& copies) {
-  copy->name = old->name;
-  copies[old->id] = copy;
-}
-
-void copy_block(const Block& from, Block& to, std::vector<Value>& copies) {
-  for (const Value argument : from.arguments) note_copy(argument, to.graph->add_argument(to), copies);
-  copy_nodes(from.nodes, to, copies);
-  for (const Value result : from.results) to.results.push_back(copies[result->id]);
-}
-
-}  // namespace
-
-void copy_nodes(std::span<Node* const> nodes, Block& to, std::vector<Value>& copies) {
-  Graph& graph = *to.graph;
-  for (const Node* node : nodes) {
-    const Graph::Appending appending(to, node->origin);
-    const Graph::InScope in_scope(graph, graph.scopes().at(node->scope->path()));
-    Node& copy = graph.add(*node->primitive, {}, node->arguments, node->outputs.size());
-    for (const Value input : node->inputs) copy.inputs.push_back(copies[input->id]);
-    for (const Block* region : node->regions) copy_block(*region, graph.add_region(copy), copies);
-    for (const Value output : node->outputs) note_copy(output, copy.outputs[output->index], copies);
-  }
-}
 
 Graph::InScope::InScope(Graph& graph, const Scope& scope) : graph_(graph), scope_(graph.scope_) {
   graph.scopes_.require_own(scope);
   graph.scope_ = &scope;
 }
+
+Graph::Appending::Appending(Block& block) : Appending(block, block.graph->origin_, *block.graph->scope_) {}
 
 Graph::Appending::Appending(Block& block, const Operator* origin)
     : Appending(block, origin, block.graph->scopes_.at(origin == nullptr ? std::string_view() : origin->scope)) {}
@@ -57,10 +32,7 @@ Graph::Appending::~Appending() {
 
 Graph::Graph() : current_(&add_block()) {}
 
-Graph::Graph(const Graph& other) : Graph() {
-  std::vector<Value> copies(other.value_count());
-  copy_block(other.top(), top(), copies);
-}
+Graph::Graph(const Graph& other) : Graph() { Cloner(*this, Cloner::Serving::kOriginal).fill(top(), other.top()); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the node takes the arguments.
 Node& Graph::add(const Primitive& primitive, ValueList inputs, Arguments arguments, size_t output_count) {
@@ -93,6 +65,24 @@ Block& Graph::add_region(Node& owner) {
   region.owner = &owner;
   owner.regions.push_back(&region);
   return region;
+}
+
+std::vector<int> count_uses(const Graph& graph) {
+  std::vector<int> uses(graph.value_count());
+  const auto count = [&](const Values& values) {
+    for (const Value value : values) ++uses[value->id];
+  };
+  count(graph.top().results);
+  for_each_node(graph.top(), [&](const Node& node) {
+    count(node.inputs);
+    for (const Block* region : node.regions) count(region->results);
+  });
+  return uses;
+}
+
+void append_node(Block& block, Node& node) {
+  for (const Value output : node.outputs) output->block = &block;
+  block.nodes.push_back(&node);
 }
 
 }  // namespace backflow

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "graph/args.h"
 #include "graph/scope.h"
@@ -109,6 +110,8 @@ class Graph {
   /// Until the guard ends, new nodes go to the end of `block`.
   class Appending {
    public:
+    /// They have the same origin and scope as before.
+    explicit Appending(Block& block);
     /// They serve this operator, if any, and have its scope.
     Appending(Block& block, const Operator* origin);
     /// They have the origin and the scope of the node that they replace or reverse.
@@ -133,6 +136,7 @@ class Graph {
 
   Block& top() { return blocks_.front(); }
   const Block& top() const { return blocks_.front(); }
+  const Block& block(int id) const { return blocks_[id]; }
   Block& current_block() { return *current_; }
   ScopeTrie& scopes() { return scopes_; }
   const ScopeTrie& scopes() const { return scopes_; }
@@ -178,6 +182,12 @@ void for_each_node(const Block& block, const Visit& visit) {
     for (const Block* region : node->regions) for_each_node(*region, visit);
   }
 }
+
+/// Moves a node to the end of a block.
+void append_node(Block& block, Node& node);
+
+/// By value: how often it is read, as an input or as a block's result.
+std::vector<int> count_uses(const Graph& graph);
 
 /// Throws unless every value is defined before it is read, and every node has the inputs and outputs it should.
 void verify(const Graph& graph);

@@ -193,12 +193,6 @@ struct Primitive {
   std::vector<Value> (*decompose)(const Node&, const Inference&) = nullptr;
 
   bool (*fits_regions)(const Node&) = nullptr;
-
-  /// `vector`, as exec/ asks for it.
-  struct {
-    bool operator>=(int /*zero*/) const { return function != nullptr; }
-    kernels::VectorFunction (*function)();
-  } opcode{};
 };
 
 }  // namespace backflow

@@ -29,13 +29,15 @@ class Verifier {
     const Primitive& primitive = *node.primitive;
     read(node.inputs, primitive.name);
     if (!primitive.inputs.allows(node.inputs.size()) || !primitive.outputs.allows(node.outputs.size())) {
-      fail("invalid graph: {} has {} inputs and {} outputs", primitive.name, node.inputs.size(), node.outputs.size());
+      fail(Error::Kind::kInternal, "invalid graph: {} has {} inputs and {} outputs", primitive.name, node.inputs.size(),
+           node.outputs.size());
     }
     if (primitive.fits_regions == nullptr ? !node.regions.empty() : !primitive.fits_regions(node)) {
-      fail("invalid graph: the regions of {} do not fit it", primitive.name);
+      fail(Error::Kind::kInternal, "invalid graph: the regions of {} do not fit it", primitive.name);
     }
     for (const Block* region : node.regions) {
-      if (region->owner != &node) fail("invalid graph: a region of {} has another owner", primitive.name);
+      if (region->owner != &node)
+        fail(Error::Kind::kInternal, "invalid graph: a region of {} has another owner", primitive.name);
       check(*region);
     }
   }
@@ -44,7 +46,7 @@ class Verifier {
     int index = 0;
     for (const Value value : values) {
       if (visible_[value->id] || value->block != &block || value->node != node || value->index != index++) {
-        fail("invalid graph: value {} is not defined where it says", value->id);
+        fail(Error::Kind::kInternal, "invalid graph: value {} is not defined where it says", value->id);
       }
       visible_[value->id] = true;
     }
@@ -52,7 +54,8 @@ class Verifier {
 
   void read(ValueList values, std::string_view reader) const {
     for (const Value value : values) {
-      if (!value || !visible_[value->id]) fail("invalid graph: {} reads a value that is not defined there", reader);
+      if (!value || !visible_[value->id])
+        fail(Error::Kind::kInternal, "invalid graph: {} reads a value that is not defined there", reader);
     }
   }
 

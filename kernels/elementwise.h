@@ -22,21 +22,11 @@ struct VectorFunction {
 
 VectorFunction copy_function();
 
-/// Instruction::function, as exec/ sets it.
-struct Opcode {
-  enum Copy : uint8_t { kCopy };
-  Opcode() = default;
-  explicit Opcode(const auto& of_primitive) : function(of_primitive.function) {}
-  bool operator==(Copy /*copy*/) const { return function == copy_function; }
-  VectorFunction (*function)() = nullptr;
-};
-
 struct Instruction {
   VectorFunction (*function)() = copy_function;
   int destination = 0;
   std::array<int, 2> sources{};
   float a = 0, b = 0;  ///< Constants, for a function that takes them.
-  Opcode opcode;
 };
 
 /// How an input spreads over the output. Making one allocates nothing.

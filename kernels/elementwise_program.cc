@@ -29,7 +29,6 @@ Values number_values(int inputs, std::span<const Instruction> instructions, std:
     return inputs + static_cast<int>(values.steps.size()) - 1;
   };
   for (Instruction step : instructions) {
-    if (step.opcode.function != nullptr) step.function = step.opcode.function;
     const int sources = step.function().sources;
     for (int i = 0; i < std::ssize(step.sources); ++i)
       step.sources[i] = i < sources ? read(step.sources[i]) : step.sources[0];

@@ -4,6 +4,7 @@ target_sources(backflow PRIVATE
   cell_variants.cc
   primitives.cc
   reference.cc
+  regions.cc
   registry.cc
   retired_flags.cc
   type_rules.cc
@@ -26,6 +27,7 @@ target_sources(backflow PRIVATE
   primitives/pooling.cc
   primitives/random.cc
   primitives/recurrent.cc
+  primitives/recurrent_loop.cc
   primitives/recurrent_reference.cc
   primitives/reduction.cc
   primitives/resize.cc
@@ -40,6 +42,10 @@ target_sources(backflow PRIVATE
   primitives/transforms.cc
   primitives/unary.cc
   primitives/update.cc
+
+  reverse/activity.cc
+  reverse/pull_back.cc
+  reverse/sweep.cc
 
   caffe2/activations.cc
   caffe2/blobs.cc

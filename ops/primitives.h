@@ -54,6 +54,11 @@ extern const Primitive kAbsent, kSum, kSeed, kGradientOf, kDensify, kAlias, kAbs
 PrimitiveTable update_primitives();
 extern const Primitive kZerosIfUnset, kIncrement, kSgdUpdate, kMomentumUpdate, kAdagradUpdate, kAdamUpdate;
 
+/// Whether the node's output is its first input, unless a check fails.
+inline bool passes_on(const Node& node) {
+  return node.primitive->has(kPassesOn) || (node.primitive->has(kAddsUp) && node.inputs.size() == 1);
+}
+
 inline Value operator-(Value x) { return emit(kNeg, {x}); }
 inline Value operator+(Value x, Value y) { return emit(kAdd, {x, y}); }
 inline Value operator-(Value x, Value y) { return emit(kSub, {x, y}); }

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
 #include "passes/passes.h"
 
 namespace backflow {

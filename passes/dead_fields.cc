@@ -1,7 +1,7 @@
 #include <numeric>
 
-#include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
 
@@ -85,7 +85,7 @@ class TapeGroups {
       std::vector<std::pair<int, int>> to_join;
       absorb(root(node.output()->id), std::move(record), to_join);
       for (const auto& [a, b] : to_join) join(a, b);
-    } else if (node.is(kSum) || node.is(kAlias) || node.is(kIdentity)) {
+    } else if (node.primitive->has(kAddsUp)) {
       for (const Value input : node.inputs) join(node.output()->id, input->id);
     } else if (node.primitive->apply != nullptr && !node.is(kNotEmpty)) {
       for (const Value input : node.inputs) exposed_.push_back(input->id);

@@ -11,8 +11,8 @@
 //   Loop { MatMul(h, w) }                      =>   Loop { Gemm(h, PackMatrix(w)) }
 //
 // A product that has another reader takes in nothing. hoist_invariants() then moves the packing out of the loop.
-#include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
 #include "ops/settings.h"
 #include "ops/type_rules.h"
 #include "ops/window.h"

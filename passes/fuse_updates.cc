@@ -8,8 +8,8 @@
 // run, and the step then does nothing. Last, all updates move to the end, behind everything that can fail.
 #include <algorithm>
 
-#include "controlflow/regions.h"
 #include "ops/bags.h"
+#include "ops/regions.h"
 #include "ops/settings.h"
 #include "ops/updates.h"
 #include "passes/fused.h"

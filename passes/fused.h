@@ -55,8 +55,5 @@ extern const Primitive kFusedChain;
 
 /// Whether a node with inputs and an output of these types can be an instruction of an elementwise program.
 bool is_vectorized(const Node& node, const Type& input, const Type& output);
-inline bool has_opcode(const Node& node, const Type& input, const Type& output) {
-  return is_vectorized(node, input, output);
-}
 
 }  // namespace backflow

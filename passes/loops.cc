@@ -12,8 +12,8 @@
 // Only what cannot fail may move, since the loop may not run at all.
 #include <algorithm>
 
-#include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
 #include "ops/settings.h"
 #include "passes/fused.h"
 #include "passes/passes.h"

@@ -4,24 +4,6 @@
 
 namespace backflow {
 
-std::vector<int> count_uses(const Graph& graph) {
-  std::vector<int> uses(graph.value_count());
-  const auto count = [&](const Values& values) {
-    for (const Value value : values) ++uses[value->id];
-  };
-  count(graph.top().results);
-  for_each_node(graph.top(), [&](const Node& node) {
-    count(node.inputs);
-    for (const Block* region : node.regions) count(region->results);
-  });
-  return uses;
-}
-
-void append_node(Block& block, Node& node) {
-  for (const Value output : node.outputs) output->block = &block;
-  block.nodes.push_back(&node);
-}
-
 Rewriter::Rewriter(Graph& target, Types& table, const Rule& rule)
     : graph(target), types(table), rule_(rule), uses_(count_uses(target)) {}
 

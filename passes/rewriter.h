@@ -7,9 +7,6 @@
 
 namespace backflow {
 
-/// How often each value is read, as an input or as a block's result.
-std::vector<int> count_uses(const Graph& graph);
-
 /// Walks a graph in order, and lets a rule put new nodes in the place of each old one. New nodes take that node's
 /// position, origin and scope. Nothing that exists is edited, so a rewrite cannot harm another reader of a value.
 class Rewriter {
@@ -47,8 +44,5 @@ class Rewriter {
   size_t typed_ = 0;  // how many nodes of the current block have their types
   int first_new_value_ = 0;
 };
-
-/// Moves a node to the end of a block.
-void append_node(Block& block, Node& node);
 
 }  // namespace backflow

@@ -9,8 +9,8 @@
 // Lowerings and gradient rules know no shapes, so they build nodes that ask. This is where those nodes go.
 #include <algorithm>
 
-#include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
 #include "ops/settings.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"

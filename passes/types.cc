@@ -2,14 +2,25 @@
 
 #include <algorithm>
 
-#include "controlflow/regions.h"
+#include "graph/places.h"
+#include "ops/regions.h"
 #include "runtime/bounds.h"
+#include "runtime/fail.h"
 
 namespace backflow {
 namespace {
 
 // Enough for shapes, bounds and counters. Folding more would only move memory from the step into the plan.
 constexpr int64_t kLargestFolded = 64;
+
+// Rules refuse with fail(). What a tensor or a shape throws at them was no decision of theirs.
+void throw_if_bug(const Node& node, const Error& error) {
+  if (error.kind() != Error::Kind::kMisuse && error.kind() != Error::Kind::kInternal) return;
+  const auto blame = [&] {
+    fail(Error::Kind::kInternal, "this is a bug in Backflow's {}: {}", node.primitive->name, error.what());
+  };
+  node.origin == nullptr ? blame() : at_operator(*node.origin, blame);
+}
 
 }  // namespace
 
@@ -91,14 +102,20 @@ void Types::infer(const Node& node) {
   for (const Value input : node.inputs) inputs_.push_back(&(*this)[input]);
   outputs_.assign(node.outputs.size(), Type::any());
   bool is_settled = false;
+  std::shared_ptr<const Error> refusal;
   try {
     is_settled = apply_rule(node);
     if (is_settled) fold(node);
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    throw_if_bug(node, error);
+    if (!std::exchange(is_settled, false)) refusal = std::make_shared<const Error>(error);
     outputs_.assign(node.outputs.size(), Type::any());
-    is_settled = false;
   }
-  for (size_t i = 0; i < outputs_.size(); ++i) entry(node.outputs[i]) = {std::move(outputs_[i]), is_settled};
+  for (size_t i = 0; i < outputs_.size(); ++i) entry(node.outputs[i]) = {std::move(outputs_[i]), is_settled, refusal};
+}
+
+const Error* Types::refusal(const Node& node) const {
+  return node.outputs.empty() ? nullptr : entries_[node.output()->id].refusal.get();
 }
 
 bool Types::apply_rule(const Node& node) {

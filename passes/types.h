@@ -1,6 +1,9 @@
 #pragma once
 
+#include <backflow/error.h>
+
 #include <deque>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -9,7 +12,8 @@
 namespace backflow {
 
 /// The type of every value of a graph, given those of its arguments. Small constants are folded on the way.
-/// A node whose type rule refuses its inputs gets unknown types: it may lie on a path that never runs.
+/// A node whose type rule refuses its inputs gets unknown types: it may lie on a path that never runs. A rule that
+/// misreads its inputs is a bug, and throws.
 class Types {
  public:
   Types(const Graph& graph, std::vector<Type> arguments);
@@ -25,6 +29,8 @@ class Types {
   const Tensor* constant(Value value) const;
   /// Whether all of a node's inputs and outputs have static types, and its type rule has nothing left to check.
   bool is_static(const Node& node) const { return !node.outputs.empty() && entries_[node.output()->id].is_settled; }
+  /// Why the type rule refused the node's inputs, or null.
+  const Error* refusal(const Node& node) const;
   /// Whether the node is sure to run without an error, if its inputs are set.
   bool cannot_fail(const Node& node) const;
 
@@ -32,6 +38,7 @@ class Types {
   struct Entry {
     Type type;
     bool is_settled = false;
+    std::shared_ptr<const Error> refusal;
   };
 
   Entry& entry(Value value);

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "controlflow/lift.h"
-#include "controlflow/regions.h"
+#include "ops/regions.h"
 #include "passes/types.h"
 #include "runtime/fail.h"
 

@@ -31,7 +31,37 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-void throw_error(fmt::string_view format, fmt::format_args args) { throw Error(fmt::vformat(format, args)); }
+struct detail::Fault {
+  [[noreturn]] void raise(const std::string& message) && {
+    Error error(message);
+    error.fault_ = std::make_shared<const Fault>(std::move(*this));
+    throw Error(error);
+  }
+
+  Error::Kind kind;
+  std::string cause;
+  std::vector<Error::Place> places;
+};
+
+Error::Kind Error::kind() const { return fault_ == nullptr ? Kind::kInvalid : fault_->kind; }
+
+const std::vector<Error::Place>& Error::places() const {
+  static const std::vector<Place> none;
+  return fault_ == nullptr ? none : fault_->places;
+}
+
+std::string Error::cause() const { return fault_ == nullptr ? what() : fault_->cause; }
+
+void throw_error(Error::Kind kind, fmt::string_view format, fmt::format_args args) {
+  const std::string message = fmt::vformat(format, args);
+  detail::Fault{kind, message}.raise(message);
+}
+
+void fail_again(const Error& error, const std::string& message, std::optional<Error::Place> place) {
+  detail::Fault fault{error.kind(), error.cause(), error.places()};
+  if (place) fault.places.insert(fault.places.begin(), std::move(*place));
+  std::move(fault).raise(message);
+}
 
 std::string quote(std::string_view name) { return '"' + visible(name) + '"'; }
 

@@ -5,17 +5,37 @@
 #include <backflow/workspace.h>
 #include <fmt/format.h>
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 namespace backflow {
 
-[[noreturn]] void throw_error(fmt::string_view format, fmt::format_args args);
+[[noreturn]] void throw_error(Error::Kind kind, fmt::string_view format, fmt::format_args args);
 
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw_error(format, fmt::make_format_args(args...));
+  throw_error(Error::Kind::kInvalid, format, fmt::make_format_args(args...));
+}
+
+template <class... Args>
+[[noreturn]] void fail(Error::Kind kind, fmt::format_string<Args...> format, Args&&... args) {
+  throw_error(kind, format, fmt::make_format_args(args...));
+}
+
+/// Throws the same fault with another message, and perhaps one more place around those that it has.
+[[noreturn]] void fail_again(const Error& error, const std::string& message, std::optional<Error::Place> place = {});
+
+/// A fault in `action` gains the file as its place, unless the path is empty.
+template <class Action>
+decltype(auto) in_file(const std::string& path, const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    if (path.empty()) throw;
+    fail_again(error, path + ": " + error.what(), Error::Place{.file = path});
+  }
 }
 
 /// In double quotes, with control characters escaped so that a name cannot drive a terminal.

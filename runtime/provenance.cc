@@ -4,20 +4,9 @@
 
 #include "runtime/digest.h"
 #include "runtime/subnet_blobs.h"
+#include "runtime/walk.h"
 
 namespace backflow {
-namespace {
-
-bool is_plain_netdef(const Net& net) {
-  const auto is_plain = [](const Argument& argument) {
-    return argument.net() == nullptr || is_plain_netdef(*argument.net());
-  };
-  return std::ranges::all_of(net.operators, [&](const Operator& op) {
-    return op.domain.empty() && std::ranges::all_of(op.arguments, is_plain);
-  });
-}
-
-}  // namespace
 
 const detail::Provenance& provenance_of(const Net& net) {
   static const detail::Provenance none;
@@ -29,7 +18,8 @@ std::string given_digest(const Net& net) {
   if (provenance_of(net).made == operators) return provenance_of(net).given;
   // The builder functions list the outputs of an If or a While.
   const bool has_built_lists = net.source.empty() && std::ranges::any_of(net.operators, shares_workspace);
-  return is_plain_netdef(net) && !has_built_lists ? operators : "";
+  const bool is_plain_netdef = !any_operator(net, [](const Operator& op) { return !op.domain.empty(); });
+  return is_plain_netdef && !has_built_lists ? operators : "";
 }
 
 void change_on_request(Net& net, const std::vector<std::string>& request, const std::function<void()>& change) {

@@ -1,6 +1,10 @@
 #include "runtime/subnet_blobs.h"
 
+#include <algorithm>
+#include <span>
+
 #include "runtime/name_table.h"
+#include "runtime/walk.h"
 
 namespace backflow {
 namespace {
@@ -10,22 +14,15 @@ enum class Use : uint8_t { kRead, kWrite };
 // Stops at the first use for which `test` holds. What an inner If or While lists is no use: only its condition is.
 template <class Test>
 bool any_use(const Operator& construct, const Test& test) {
-  for (const Argument& argument : construct.arguments) {
-    if (argument.net() == nullptr) continue;
-    for (const Operator& op : argument.net()->operators) {
-      if (shares_workspace(op)) {
-        if ((!op.inputs.empty() && test(op.inputs[0], Use::kRead)) || any_use(op, test)) return true;
-        continue;
-      }
-      for (const std::string& name : op.inputs) {
-        if (test(name, Use::kRead)) return true;
-      }
-      for (const std::string& name : op.outputs) {
-        if (test(name, Use::kWrite)) return true;
-      }
-    }
-  }
-  return false;
+  return walk(std::span(&construct, 1), [&](const Operator& op, int depth) {
+    const auto uses = [&](std::span<const std::string> names, Use use) {
+      return std::ranges::any_of(names, [&](const std::string& name) { return test(name, use); });
+    };
+    if (depth == 0) return shares_workspace(op) ? Walk::kEnter : Walk::kSkip;
+    if (!shares_workspace(op))
+      return uses(op.inputs, Use::kRead) || uses(op.outputs, Use::kWrite) ? Walk::kStop : Walk::kSkip;
+    return !op.inputs.empty() && test(op.inputs[0], Use::kRead) ? Walk::kStop : Walk::kEnter;
+  });
 }
 
 }  // namespace

@@ -30,9 +30,9 @@ class Passes {
     detail::Derivatives derivatives(recording.net, selection_, detail::is_inference_only(arguments) ? 0 : order_count_);
     orders_ = std::move(derivatives.orders);
     std::vector<std::string> kept = recording.fetches();
-    const std::set<std::string> at_hand = detail::blobs_in(derivatives.forward.operators);
+    const std::set<std::string> at_hand = detail::blobs_in(derivatives.forward);
     for (detail::Derivatives::Order& order : orders_) {
-      Net net{.operators = std::move(order.operators)};
+      Net net = std::move(order.net);
       for (std::string& blob : free_inputs(net)) {
         if (at_hand.contains(blob)) kept.push_back(std::move(blob));
       }

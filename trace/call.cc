@@ -63,26 +63,14 @@ Arrays run_eagerly(const Graph& graph, const Arrays& inputs, size_t output_count
   return outputs;
 }
 
-// Types keeps quiet about a rule that refuses its inputs. Here the user is at hand, so the rule runs once more.
-void raise_refusals(const Graph& graph, const Types& types) {
-  for (const Node* node : graph.top().nodes) {
-    if (!node->regions.empty() || node->outputs.empty() || types[node->output()].kind != Type::Kind::kAny) continue;
-    std::vector<const Type*> inputs;
-    for (const Value input : node->inputs) {
-      if (types[input].is_tensor()) inputs.push_back(&types[input]);
-    }
-    if (inputs.size() < node->inputs.size()) continue;
-    std::vector<Type> outputs(node->outputs.size(), Type::any());
-    Inference inference(node->args(), inputs, outputs);
-    node->primitive->infer(inference);
-  }
-}
-
 Arrays record(Tracer& tracer, const Graph& graph, Operator& op, const Arrays& inputs) {
   std::vector<Type> given(graph.top().arguments.size(), Type::tensor(DType::kInt64, {2}));
   std::transform(inputs.begin(), inputs.end(), given.begin(), type_of);
   const Types types(graph, std::move(given));
-  raise_refusals(graph, types);
+  // A plan keeps quiet about a rule that refuses its inputs. Here the user is at hand.
+  for (const Node* node : graph.top().nodes) {
+    if (const Error* refusal = types.refusal(*node)) throw Error(*refusal);
+  }
   tracer.dependencies.is_random |= graph.top().arguments.size() > inputs.size();
   Arrays outputs(op.outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -121,7 +109,9 @@ Arrays call(Operator op, const Arrays& inputs, size_t output_count) {
     for (size_t i = 0; i < inputs.size(); ++i)
       notes += fmt::format("\n  input {} is {}", i, to_string(detail::type_of(inputs[i])));
     const std::string& scope = detail::current_scope();
-    fail("{}{}: {}{}", op.type, scope.empty() ? "" : " in " + quote(scope), error.what(), notes);
+    fail_again(error,
+               fmt::format("{}{}: {}{}", op.type, scope.empty() ? "" : " in " + quote(scope), error.what(), notes),
+               Error::Place{.type = op.type, .name = op.name, .scope = scope});
   }
 }
 

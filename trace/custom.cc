@@ -4,10 +4,10 @@
 
 #include <shared_mutex>
 
-#include "controlflow/constructs.h"
+#include "controlflow/lift.h"
 #include "ops/custom.h"
-#include "ops/fitting.h"
 #include "ops/registry.h"
+#include "ops/reverse/pull_back.h"
 #include "runtime/fail.h"
 #include "trace/tracer.h"
 
@@ -79,48 +79,35 @@ void evaluate_custom(Evaluation& node) {
   }
 }
 
-// Traces the user's rule, and lowers that trace into the backward pass.
-void custom_gradient(Backward& back) {
-  const size_t output_count = back.node.outputs.size();
-  const CustomOperator& definition = definition_for(back.args, back.input_count(), output_count);
-  if (!definition.gradient) fail("it has no gradient rule; give it one, or pass its inputs through stop_gradient()");
-
+// Traces the user's rule, and copies that trace into the current block.
+std::vector<Value> traced_rule(const CustomOperator& definition, ValueList arguments) {
   Tracer tracer;
-  std::map<std::string, Value> values;
-  const auto stand_ins = [&](ValueList list) {
-    Arrays arrays;
-    for (const Value value : list) {
-      const std::string blob = tracer.fresh();
-      values[blob] = value;
-      arrays.push_back(tracer.array(blob, Type::any()));
-    }
+  std::vector<std::string> blobs;
+  const auto stand_ins = [&](size_t count) {
+    Arrays arrays(count);
+    for (Array& x : arrays) x = tracer.array(blobs.emplace_back(tracer.fresh()), Type::any());
     return arrays;
   };
-  const std::vector<Value> seeds = output_count == 1 ? std::vector{back.grad()} : dense_gradients(back, output_count);
-  const Arrays inputs = stand_ins(ValueList(back.node.inputs));
-  const Arrays outputs = stand_ins(ValueList(back.node.outputs));
+  const Arrays inputs = stand_ins(definition.inputs);
+  const Arrays outputs = stand_ins(definition.outputs);
   const Arrays gradients =
-      ask_user(definition.gradient, "gradient", inputs.size(), inputs, outputs, stand_ins(ValueList(seeds)));
+      ask_user(definition.gradient, "gradient", inputs.size(), inputs, outputs, stand_ins(definition.outputs));
   const std::vector<std::string> results = tracer.blobs_of(gradients);
-  const auto is_construct = [](const Operator& op) { return construct_of(op) != Construct::kNone; };
-  if (tracer.dependencies.is_random || !tracer.dependencies.parameters.empty() ||
-      any_operator(tracer.net(), is_construct)) {
-    fail("a gradient rule cannot use control flow, parameters or randomness");
+  if (tracer.dependencies.is_random || !tracer.dependencies.parameters.empty()) {
+    fail("a gradient rule cannot use parameters or randomness");
   }
 
-  Graph& graph = back.output().graph();
-  for (const Operator& op : tracer.net().operators) {
-    std::vector<Value> in(op.inputs.size());
-    std::vector<Value> out(op.outputs.size());
-    for (size_t i = 0; i < in.size(); ++i) in[i] = values.at(op.inputs[i]);
-    lower(graph, checked_type(op), op, ValueList(in), out);
-    for (size_t i = 0; i < out.size(); ++i) values[op.outputs[i]] = out[i];
+  std::vector<Value> values = Lifted(tracer.net(), blobs, results).call(arguments, Cloner::Serving::kCurrent);
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!gradients[i].is_traced() && gradients[i].tensor() == Tensor()) values[i] = {};
   }
-  for (size_t i = 0; i < results.size(); ++i) {
-    const bool is_none = !gradients[i].is_traced() && gradients[i].tensor() == Tensor();
-    if (!back.wants(i) || is_none) continue;
-    back.give(i, expect_shape(values.at(results[i]), shape_of(back.input(i)), "what the gradient rule gives"));
-  }
+  return values;
+}
+
+void custom_gradient(Backward& back) {
+  const CustomOperator& definition = definition_for(back.args, back.input_count(), back.node.outputs.size());
+  if (!definition.gradient) fail("it has no gradient rule; give it one, or pass its inputs through stop_gradient()");
+  apply_opaque_rule(back, [&](ValueList arguments) { return traced_rule(definition, arguments); });
 }
 
 constinit const Primitive kCustom{

@@ -1,10 +1,10 @@
 #include "trace/derivatives.h"
 
-#include <backflow/gradient.h>
-
+#include "gradient/builder.h"
 #include "ops/registry.h"
 #include "ops/type_rules.h"
 #include "runtime/fail.h"
+#include "runtime/walk.h"
 #include "trace/recording.h"
 
 namespace backflow::detail {
@@ -33,13 +33,13 @@ Arrays checked_seeds(const Flat& seeds, const Flat& model, const std::vector<siz
 }
 
 // Appends the operators under names that are the trace's own. Blobs that `renames` lacks are new, and are added to it.
-void splice(Tracer& tracer, std::vector<Operator> operators, Renames& renames) {
-  for_each_blob(operators, [&](std::string& blob) {
+void splice(Tracer& tracer, Net net, Renames& renames) {
+  for_each_blob(net, [&](std::string& blob) {
     const auto [entry, is_new] = renames.try_emplace(blob);
     if (is_new) entry->second = tracer.fresh();
     blob = entry->second;
   });
-  std::ranges::move(operators, std::back_inserter(tracer.net().operators));
+  std::ranges::move(net.operators, std::back_inserter(tracer.net().operators));
 }
 
 // Traces a function on blobs of its own. A use of the same array by capture is then not differentiated with it.
@@ -71,17 +71,16 @@ Net trace_apart(Tracer& tracer, const FlatFunction& f, const Flat& arguments, Fl
 FlatPullback splice_forward(Tracer& tracer, Net net, const Flat& arguments, const Flat& result,
                             const Selection& selection, int order_count) {
   Renames renames;
-  std::set<std::string> known = blobs_in(net.operators);
-  known.insert(net.inputs.begin(), net.inputs.end());
+  std::set<std::string> known = blobs_in(net);
   known.emplace(kRandomState);
   for (const Capture& capture : selection.parameters) known.insert(capture.blob);
   for (const std::string& blob : known) renames[blob] = blob;
 
   Derivatives derivatives(std::move(net), selection, is_inference_only(arguments) ? 0 : order_count);
-  splice(tracer, std::move(derivatives.forward.operators), renames);
+  splice(tracer, std::move(derivatives.forward), renames);
   if (!derivatives.orders.empty()) {
     // Parameters and the random state may change before the pullback is called.
-    for (const std::string& blob : blobs_in(derivatives.orders.back().operators)) {
+    for (const std::string& blob : blobs_in(derivatives.orders.back().net)) {
       if (known.contains(blob) && !blob.starts_with('%')) renames[blob] = tracer.snapshot(blob);
     }
   }
@@ -101,7 +100,7 @@ FlatPullback splice_forward(Tracer& tracer, Net net, const Flat& arguments, cons
       for (size_t i = 0; i < seeds[k].size(); ++i) own[orders[k].seeds[i]] = present->blob_of(seeds[k][i]);
     }
     const Derivatives::Order& order = orders[seeds.size() - 1];
-    splice(*present, order.operators, own);
+    splice(*present, order.net, own);
     Arrays gradients(types.size());
     for (size_t i = 0; i < types.size(); ++i) gradients[i] = present->array(own.at(order.gradients[i]), types[i]);
     return gradients;
@@ -155,33 +154,29 @@ Derivatives::Derivatives(Net net, const Selection& selection, int order_count) {
   GradientOptions options;
   for (const size_t i : selection.arguments) options.wrt.push_back(net.inputs[i]);
   for (const Capture& capture : selection.parameters) options.wrt.push_back(capture.blob);
-  std::vector<std::string> losses;
-  losses.reserve(selection.results.size());
-  for (const size_t i : selection.results) losses.push_back(net.outputs[i]);
   net.inputs = options.wrt;  // Those that nothing reads get zeros.
 
-  while (std::ssize(orders) < order_count && !losses.empty() && !options.wrt.empty()) {
-    Order& order = orders.emplace_back();
-    options.losses.clear();
-    for (const std::string& loss : losses) {
-      order.seeds.push_back(fmt::format("%seed{}_{}", orders.size(), order.seeds.size()));
-      options.losses.emplace_back(loss, order.seeds.back());
-    }
-    Differentiated next = differentiate(std::move(net), options);
-    net = std::move(next.net);
-    for (const Gradient& gradient : next.gradients) order.gradients.push_back(gradient.name);
-    losses.assign(order.gradients.begin(), order.gradients.begin() + std::ssize(selection.arguments));
+  std::vector<std::vector<std::string>> seeds;
+  for (size_t count = selection.results.size(); std::ssize(seeds) < order_count && count > 0 && !options.wrt.empty();
+       count = selection.arguments.size()) {
+    std::vector<std::string>& names = seeds.emplace_back();
+    for (size_t i = 0; i < count; ++i) names.push_back(fmt::format("%seed{}_{}", seeds.size(), i));
   }
-
-  // A backward pass begins by reading its first seed.
-  const auto start_of = [&](size_t k) {
-    return k == orders.size() ? net.operators.end() : std::ranges::find_if(net.operators, [&](const Operator& op) {
-      return !op.inputs.empty() && op.inputs[0] == orders[k].seeds[0];
-    });
-  };
-  for (size_t k = 0; k < orders.size(); ++k) orders[k].operators.assign(start_of(0), start_of(k + 1));
-  net.operators.erase(start_of(0), net.operators.end());
-  forward = std::move(net);
+  if (!seeds.empty()) {
+    for (const size_t i : selection.results)
+      options.losses.emplace_back(net.outputs[i], seeds[0][options.losses.size()]);
+    const auto passes = GradientBuilder(net, options, std::span(seeds).subspan(1)).write();
+    const auto start_of = [&](size_t k) {
+      return k == passes.size() ? net.operators.end() : net.operators.begin() + passes[k].first_operator;
+    };
+    for (size_t k = 0; k < passes.size(); ++k) {
+      Order& order =
+          orders.emplace_back(Order{.seeds = seeds[k], .net = {.operators = {start_of(0), start_of(k + 1)}}});
+      for (const Gradient& gradient : passes[k].gradients) order.gradients.push_back(gradient.name);
+    }
+    net.operators.erase(start_of(0), net.operators.end());
+  }
+  forward.operators = std::move(net.operators);
 }
 
 FlatPullback make_pullback(Flat arguments, Flat result, Selection selection, int order_count, size_t built_count,
@@ -221,7 +216,7 @@ FlatVjp vjp_in_trace(const FlatFunction& f, const Flat& arguments, int order_cou
   Flat result;
   Net net = trace_apart(tracer, f, arguments, result);
   Selection selection(result, result.leaves.size(), arguments, arguments.leaves.size());
-  const std::set<std::string> used = blobs_in(net.operators);
+  const std::set<std::string> used = blobs_in(net);
   for (const Capture& capture : tracer.dependencies.parameters) {
     if (capture.is_trained && used.contains(capture.blob)) selection.parameters.push_back(capture);
   }

@@ -15,7 +15,7 @@ struct Selection {
   std::vector<Capture> parameters;
 };
 
-/// A net that was differentiated some times over, cut where its seeds come in.
+/// A net's forward pass, and its backward passes up to some order.
 struct Derivatives {
   /// The net's inputs and outputs stand for the leaves of the arguments and of the result. Each order after the first
   /// differentiates the arguments' gradients. Orders that can only be zero are left out.
@@ -24,7 +24,7 @@ struct Derivatives {
   struct Order {
     std::vector<std::string> seeds;
     std::vector<std::string> gradients;  ///< Of the selected arguments, and then of the parameters.
-    std::vector<Operator> operators;     ///< All that follows the forward pass, earlier orders included.
+    Net net;                             ///< All that follows the forward pass, earlier orders included.
   };
 
   Net forward;

@@ -4,6 +4,7 @@
 #include "ops/registry.h"
 #include "runtime/access.h"
 #include "runtime/fail.h"
+#include "runtime/walk.h"
 
 namespace backflow {
 namespace detail {
@@ -17,16 +18,6 @@ uint64_t new_id() {
 }
 
 Tensor first_key(uint64_t seed) { return Tensor::from<int64_t>({2}, {static_cast<int64_t>(seed), 0}); }
-
-void erase_copies_to(Net& net, const std::map<std::string, std::string>& blobs) {
-  std::erase_if(net.operators,
-                [&](const Operator& op) { return op.outputs.size() == 1 && blobs.contains(op.outputs[0]); });
-  for (Operator& op : net.operators) {
-    for (Argument& argument : op.arguments) {
-      if (Net* subnet = argument.net()) erase_copies_to(*subnet, blobs);
-    }
-  }
-}
 
 }  // namespace
 
@@ -158,31 +149,21 @@ Net Tracer::finish(const Arrays& results, const std::vector<std::string>& names)
   for (const auto& [kept, blob] : snapshots_) {
     if (!overwritten.contains(blob)) renames[kept] = blob;
   }
-  erase_copies_to(net(), renames);
+  erase_operators(net(), [&](const Operator& op) { return op.outputs.size() == 1 && renames.contains(op.outputs[0]); });
   for (size_t i = 0; i < results.size(); ++i) {
     const std::string blob = blob_of(results[i]);
     if (inputs_.contains(blob) || !renames.emplace(blob, names[i]).second) copy(blob, names[i]);
   }
-  for_each_blob(net().operators, [&](std::string& blob) {
+  for_each_blob(net(), [&](std::string& blob) {
     if (const auto found = renames.find(blob); found != renames.end()) blob = found->second;
   });
   net().outputs = names;
   return std::move(net());
 }
 
-void for_each_blob(std::span<Operator> operators, const std::function<void(std::string&)>& visit) {
-  for (Operator& op : operators) {
-    for (std::string& blob : op.inputs) visit(blob);
-    for (std::string& blob : op.outputs) visit(blob);
-    for (Argument& argument : op.arguments) {
-      if (Net* subnet = argument.net()) for_each_blob(subnet->operators, visit);
-    }
-  }
-}
-
-std::set<std::string> blobs_in(std::span<Operator> operators) {
+std::set<std::string> blobs_in(const Net& net) {
   std::set<std::string> blobs;
-  for_each_blob(operators, [&](const std::string& blob) { blobs.insert(blob); });
+  for_each_blob(net, [&](const std::string& blob) { blobs.insert(blob); });
   return blobs;
 }
 

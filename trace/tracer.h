@@ -191,9 +191,8 @@ std::string& current_scope();
 /// This thread's random state.
 Tensor& random_key();
 
-/// Calls `visit` on every blob name that the operators hold, at any depth.
-void for_each_blob(std::span<Operator> operators, const std::function<void(std::string&)>& visit);
-std::set<std::string> blobs_in(std::span<Operator> operators);
+/// At any depth.
+std::set<std::string> blobs_in(const Net& net);
 
 Operator primitive_operator(const Primitive& primitive, Arguments arguments = {});
 /// call() for a primitive with one output.

@@ -3,6 +3,7 @@ target_sources(backflow PRIVATE
   checkpoint.cc
   criteria.cc
   dependence.cc
+  ending.cc
   fingerprint.cc
   finite_guard.cc
   history.cc

@@ -7,102 +7,16 @@
 
 #include "controlflow/constructs.h"
 #include "controlflow/dataflow.h"
+#include "controlflow/extender.h"
 #include "controlflow/inline_do.h"
-#include "controlflow/lift.h"
-#include "controlflow/regions.h"
-#include "ops/primitives.h"
-#include "ops/registry.h"
+#include "ops/shorthand.h"
+#include "ops/softmax_loss.h"
 #include "runtime/fail.h"
 #include "runtime/provenance.h"
-#include "train/model.h"
+#include "train/ending.h"
 
 namespace backflow {
 namespace {
-
-Squashing squashing_by(const Operator& op) {
-  if (op.type == "Softmax" || op.type == "SoftmaxWithLoss") return Squashing::kSoftmax;
-  return op.type == "Sigmoid" ? Squashing::kSigmoid : Squashing::kNone;
-}
-
-bool only_reshapes(const Operator& op) {
-  constexpr std::string_view kTypes[] = {"Reshape",    "Flatten",   "Squeeze", "Unsqueeze",
-                                         "ExpandDims", "Transpose", "ZipMap"};
-  const bool is_idle_dropout =
-      op.type == "Dropout" && (op.domain == kOnnxDomain ? op.inputs.size() < 3 : Args(op.arguments).flag("is_test"));
-  return is_copy(op) || is_idle_dropout || std::ranges::find(kTypes, op.type) != std::end(kTypes);
-}
-
-// The operators from a model's last softmax or sigmoid to a blob, on every path.
-struct Ending {
-  Squashing squashing = Squashing::kNone;
-  std::set<const Operator*> operators;
-};
-
-// The net must be free of Do.
-Ending ending_of(const Net& net, const std::string& blob) {
-  const Lifted lifted(net, {}, std::span(&blob, 1), Lifted::PassedOn::kAsCopy);
-  const std::vector<std::string> state = state_blobs(net);
-  Ending ending;
-  std::set<Squashing> kinds;
-  std::set<int> seen;
-  std::vector<Value> pending{lifted.graph.top().results[0]};
-  while (!pending.empty()) {
-    Value value = pending.back();
-    pending.pop_back();
-    if (!seen.insert(value->id).second || value.made_by(kUnset) != nullptr) continue;
-    if (value->node == nullptr && value->block->owner == nullptr) {
-      // A blob that the net writes has its first value only after a loop of no trips, or an untaken branch.
-      if (std::ranges::count(state, value->name) == 0) kinds.insert(Squashing::kNone);
-      continue;
-    }
-    if (value->node == nullptr || !value->node->regions.empty()) {
-      for_each_source(value, [&](Value source) { pending.push_back(source); });
-      continue;
-    }
-    const Operator* op = value->node->origin;
-    const bool is_first_output = op != nullptr && !op->outputs.empty() && op->outputs[0] == value->name;
-    if (is_first_output) ending.operators.insert(op);
-    if (!is_first_output || !only_reshapes(*op)) {
-      kinds.insert(is_first_output ? squashing_by(*op) : Squashing::kNone);
-      continue;
-    }
-    while (value->node != nullptr && value->node->origin == op) value = value->node->inputs[0];
-    pending.push_back(value);
-  }
-  if (kinds.size() > 1) {
-    fail(
-        "{} comes from a softmax or a sigmoid on some paths only, so it is neither logits nor probabilities. "
-        "Choose an output that holds logits.",
-        quote(blob));
-  }
-  if (!kinds.empty()) ending.squashing = *kinds.begin();
-  return ending;
-}
-
-std::string logits_of(const std::string& blob) { return "backflow/logits/" + blob; }
-
-// Repeats the ending without its squashing, on blobs of its own. The logarithm of a probability would not do: once
-// that has rounded to 0 or 1, the rows that are most wrong get no gradient.
-void keep_logits(Net& net, const Ending& ending) {
-  std::vector<Operator> operators;
-  for (Operator& op : net.operators) {
-    for (Argument& argument : op.arguments) {
-      if (Net* subnet = argument.net()) keep_logits(*subnet, ending);
-    }
-    if (ending.operators.contains(&op)) {
-      Operator twin{.type = "Identity", .inputs = {op.inputs[0]}, .domain = std::string(kPrimitiveDomain)};
-      if (only_reshapes(op)) {
-        twin = op;
-        twin.inputs[0] = logits_of(op.inputs[0]);
-      }
-      twin.outputs.resize(only_reshapes(op) ? op.outputs.size() : 1);
-      for (size_t i = 0; i < twin.outputs.size(); ++i) twin.outputs[i] = logits_of(op.outputs[i]);
-      operators.push_back(std::move(twin));
-    }
-    operators.push_back(std::move(op));
-  }
-  net.operators = std::move(operators);
-}
 
 std::string only_output(const Net& net) {
   std::vector<std::string> outputs = final_outputs(net);
@@ -132,93 +46,79 @@ void check_names(const Net& net, const std::string& output, const std::string& t
   }
 }
 
-// Appends the primitives of a criterion. Like a lowering, it knows no shapes.
-class Appender {
- public:
-  Appender(Net& net, std::string_view name, std::string output, std::string target)
-      : net_(net), name_(name), output_(std::move(output)), target_(std::move(target)) {}
+// The formulas of the criteria. Like lowerings, they know no shapes.
+struct Judged {
+  struct Figures {
+    Value loss, accuracy;
+  };
 
-  void cross_entropy(const std::string& logits, bool follows_softmax) {
-    const std::string rows_shape = add("Slice", {shape(logits), integers({0}), integers({-1})});
-    const std::string labels = add("Reshape", {fitted_target(rows_shape), integers({-1})});
-    std::string rows = add("Flatten", {logits}, {{"axis", -1}});
-    if (follows_softmax) {
-      const std::string sums = add("ReduceSum", {output_, integers({-1})});
-      const std::string is_off = add("Less", {number(sums, 1e-2), add("Abs", {affine(sums, 1, -1)})});
-      rows = require(rows, add("Not", {is_off}), "the model's softmax must run over the last axis of " + output_);
+  Figures cross_entropy(Value logits) const {
+    Graph& graph = output.graph();
+    const Value labels = as_vector(fitted_target(dimensions(logits, 0, -1)));
+    Value rows = flatten(logits, -1);
+    if (logits != output) {
+      const Value sums = reduce(kReduceSum, output, {-1});
+      const Value is_off = less(scalar_like(sums, 1e-2), emit(kAbs, {sums + -1.0}));
+      const std::string message = "the model's softmax must run over the last axis of " + output_name;
+      rows = require(rows, emit(kNot, {is_off}), message.c_str());
     }
-    const std::string losses = add("SoftmaxLoss", {rows, labels});
-    net_.operators.back().outputs.push_back(losses + "/softmax");
-    mean(losses, "loss");
-    const std::string best = add("ArgMax", {rows}, {{"axis", 1}, {"keep_dims", 0}});
-    mean(add("CastLike", {add("Equal", {best, add("CastLike", {labels, best})}), rows}), "accuracy");
+    const Value loss = mean(graph.add(kSoftmaxLoss, {rows, labels}, {}, 2).output());
+    const Value best = emit(kArgMax, {rows}, {{"axis", 1}, {"keep_dims", 0}});
+    return {loss, mean(cast_like(equal(best, cast_like(labels, best)), rows))};
   }
 
-  void binary_cross_entropy(const std::string& logits) {
-    const std::string given = target_like(logits);
-    const std::string at_least_zero = add("LessEqual", {number(given, 0), given});
-    const std::string in_range = add("And", {at_least_zero, add("LessEqual", {given, number(given, 1)})});
-    const std::string target = require(given, in_range, "the target " + target_ + " must lie between 0 and 1");
-    const std::string if_true = add("Mul", {target, add("Softplus", {add("Neg", {logits})})});
-    const std::string if_false = add("Mul", {affine(target, -1, 1), add("Softplus", {logits})});
-    mean(add("Add", {if_true, if_false}), "loss");
-    const std::string says_yes = add("Less", {number(logits, 0), logits});
-    const std::string is_right = add("Equal", {says_yes, add("Less", {number(target, 0.5), target})});
-    mean(add("CastLike", {is_right, logits}), "accuracy");
+  Figures binary_cross_entropy(Value logits) const {
+    const Value given = target_like(logits);
+    const Value at_least_zero = emit(kLessEqual, {scalar_like(given, 0), given});
+    const Value in_range = emit(kAnd, {at_least_zero, emit(kLessEqual, {given, scalar_like(given, 1)})});
+    const Value truth = require(given, in_range, ("the target " + target_name + " must lie between 0 and 1").c_str());
+    const Value if_true = truth * emit(kSoftplus, {-logits});
+    const Value if_false = emit(kSoftplus, {logits});
+    const Value loss = mean(if_true + affine(truth, -1, 1) * if_false);
+    const Value says_yes = less(scalar_like(logits, 0), logits);
+    return {loss, mean(cast_like(equal(says_yes, less(scalar_like(truth, 0.5), truth)), logits))};
   }
 
-  void mean_squared_error() {
-    const std::string error = add("Sub", {output_, target_like(output_)});
-    mean(add("Mul", {error, error}), "loss");
+  Figures mean_squared_error() const {
+    const Value error = output - target_like(output);
+    return {mean(error * error)};
   }
 
- private:
-  std::string add(const char* type, std::vector<std::string> inputs, Arguments arguments = {}) {
-    std::string result = fmt::format("backflow/criterion/{}", net_.operators.size());
-    Operator& op = net_.add(type, std::move(inputs), {result}, std::move(arguments));
-    op.domain = kPrimitiveDomain;
-    op.name = fmt::format("{} of {} and {}", name_, output_, target_);
-    return result;
-  }
-  std::string integers(const std::vector<int64_t>& values) {
-    return add("Constant", {}, {{"value", Tensor::from({std::ssize(values)}, values)}});
-  }
-  std::string number(const std::string& like, double value) { return add("ScalarLike", {like}, {{"value", value}}); }
-  std::string shape(const std::string& x) { return add("Shape", {x}); }
-  std::string affine(const std::string& x, double scale, double shift) {
-    return add("Affine", {x}, {{"scale", scale}, {"shift", shift}});
-  }
-  std::string require(const std::string& x, const std::string& condition, const std::string& message) {
-    return add("Require", {x, condition}, {{"message", message}});
-  }
-  void mean(const std::string& x, const char* result) {
-    add("ReduceMean", {x});
-    net_.operators.back().outputs = {result};
-    net_.types.erase(result);
-    if (std::ranges::find(net_.outputs, result) == net_.outputs.end()) net_.outputs.emplace_back(result);
-  }
+  static Value mean(Value x) { return emit(kReduceMean, {x}); }
 
   // x, whose dimensions must be `dims` for as many as it has, and 1 beyond those. So [N] and [N, 1] fit each other,
   // and nothing is ever broadcast.
-  std::string fitted(const std::string& x, const std::string& dims, const std::string& role) {
-    const std::string ones = integers(std::vector<int64_t>(Shape::kMaxRank, 1));
-    const std::string padded = add("Concat", {dims, ones}, {{"axis", 0}});
-    const std::string wanted = add("Slice", {padded, integers({0}), shape(shape(x))});
-    return add("ExpectShape", {x, wanted}, {{"role", role}});
+  static Value fitted(Value x, Value dims, const std::string& role) {
+    const Value padded = join({dims, integers(x.graph(), std::vector<int64_t>(Shape::kMaxRank, 1))});
+    return expect_shape(x, emit(kSlice, {padded, integers(x.graph(), {0}), shape_of(shape_of(x))}), role.c_str());
   }
-  std::string fitted_target(const std::string& dims) { return fitted(target_, dims, "the target " + quote(target_)); }
+  Value fitted_target(Value dims) const { return fitted(target, dims, "the target " + quote(target_name)); }
 
-  std::string target_like(const std::string& scores) {
-    const std::string target = fitted_target(shape(scores));
-    const std::string checked = fitted(scores, shape(target), "to match the target, the output " + quote(output_));
-    return add("CastLike", {add("Reshape", {target, shape(checked)}), checked});
+  Value target_like(Value scores) const {
+    const Value given = fitted_target(shape_of(scores));
+    const Value checked = fitted(scores, shape_of(given), "to match the target, the output " + quote(output_name));
+    return cast_like(reshape(given, shape_of(checked)), checked);
   }
 
-  Net& net_;
-  std::string_view name_;
-  std::string output_;
-  std::string target_;
+  Value output, target;
+  const std::string& output_name;
+  const std::string& target_name;
 };
+
+Lifted lift_for(const Net& net, const std::vector<std::string>& results) {
+  return {net, {}, results, Lifted::PassedOn::kAsItself, Lifted::Calls::kKept};
+}
+
+// The scores that a cross-entropy takes.
+Value logits_for(Criterion criterion, Graph& graph, const Net& net, const std::string& output) {
+  const bool is_binary = criterion == Criterion::kBinaryCrossEntropy;
+  Ending ending(graph, net, output);
+  if (ending.squashing() == (is_binary ? Squashing::kSoftmax : Squashing::kSigmoid)) {
+    fail("{} comes from a {}, so its criterion is {}", quote(output), is_binary ? "softmax" : "sigmoid",
+         is_binary ? "cross-entropy, not bce" : "bce, not cross-entropy");
+  }
+  return ending.add_logits();
+}
 
 void append_criterion(Net& net, Criterion criterion, const std::string& target, const std::string& output) {
   const std::string scores = output.empty() ? only_output(net) : output;
@@ -226,22 +126,31 @@ void append_criterion(Net& net, Criterion criterion, const std::string& target, 
   inline_do(net);
   check_names(net, scores, target);
   if (!net.inputs.empty() && std::ranges::find(net.inputs, target) == net.inputs.end()) net.inputs.push_back(target);
-  if (criterion == Criterion::kMeanSquaredError) return Appender(net, "mse", scores, target).mean_squared_error();
 
+  Lifted lifted = lift_for(net, {scores, target});
+  Block& top = lifted.graph.top();
+  const bool is_squared = criterion == Criterion::kMeanSquaredError;
   const bool is_binary = criterion == Criterion::kBinaryCrossEntropy;
-  const Ending ending = ending_of(net, scores);
-  if (ending.squashing == (is_binary ? Squashing::kSoftmax : Squashing::kSigmoid)) {
-    fail("{} comes from a {}, so its criterion is {}", quote(scores), is_binary ? "softmax" : "sigmoid",
-         is_binary ? "cross-entropy, not bce" : "bce, not cross-entropy");
+  const Value logits = is_squared ? Value() : logits_for(criterion, lifted.graph, net, scores);
+  const Operator origin{.name = fmt::format("{} of {} and {}",
+                                            is_squared  ? "mse"
+                                            : is_binary ? "bce"
+                                                        : "cross-entropy",
+                                            scores, target)};
+  const Graph::Appending appending(top, &origin);
+  const Judged judged{top.results[0], top.results[1], scores, target};
+  const auto [loss, accuracy] = is_squared  ? judged.mean_squared_error()
+                                : is_binary ? judged.binary_cross_entropy(logits)
+                                            : judged.cross_entropy(logits);
+
+  Extender extender(lifted);
+  for (const auto& [value, name] : {std::pair(loss, "loss"), std::pair(accuracy, "accuracy")}) {
+    if (!value) continue;
+    extender.add_output(value, name);
+    net.types.erase(name);
+    if (std::ranges::find(net.outputs, name) == net.outputs.end()) net.outputs.emplace_back(name);
   }
-  const bool is_squashed = ending.squashing != Squashing::kNone;
-  if (is_squashed) keep_logits(net, ending);
-  const std::string logits = is_squashed ? logits_of(scores) : scores;
-  if (is_binary) {
-    Appender(net, "bce", scores, target).binary_cross_entropy(logits);
-  } else {
-    Appender(net, "cross-entropy", scores, target).cross_entropy(logits, is_squashed);
-  }
+  extender.extend(net);
 }
 
 }  // namespace
@@ -249,7 +158,8 @@ void append_criterion(Net& net, Criterion criterion, const std::string& target, 
 Squashing squashing_of(Net net, const std::string& blob) {
   check_nesting(net);
   inline_do(net);
-  return ending_of(net, blob).squashing;
+  Lifted lifted = lift_for(net, {blob});
+  return Ending(lifted.graph, net, blob).squashing();
 }
 
 std::string scores_of_own_loss(const Net& net) {

@@ -5,8 +5,8 @@
 #include "controlflow/faults.h"
 #include "controlflow/inline_do.h"
 #include "controlflow/lift.h"
-#include "controlflow/regions.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
 #include "runtime/fail.h"
@@ -32,35 +32,6 @@ struct Needed {
   Lifted lifted;
 };
 
-using ValueTest = std::function<bool(Value)>;
-
-// By value: whether it is computed from an argument of the graph for which `is_source` holds, by way of values for
-// which `carries` holds.
-std::vector<bool> reached(const Graph& graph, const ValueTest& is_source, const ValueTest& carries) {
-  std::vector<std::vector<Value>> readers(graph.value_count());
-  const auto link_sources = [&](Value value) {
-    for_each_source(value, [&](Value source) { readers[source->id].push_back(value); });
-  };
-  for_each_node(graph.top(), [&](const Node& node) {
-    for (const Block* region : node.regions) std::ranges::for_each(region->arguments, link_sources);
-    if (!node.regions.empty()) return void(std::ranges::for_each(node.outputs, link_sources));
-    for (const Value input : node.inputs) {
-      readers[input->id].insert(readers[input->id].end(), node.outputs.begin(), node.outputs.end());
-    }
-  });
-  std::vector<bool> marks(graph.value_count());
-  std::vector<Value> pending;
-  std::ranges::copy_if(graph.top().arguments, std::back_inserter(pending), is_source);
-  while (!pending.empty()) {
-    const Value value = pending.back();
-    pending.pop_back();
-    if (marks[value->id] || !carries(value)) continue;
-    marks[value->id] = true;
-    pending.insert(pending.end(), readers[value->id].begin(), readers[value->id].end());
-  }
-  return marks;
-}
-
 // Names the first If or While that `fetch` needs and whose condition depends on the elements of a tensor in `batch`.
 std::string first_condition_on(const TensorMap& batch, Net net, const Workspace& workspace,
                                const std::vector<std::string>& fetch) {
@@ -79,7 +50,7 @@ std::string first_condition_on(const TensorMap& batch, Net net, const Workspace&
   }
   // What is known before the net runs, such as the size of a batch, does not depend on the elements.
   const Types types(graph, std::move(arguments));
-  const std::vector<bool> from_rows = reached(
+  const std::vector<bool> from_rows = computed_from(
       graph, [&](Value input) { return batch.contains(input->name); },
       [&](Value value) { return types.constant(value) == nullptr; });
   std::string found;
@@ -142,11 +113,11 @@ bool is_feature(const std::string& blob, Net net, const std::vector<std::string>
   };
   const auto is_rearranged = [](Value value) {
     const Node* node = value->node;
-    return node == nullptr || node->primitive->has(kView) || node->is(kIdentity) || node->is(kTranspose) ||
-           node->is(kSlice) || node->is(kConcat);
+    return node == nullptr || passes_on(*node) || (node->primitive->traits & (kView | kPicks | kJoins)) != 0;
   };
-  const std::vector<bool> from_blob = reached(graph, [&](Value input) { return input->name == blob; }, holds_elements);
-  const std::vector<bool> is_weight = reached(
+  const std::vector<bool> from_blob =
+      computed_from(graph, [&](Value input) { return input->name == blob; }, holds_elements);
+  const std::vector<bool> is_weight = computed_from(
       graph, [&](Value input) { return std::ranges::find(weights, input->name) != weights.end(); }, is_rearranged);
   bool found = false;
   for_each_node(graph.top(), [&](const Node& node) {

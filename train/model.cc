@@ -1,12 +1,17 @@
 #include "train/model.h"
 
+#include <backflow/model.h>
 #include <backflow/program.h>
 
+#include <algorithm>
+#include <map>
 #include <set>
 
 #include "controlflow/constructs.h"
-#include "controlflow/dataflow.h"
 #include "controlflow/inline_do.h"
+#include "controlflow/lift.h"
+#include "ops/primitives.h"
+#include "ops/regions.h"
 #include "ops/registry.h"
 
 namespace backflow {
@@ -45,7 +50,7 @@ bool takes_is_test(const Operator& op) {
 }
 
 // Appends the operator in evaluation mode.
-void add_for_evaluation(Operator op, std::vector<Operator>& operators) {
+void add_for_evaluation(Operator& op, std::vector<Operator>& operators) {
   if (takes_is_test(op)) {
     remove_argument(op, "is_test");
     op.arguments.emplace_back("is_test", 1);
@@ -66,31 +71,45 @@ void add_for_evaluation(Operator op, std::vector<Operator>& operators) {
   operators.push_back(std::move(op));
 }
 
-// Lets `add` put operators in the place of each one, in order, in every subnet.
-void rebuild(Net& net, const std::function<void(Operator, std::vector<Operator>&)>& add) {
-  std::vector<Operator> old = std::exchange(net.operators, {});
-  net.operators.reserve(old.size());
-  for (Operator& op : old) {
-    for (Argument& argument : op.arguments) {
-      if (Net* subnet = argument.net()) rebuild(*subnet, add);
-    }
-    add(std::move(op), net.operators);
-  }
-}
-
 bool uses_batch_statistics(const Operator& op) {
   return is_batch_norm(op) && (op.outputs.size() > 1 || Args(op.arguments).flag("training_mode"));
 }
 
-// The names, and those of all blobs that are computed from them.
-NameSet reached_from(const Net& net, NameSet names) {
-  for_each_operator(net, [&](const Operator& op) {
-    if (construct_of(op) != Construct::kNone) return;
-    if (std::ranges::any_of(op.inputs, [&](const std::string& name) { return names.contains(name); })) {
-      names.insert(op.outputs.begin(), op.outputs.end());
+// Whether the value is a blob from outside, perhaps copied, or read through StopGradient as a trace reads a frozen one.
+bool is_stored(Value value) {
+  while (value->node != nullptr && passes_on(*value->node)) {
+    value = value->node->inputs[0];
+  }
+  return value->node == nullptr;
+}
+
+// The batch normalisations whose scale and bias do not learn.
+std::set<const Operator*> frozen_norms(const Net& net, const std::vector<std::string>& trained) {
+  const Lifted lifted(net, {}, {}, Lifted::PassedOn::kAsCopy, Lifted::Calls::kKept);
+  const auto any = [](Value /*value*/) { return true; };
+  const std::vector<bool> has_weights =
+      computed_from(lifted.graph, [&](Value input) { return net.initializers.contains(input->name); }, any);
+  const std::vector<bool> learns =
+      computed_from(lifted.graph, [&](Value input) { return std::ranges::count(trained, input->name) > 0; }, any);
+
+  std::map<const Operator*, std::array<Value, 3>> operands;  // x, scale and bias
+  for_each_node(lifted.graph.top(), [&](const Node& node) {
+    if (node.origin == nullptr || !is_batch_norm(*node.origin)) return;
+    for (const Value input : node.inputs) {
+      for (size_t i = 0; i < 3; ++i) {
+        Value& operand = operands[node.origin][i];
+        if (!operand && input->name == node.origin->inputs[i]) operand = input;
+      }
     }
   });
-  return names;
+  std::set<const Operator*> frozen;
+  for (const auto& [op, values] : operands) {
+    const auto [x, scale, bias] = values;
+    if (!x || !scale || !bias || learns[scale->id] || learns[bias->id]) continue;
+    // A layer without weights of its own is frozen with those before it.
+    if (is_stored(scale) || (has_weights[x->id] && !learns[x->id])) frozen.insert(op);
+  }
+  return frozen;
 }
 
 }  // namespace
@@ -121,7 +140,7 @@ void declare_inputs(Net& net, const Workspace& workspace, const std::vector<std:
 
 Net in_evaluation_mode(Net net) {
   validate(net);
-  rebuild(net, add_for_evaluation);
+  replace_operators(net, add_for_evaluation);
   return net;
 }
 
@@ -148,29 +167,12 @@ Net in_training_mode(Net net, const std::vector<std::string>& trained, bool per_
   check_nesting(net);
   if (!any_operator(net, is_batch_norm) || any_operator(net, is_gradient_do)) return net;
   inline_do(net);
-  const std::vector<std::string> inputs = free_inputs(net);
-  NameSet stored(inputs.begin(), inputs.end());
-  for_each_operator(net, [&](const Operator& op) {
-    // This is how a trace reads a frozen parameter.
-    if (op.type == "StopGradient" && op.inputs.size() == 1 && stored.contains(op.inputs[0]))
-      stored.insert(op.outputs.begin(), op.outputs.end());
-  });
-  NameSet weights;
-  for (const auto& [name, tensor] : net.initializers) weights.insert(name);
-  weights = reached_from(net, std::move(weights));
-  const NameSet learning = reached_from(net, {trained.begin(), trained.end()});
+  const std::set<const Operator*> frozen = frozen_norms(net, trained);
   const Net before = net;
   const Originals original(before);
-
-  const auto is_frozen = [&](const Operator& op) {
-    if (learning.contains(op.inputs[1]) || learning.contains(op.inputs[2])) return false;
-    // A layer without weights of its own is frozen with those before it.
-    return stored.contains(original(op.inputs[1])) ||
-           (weights.contains(op.inputs[0]) && !learning.contains(op.inputs[0]));
-  };
-  rebuild(net, [&](Operator op, std::vector<Operator>& operators) {
+  replace_operators(net, [&](Operator& op, std::vector<Operator>& operators) {
     if (!uses_batch_statistics(op)) return operators.push_back(std::move(op));
-    if (per_example || is_frozen(op)) return add_for_evaluation(std::move(op), operators);
+    if (per_example || frozen.contains(&op)) return add_for_evaluation(op, operators);
     if (op.domain != kOnnxDomain) return operators.push_back(std::move(op));
     // ONNX gives the new statistics other names, and leaves it to the runtime to store them.
     const auto statistic = [&](size_t output) {

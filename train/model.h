@@ -36,10 +36,7 @@ bool names_parameters(const Net& net, const TensorMap& parameters, const std::st
 /// one that the net never reads, and still refuses a misspelt name.
 void declare_inputs(Net& net, const Workspace& workspace, const std::vector<std::string>& names);
 
-/// Turns dropout off, and makes normalisation use its stored statistics.
-Net in_evaluation_mode(Net net);
-
-/// Whether that would change a batch normalisation or an ONNX Dropout.
+/// Whether in_evaluation_mode() would change a batch normalisation or an ONNX Dropout.
 bool is_in_training_mode(const Net& net);
 
 /// Makes each batch normalisation that is trained keep its running statistics up, and each that is frozen use them.

@@ -22,7 +22,7 @@ struct CustomOperator {
   /// check_gradients() gives it float64 in place of float32.
   std::function<std::vector<Tensor>(const std::vector<Tensor>& inputs)> forward;
   /// From the gradient of each output to that of each input, or `Array()` for an input that has none. It is traced
-  /// without types or shapes, so it has derivatives of its own, and cannot use control flow, parameters or randomness.
+  /// without types or shapes, so it has derivatives of its own, and cannot use parameters or randomness.
   std::function<Arrays(const Arrays& inputs, const Arrays& outputs, const Arrays& gradients)> gradient;
 };
 

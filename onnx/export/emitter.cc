@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <map>
 
-#include "controlflow/regions.h"
 #include "onnx/export/prepare.h"
 #include "onnx/export/refusals.h"
 #include "onnx/export/rules.h"
 #include "onnx/export/sequences.h"
+#include "ops/regions.h"
 #include "ops/updates.h"
 #include "passes/rewriter.h"
 #include "runtime/fail.h"

@@ -8,8 +8,7 @@
 #include "controlflow/faults.h"
 #include "controlflow/inline_do.h"
 #include "controlflow/lift.h"
-#include "controlflow/regions.h"
-#include "gradient/expand_recurrent.h"
+#include "graph/clone.h"
 #include "onnx/export/emitter.h"
 #include "onnx/export/opset.h"
 #include "onnx/export/prepare.h"
@@ -17,6 +16,8 @@
 #include "onnx/export/rules.h"
 #include "onnx/export/writer.h"
 #include "ops/primitives.h"
+#include "ops/recurrent_loop.h"
+#include "ops/regions.h"
 #include "ops/registry.h"
 #include "ops/type_rules.h"
 #include "runtime/encodings_blob.h"
@@ -198,16 +199,22 @@ std::string encode(const Graph& graph, const Types& types, const std::vector<Inp
                      Input(kEncodingsBlob, net, options).initializer);
 }
 
+// ONNX has no gradients of its recurrent layers.
+std::vector<Value> expand_recurrent_gradient(const Node& node, ValueList inputs) {
+  if (!node.is(kRecurrentGradient)) return {};
+  return at_operator(*node.origin, [&] { return recurrent::write_gradient_as_loops(node, inputs); });
+}
+
 std::string encode(Net& net, const ExportOptions& options) {
   inline_do(net);
   const std::vector<std::string> fetch = options.fetch.empty() ? final_outputs(net) : options.fetch;
   if (fetch.empty()) fail("the net has no outputs; name what to fetch");
-  expand_recurrent_gradients(net);
   const Lifted lifted(net, net.inputs, fetch);
   std::vector<Input> inputs;
   for (const Value argument : lifted.graph.top().arguments) inputs.emplace_back(argument->name, net, options);
   for (int most_copies = kMostCopies;;) {
-    Graph graph(lifted.graph);
+    Graph graph;
+    Cloner(graph, Cloner::Serving::kOriginal, expand_recurrent_gradient).fill(graph.top(), lifted.graph.top());
     std::vector<Type> given;
     given.reserve(inputs.size());
     for (const Input& input : inputs) given.push_back(input.type);
@@ -232,8 +239,8 @@ void export_onnx(Net net, const std::string& path, const ExportOptions& options)
     fail("the opset must be from {} to {}, not {}", kLowestOpset, kHighestOpset, options.opset);
   }
   validate(net);
-  const Net file{.source = std::exchange(net.source, {})};  // Lifting would name it a second time.
-  write_file(path, in_file(file, [&] { return onnx_export::encode(net, options); }));
+  const std::string source = std::exchange(net.source, {});  // Lifting would name it a second time.
+  write_file(path, in_file(source, [&] { return onnx_export::encode(net, options); }));
 }
 
 }  // namespace backflow

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "controlflow/regions.h"
 #include "onnx/export/known_sizes.h"
 #include "onnx/export/recurrent_passes.h"
 #include "onnx/export/rules.h"
 #include "ops/fitting.h"
+#include "ops/regions.h"
 #include "ops/sequences.h"
 #include "ops/type_rules.h"
 #include "passes/passes.h"
@@ -95,41 +95,30 @@ class UnsetBlobs {
   bool changed_ = false;
 };
 
-// `body(carries)` gives the next carries. It runs for as long as the first `tested` of them are tapes with a record.
-Values while_not_empty(ValueList initial, size_t tested, const std::function<std::vector<Value>(const Values&)>& body) {
-  Graph& graph = initial[0].graph();
-  Node& loop = graph.add(kLoop, initial, {}, initial.size());
-  for (size_t side = 0; side < 2; ++side) {
-    Block& region = graph.add_region(loop);
-    const Graph::Appending appending(region, loop);
-    for (size_t i = 0; i < initial.size(); ++i) graph.add_argument(region);
-    std::vector<Value> results(region.arguments.begin(), region.arguments.end());
-    if (side == 0) {
-      Value go_on = emit(kNotEmpty, {results[0]});
-      for (size_t i = 1; i < tested; ++i) go_on = emit(kAnd, {go_on, emit(kNotEmpty, {results[i]})});
-      results.insert(results.begin(), go_on);
-    } else {
-      results = body(region.arguments);
-    }
-    region.results.assign(results.begin(), results.end());
-  }
-  return loop.outputs;
+// It runs for as long as the first `tested` of the carries are tapes with a record.
+ValueList while_not_empty(ValueList initial, size_t tested, const RegionBuilder& body) {
+  const auto test = [&](ValueList tapes) {
+    Value go_on = emit(kNotEmpty, {tapes[0]});
+    for (size_t i = 1; i < tested; ++i) go_on = emit(kAnd, {go_on, emit(kNotEmpty, {tapes[i]})});
+    return go_on;
+  };
+  return add_loop(initial, test, body);
 }
 
 // Adds the newest records for as long as both tapes have one, and puts the sums on what is left of the longer.
 Value add_tapes(Value a, Value b, size_t field_count) {
   Graph& graph = a.graph();
   const auto pop = [&](Value tape) { return graph.add(kPop, {tape}, {}, field_count + 1).outputs; };
-  const Values added = while_not_empty({a, b, graph.add(kNewTape, {}).output()}, 2, [&](const Values& tapes) {
+  const ValueList added = while_not_empty({a, b, graph.add(kNewTape, {}).output()}, 2, [&](ValueList tapes) {
     const Values left = pop(tapes[0]);
     const Values right = pop(tapes[1]);
     std::vector<Value> record{tapes[2]};
     for (size_t i = 1; i <= field_count; ++i) record.push_back(emit(kSumFields, {left[i], right[i]}));
     return std::vector{left[0], right[0], emit(kPush, record)};
   });
-  Node& longer = graph.add(kIf, {emit(kNotEmpty, {added[0]})});
-  for (size_t side = 0; side < 2; ++side) graph.add_region(longer).results.push_back(added[side]);
-  return while_not_empty({added[2], longer.output()}, 1, [&](const Values& tapes) {
+  const Value longer =
+      add_if(emit(kNotEmpty, {added[0]}), [&](bool first) { return std::vector{added[first ? 0 : 1]}; })[0];
+  return while_not_empty({added[2], longer}, 1, [&](ValueList tapes) {
     Values record = pop(tapes[0]);
     const Value rest = std::exchange(record[0], tapes[1]);
     return std::vector{rest, emit(kPush, record)};

@@ -4,11 +4,11 @@
 #include <tuple>
 #include <unordered_set>
 
-#include "controlflow/regions.h"
-#include "graph/copy.h"
+#include "graph/clone.h"
 #include "onnx/export/prepare.h"
 #include "onnx/export/refusals.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
 #include "ops/shorthand.h"
 #include "passes/rewriter.h"
 
@@ -27,12 +27,8 @@ bool spell_out_squeeze(Rewriter& edit, const Node& node) {
     if (given.shape[axis] == 1) x = squeezed();
     if (given.shape[axis] != kUnknownDim) continue;
     const Value size = emit(kGather, {shape_of(node.inputs[0]), integers(graph, {axis})});
-    Node& choice = graph.add(kIf, {emit(kNot, {emit(kEqual, {size, integers(graph, {1})})})});
-    graph.add_region(choice).results.push_back(x);
-    Block& dropping = graph.add_region(choice);
-    const Graph::Appending appending(dropping, node);
-    dropping.results.push_back(squeezed());
-    x = choice.output();
+    const Value is_kept = emit(kNot, {emit(kEqual, {size, integers(graph, {1})})});
+    x = add_if(is_kept, [&](bool keeps) { return std::vector{keeps ? x : squeezed()}; })[0];
     x->name = node.output()->name;
     edit.types.assume(x, Type::any());
   }
@@ -108,11 +104,6 @@ bool can_copy_rest(const Node& branching, const Types& types) {
 }
 
 void copy_rest_into_branches(Graph& graph, const Node& branching) {
-  std::vector<Value> unchanged(graph.value_count());
-  for (const Value argument : graph.top().arguments) unchanged[argument->id] = argument;
-  for_each_node(graph.top(), [&](const Node& node) {
-    for (const Value output : node.outputs) unchanged[output->id] = output;
-  });
   Block& block = *branching.output()->block;
   const auto first = std::ranges::find(block.nodes, &branching);
   const std::vector<Node*> rest(first, block.nodes.end());
@@ -120,16 +111,15 @@ void copy_rest_into_branches(Graph& graph, const Node& branching) {
 
   const Graph::Appending appending(block, branching);
   const Value condition = branching.inputs[0];
-  Node& whole = graph.add(kIf, {condition}, {}, block.results.size());
-  for (const bool side : {true, false}) {
-    Block& branch = graph.add_region(whole);
-    const Graph::Appending inside(branch, branching);
-    std::vector<Value> copies = unchanged;
-    copies[condition->id] = constant(graph, Tensor::scalar(side));
-    copy_nodes(rest, branch, copies);
-    for (const Value result : block.results) branch.results.push_back(copies[result->id]);
-  }
-  for (const Value output : whole.outputs) output->name = std::exchange(block.results[output->index], output)->name;
+  const ValueList whole = add_if(condition, [&](bool side) {
+    Cloner cloner(graph, Cloner::Serving::kOriginal);
+    cloner.map(condition, constant(graph, Tensor::scalar(side)));
+    cloner.clone(rest);
+    std::vector<Value> results;
+    for (const Value result : block.results) results.push_back(cloner[result]);
+    return results;
+  });
+  for (const Value output : whole) output->name = std::exchange(block.results[output->index], output)->name;
 }
 
 int count_type_errors(const Graph& graph, const Types& types) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "controlflow/recurrent_loop.h"
+#include "ops/recurrent_loop.h"
 #include "ops/shorthand.h"
 #include "passes/rewriter.h"
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "controlflow/faults.h"
-#include "controlflow/regions.h"
 #include "onnx/export/emitter.h"
 #include "onnx/export/prepare.h"
+#include "ops/regions.h"
 #include "runtime/fail.h"
 
 namespace backflow::onnx_export {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "controlflow/regions.h"
+#include "ops/regions.h"
 #include "ops/sequences.h"
 #include "ops/type_rules.h"
 

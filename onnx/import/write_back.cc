@@ -16,6 +16,7 @@
 #include "runtime/fail.h"
 #include "runtime/file.h"
 #include "runtime/provenance.h"
+#include "runtime/walk.h"
 
 namespace backflow {
 namespace {
@@ -31,32 +32,15 @@ std::optional<Tensor> constant_floats(const Operator& op) {
   return tensor != nullptr && is_float(tensor->dtype()) ? std::optional(*tensor) : std::nullopt;
 }
 
-void find_constants(const Net& net, TensorMap& constants, std::map<std::string_view, int>& writes) {
-  for (const Operator& op : net.operators) {
-    for (const std::string& output : op.outputs) ++writes[output];
-    if (const std::optional<Tensor> value = constant_floats(op)) constants[op.outputs[0]] = *value;
-    for (const Argument& argument : op.arguments) {
-      if (argument.net() != nullptr) find_constants(*argument.net(), constants, writes);
-    }
-  }
-}
-
-void erase_writers(Net& net, const TensorMap& blobs) {
-  std::erase_if(net.operators,
-                [&](const Operator& op) { return op.outputs.size() == 1 && blobs.contains(op.outputs[0]); });
-  for (Operator& op : net.operators) {
-    for (Argument& argument : op.arguments) {
-      if (argument.net() != nullptr) erase_writers(*argument.net(), blobs);
-    }
-  }
-}
-
 }  // namespace
 
 TensorMap float_constants(const Net& net) {
   TensorMap constants;
   std::map<std::string_view, int> writes;
-  find_constants(net, constants, writes);
+  for_each_operator(net, [&](const Operator& op) {
+    for (const std::string& output : op.outputs) ++writes[output];
+    if (const std::optional<Tensor> value = constant_floats(op)) constants[op.outputs[0]] = *value;
+  });
   std::erase_if(constants, [&](const auto& entry) { return writes[entry.first] > 1; });
   return constants;
 }
@@ -71,7 +55,10 @@ void promote_constants(Net& net, const std::vector<std::string>& names) {
   }
   std::vector<std::string> request{"promote"};
   for (const auto& [name, tensor] : promoted) request.push_back(name);
-  change_on_request(net, request, [&] { erase_writers(net, promoted); });
+  change_on_request(net, request, [&] {
+    erase_operators(net,
+                    [&](const Operator& op) { return op.outputs.size() == 1 && promoted.contains(op.outputs[0]); });
+  });
   for (const auto& [name, tensor] : promoted) net.initializers[name] = tensor;
 }
 

@@ -1,68 +1,14 @@
 #include "ops/caffe2/pullback.h"
 
-#include <unordered_map>
+#include <algorithm>
 
 #include "ops/caffe2/tables.h"
 #include "ops/primitives.h"
 #include "ops/registry.h"
+#include "ops/reverse/pull_back.h"
 #include "runtime/fail.h"
 
 namespace backflow::caffe2 {
-namespace {
-
-// The backward sweep over nodes that have no regions. It has an entry for each value that depends on a source.
-class Sweep {
- public:
-  Sweep(std::span<Node* const> nodes, ValueList sources) : nodes_(nodes.begin(), nodes.end()) {
-    for (const Value source : sources) terms_[source->id];
-    for (const Node* node : nodes_) {
-      if (std::ranges::count(wanted_inputs(*node), 1) == 0) continue;
-      for (const Value output : node->outputs) terms_[output->id];
-    }
-  }
-
-  void add(Value of, Value gradient) {
-    if (const auto found = terms_.find(of->id); found != terms_.end()) found->second.push_back(gradient);
-  }
-
-  void run() {
-    for (; !nodes_.empty(); nodes_.pop_back()) pull(*nodes_.back());
-  }
-
-  // Null if there is none.
-  Value total(Value of) const {
-    const auto found = terms_.find(of->id);
-    if (found == terms_.end() || found->second.empty()) return {};
-    return found->second.size() == 1 ? found->second[0] : emit(kSum, found->second);
-  }
-
- private:
-  std::vector<uint8_t> wanted_inputs(const Node& node) const {
-    std::vector<uint8_t> wanted(node.inputs.size());
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      wanted[i] = node.primitive->differentiates(i) && terms_.contains(node.inputs[i]->id) ? 1 : 0;
-    }
-    return wanted;
-  }
-
-  void pull(const Node& node) {
-    std::vector<Value> gradients;
-    for (const Value output : node.outputs) gradients.push_back(total(output));
-    if (std::ranges::count(gradients, Value()) == std::ssize(gradients)) return;
-    const std::vector<uint8_t> wanted = wanted_inputs(node);
-    std::vector<Value> contributions(wanted.size());
-    Backward back(node, gradients, wanted, contributions);
-    node.primitive->gradient(back);
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      if (wanted[i] != 0 && contributions[i]) add(node.inputs[i], contributions[i]);
-    }
-  }
-
-  std::vector<Node*> nodes_;
-  std::unordered_map<int, std::vector<Value>> terms_;
-};
-
-}  // namespace
 
 const OperatorType& forward_type(std::string_view name) {
   for (const auto table : kTables) {
@@ -84,32 +30,32 @@ Pullback::Pullback(Lowering& lowering, std::string_view forward_name, std::strin
 }
 
 std::vector<Value> Pullback::gradients(std::string_view wanted) {
-  // One blob may be two inputs, and each needs a gradient of its own.
-  std::vector<Value> inputs;
-  for (size_t i = 0; i < slot('G') && values_[i]; ++i) inputs.push_back(emit(kIdentity, {values_[i]}));
-  std::vector<Value> sources;
+  std::vector<Value> inputs(values_.begin(), std::find(values_.begin(), values_.begin() + slot('G'), Value()));
+  const size_t count = inputs.size();
+  std::vector<int64_t> places;
   for (const char role : wanted) {
-    if (slot(role) >= inputs.size()) fail("with these inputs it cannot have {} outputs", op.output_count());
-    sources.push_back(inputs[slot(role)]);
+    if (slot(role) >= count) fail("with these inputs it cannot have {} outputs", op.output_count());
+    places.push_back(static_cast<int64_t>(slot(role)));
+  }
+  for (const char role : {'G', 'H'}) {
+    if ((*this)[role]) inputs.push_back((*this)[role]);
   }
 
-  const OperatorType& type = forward_type(forward);
-  const std::pmr::vector<Node*>& nodes = op.graph.current_block().nodes;
-  const size_t first = nodes.size();
-  std::vector<Value> outputs(std::max(type.outputs.least, (*this)['H'] ? 2 : 1));
-  lower(op.graph, type, op.op, inputs, outputs);
-
-  Sweep sweep({nodes.data() + first, nodes.size() - first}, sources);
-  for (size_t i = 0; i < std::min<size_t>(outputs.size(), 2); ++i) {
-    // Caffe2 asks only for the right number of elements.
-    if (const Value g = values_[slot('G') + i]) sweep.add(outputs[i], reshape(g, shape_of(outputs[i])));
+  std::vector<Value> gradients = pull_back(inputs, places, [&](ValueList own) {
+    const OperatorType& type = forward_type(forward);
+    SeededOutputs seeded{std::vector<Value>(std::max(type.outputs.least, (*this)['H'] ? 2 : 1))};
+    lower(own[0].graph(), type, op.op, own.first(count), seeded.outputs);
+    seeded.seeds.resize(seeded.outputs.size());
+    for (size_t i = 0, next = count; i < std::min<size_t>(seeded.outputs.size(), 2); ++i) {
+      // Caffe2 asks only for the right number of elements.
+      if (values_[slot('G') + i]) seeded.seeds[i] = reshape(own[next++], shape_of(seeded.outputs[i]));
+    }
+    return seeded;
+  });
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (!gradients[i]) gradients[i] = broadcast(scalar_like(inputs[places[i]], 0), shape_of(inputs[places[i]]));
   }
-  sweep.run();
-  for (Value& source : sources) {
-    const Value total = sweep.total(source);
-    source = total ? total : broadcast(scalar_like(source, 0), shape_of(source));
-  }
-  return sources;
+  return gradients;
 }
 
 void Pullback::give(std::string_view order) {

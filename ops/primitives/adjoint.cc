@@ -222,7 +222,6 @@ constinit const Primitive kSum{
         [](Backward& back) {
           for (size_t i = 0; i < back.input_count(); ++i) back.give(i, back.grad());
         },
-    .opcode = {[] { return kAdd.vector(); }},
 };
 
 constinit const Primitive kSeed{

@@ -5,6 +5,8 @@
 
 #include "kernels/recurrent.h"
 #include "ops/cell_variants.h"
+#include "ops/recurrent_loop.h"
+#include "ops/reverse/pull_back.h"
 #include "ops/shorthand.h"
 #include "ops/type_rules.h"
 
@@ -281,8 +283,11 @@ constinit const Primitive kRecurrentGradient{
     .infer = recurrent::infer_recurrent_gradient,
     .reference = recurrent::reference_gradient,
     .prepare = recurrent::prepare_recurrent_gradient,
-    // A rule cannot hold a loop, so differentiate() writes the operator out as one beforehand.
-    .gradient = [](Backward&) { fail("it can be differentiated only as an operator of a net"); },
+    .gradient =
+        [](Backward& back) {
+          differentiate_as(back,
+                           [&](ValueList inputs) { return recurrent::write_gradient_as_loops(back.node, inputs); });
+        },
 };
 
 PrimitiveTable recurrent_primitives() {

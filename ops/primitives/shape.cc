@@ -268,7 +268,6 @@ constinit const Primitive kBroadcast{
     .vector = kernels::copy_function,
     .differentiable = 1,
     .gradient = [](Backward& back) { back.give(0, sum_to(back.grad(), shape_of(back.input(0)))); },
-    .opcode = {kernels::copy_function},
 };
 
 constinit const Primitive kTranspose{

@@ -32,7 +32,6 @@ struct VectorKernel {
   constexpr Primitive operator+(Primitive primitive) const {
     primitive.traits |= kElementwise;
     primitive.vector = choose;
-    primitive.opcode.function = choose;
     return primitive;
   }
 

@@ -12,6 +12,7 @@
 #include "controlflow/dataflow.h"
 #include "controlflow/inline_do.h"
 #include "controlflow/interpreter.h"
+#include "controlflow/writer.h"
 #include "exec/plan.h"
 #include "tests/gradient/random_nets.h"
 #include "tests/support/nets.h"
@@ -128,6 +129,25 @@ void compare_movements(const Net& training, const std::vector<Gradient>& gradien
   }
 }
 
+// Both nets are interpreted, so their blobs agree but for the order of sums.
+void compare_blobs(const Net& net, const Names& names, const Net& other, const Names& other_names,
+                   const TensorMap& inputs) {
+  const TensorMap expected = interpreted(net, inputs, names), actual = interpreted(other, inputs, other_names);
+  for (size_t i = 0; i < names.size(); ++i) {
+    const double size = 1 + largest(expected.at(names[i]));
+    const auto same = is_close(in_units_of(size, actual.at(other_names[i])), in_units_of(size, expected.at(names[i])));
+    if (!same) throw Error("'" + names[i] + "': " + same.message());
+  }
+}
+
+Net as_call(Net function, const Names& inputs, const Names& outputs) {
+  function.inputs = inputs;
+  function.outputs = outputs;
+  Net net;
+  net.add("Call", inputs, outputs, {{"net", std::move(function)}});
+  return net;
+}
+
 bool may_spin(const Operator& op) {
   const auto is_plain = [](const Operator& inner) { return construct_of(inner) == Construct::kNone; };
   return op.type == "While" && std::ranges::none_of(op.subnet("loop_net")->operators, is_plain);
@@ -173,6 +193,17 @@ void hold_properties(const Net& net, const RandomProgram& program, unsigned seed
   for (const Gradient& gradient : gradients) fetch.push_back(gradient.name);
   const Net reloaded = parse_net(to_text(training));
   compare_runs(training, reloaded, inputs, fetch);
+
+  stage = "the training net, written from its graph";
+  const Net written = to_net(Lifted(training, {}, fetch).graph);
+  compare_blobs(training, fetch, written, written.outputs, inputs);
+
+  stage = "gradients through a Call";
+  const Differentiated called = differentiate(as_call(net, blobs, blobs), options);
+  Names through_call;
+  for (const Gradient& gradient : called.gradients) through_call.push_back(gradient.name);
+  compare_blobs(training, fetch, called.net, through_call, inputs);
+  compare_runs(called.net, called.net, inputs, through_call);
 
   stage = "the forward pass of the training net";
   compare_runs(net, training, inputs, blobs);

@@ -6,8 +6,10 @@
 #include <numeric>
 #include <random>
 
-#include "gradient/expand_recurrent.h"
+#include "controlflow/lift.h"
+#include "controlflow/writer.h"
 #include "ops/cell_variants.h"
+#include "ops/recurrent_loop.h"
 #include "tests/kernels/harness.h"
 #include "tests/recurrent/stacks.h"
 #include "tests/support/errors.h"
@@ -209,6 +211,21 @@ TEST(Stacks, HaveSecondDerivativesInsideBranchesAndLoops) {
   EXPECT_TRUE(gradients_hold(net, inputs, of_all({"h0"}, {"h0", "r0"}), 2));
 }
 
+// The fetches of the net, with each RecurrentGradient written as loops.
+TensorMap compiled_as_loops(const Net& net, const TensorMap& inputs, const Names& fetch) {
+  const Lifted lifted(net, {}, fetch);
+  Graph graph;
+  Cloner(graph, Cloner::Serving::kOriginal, [](const Node& node, ValueList operands) {
+    return node.is(kRecurrentGradient) ? recurrent::write_gradient_as_loops(node, operands) : std::vector<Value>();
+  }).fill(graph.top(), lifted.graph.top());
+  const Net expanded = to_net(graph);
+  EXPECT_EQ(std::ranges::count(expanded.operators, "RecurrentGradient", &Operator::type), 0);
+  const TensorMap results = compiled(expanded, inputs, expanded.outputs);
+  TensorMap named;
+  for (size_t i = 0; i < fetch.size(); ++i) named[fetch[i]] = results.at(expanded.outputs[i]);
+  return named;
+}
+
 TEST(Stacks, LeaveAnAbsentGradientAbsent) {
   const Stack stack{.cell = "LSTM"};
   Net net = stack.net();
@@ -218,10 +235,9 @@ TEST(Stacks, LeaveAnAbsentGradientAbsent) {
   TensorMap inputs = stack.inputs(1);
   inputs["x"] = Tensor::zeros(DType::kFloat32, inputs["x"].shape());
   inputs.insert({{"taken", Tensor::scalar(false)}, {"loss", floats({}, {1})}});
-  Net training = differentiate(net, of_all({"loss"}, {"x"})).net;
+  const Net training = differentiate(net, of_all({"loss"}, {"x"})).net;
   EXPECT_EQ(compiled(training, inputs, {"x_grad"})["x_grad"], inputs["x"]);
-  expand_recurrent_gradients(training);
-  EXPECT_EQ(compiled(training, inputs, {"x_grad"})["x_grad"], inputs["x"]);
+  EXPECT_EQ(compiled_as_loops(training, inputs, {"x_grad"})["x_grad"], inputs["x"]);
 }
 
 // One of ONNX's operators in both directions, with NaN for padding.
@@ -339,10 +355,8 @@ TEST(OnnxLayers, AgreeWithDifferencesAndWithTheirLoops) {
     SCOPED_TRACE(layer.net.operators[0].type);
     EXPECT_TRUE(gradients_hold(layer.net, layer.inputs, of_all(layer.outputs, layer.wrt), 1));
     const Net fused = layer.train_on_bad_padding();
-    Net expanded = fused;
-    expand_recurrent_gradients(expanded);
-    EXPECT_EQ(std::ranges::count(expanded.operators, "RecurrentGradient", &Operator::type), 0);
-    expect_close(compiled(expanded, layer.inputs, layer.outputs), interpreted(fused, layer.inputs, layer.outputs));
+    expect_close(compiled_as_loops(fused, layer.inputs, layer.outputs),
+                 interpreted(fused, layer.inputs, layer.outputs));
   }
 }
 

@@ -261,6 +261,24 @@ TEST(CustomOperators, FaultsAreNamed) {
                  {[&] { define_operator({.type = "Wrong", .forward = same}); }, "there already is"}});
 }
 
+TEST(CustomOperators, MayHaveARuleWithABranchAndALoop) {
+  // The rule doubles the gradient until it reaches x, and turns it round where x is negative.
+  const auto rule = [](const Arrays& in, const Arrays& /*out*/, const Arrays& g) {
+    const Array grown = while_loop([&](const Array& now) { return now < abs(in[0]); },
+                                   [](const Array& now) { return now + now; }, g[0]);
+    return Arrays{cond(in[0] < 0, [&] { return -grown; }, [&] { return grown; })};
+  };
+  define_operator({.type = "Doubling", .forward = [](auto& in) { return in; }, .gradient = rule});
+  const Unary slope = derivative([](auto& x) { return custom("Doubling", x); });
+  EXPECT_TRUE(holds(slope(5.0), {8}));
+  EXPECT_TRUE(holds(slope(-3.0), {-4}));
+  const Unary in_a_branch = [](auto& x) {
+    return cond(x > 0, [&] { return custom("Doubling", x * x); }, [&] { return x; });
+  };
+  EXPECT_TRUE(holds(derivative(in_a_branch)(3.0), {16 * 6}));
+  EXPECT_TRUE(holds(derivative(derivative(in_a_branch))(3.0), {16 * 2}));
+}
+
 TEST(CustomOperators, AreDefinedOnManyThreadsAtOnce) {
   std::array<std::jthread, 4> threads;
   for (size_t k = 0; k < threads.size(); ++k) {

@@ -8,7 +8,10 @@
 namespace backflow::recurrent {
 
 /// Given the inputs of a Recurrent, builds its outputs but the records. It does not check the lengths.
-/// The loop's head passes its carries on as they are, and its body gives each a new value.
 std::vector<Value> write_as_loop(const Form& form, ValueList inputs);
+
+/// Given the inputs of a RecurrentGradient, builds its outputs from that loop and its backward pass. It does not read
+/// the records, so all that the gradients depend on is in plain sight.
+std::vector<Value> write_gradient_as_loops(const Node& node, ValueList inputs);
 
 }  // namespace backflow::recurrent

@@ -1,7 +1,7 @@
-#include "controlflow/recurrent_loop.h"
+#include "ops/recurrent_loop.h"
 
-#include "controlflow/regions.h"
 #include "ops/cell_variants.h"
+#include "ops/reverse/pull_back.h"
 #include "ops/sequences.h"
 #include "ops/shorthand.h"
 
@@ -10,23 +10,23 @@ namespace {
 
 using kernels::CellKind;
 
-ValueList split(Value x, int64_t axis, size_t count) {
+ValueList parts_of(Value x, int64_t axis, size_t count) {
   return ValueList(x.graph().add(kSplit, {x}, {{"axis", axis}}, count).outputs);
 }
 
 // Making one takes the parameters apart, which belongs before the loop.
-class Step {
+class LoopStep {
  public:
-  Step(const Form& form, ValueList inputs) : form_(form), variant_(variant_of(form.cell)), r_(inputs[kR]) {
+  LoopStep(const Form& form, ValueList inputs) : form_(form), variant_(variant_of(form.cell)), r_(inputs[kR]) {
     const Value gates = dimension(r_, 0);
     const Value sizes = join({gates, gates, shape_of(inputs[kB]) - gates - gates});
     const Values& parts = r_.graph().add(kSplit, {inputs[kB], sizes}, {{"axis", 0}}, 3).outputs;
     input_bias = parts[0];
     bias_ = parts[1];
-    if (form.peepholes) peepholes_ = split(parts[2], 0, 3);
+    if (form.peepholes) peepholes_ = parts_of(parts[2], 0, 3);
     if (form.cell.kind != CellKind::kGruResetFirst) return;
-    candidate_r_ = split(r_, 0, 3)[2];
-    candidate_bias_ = split(bias_, 0, 3)[2];
+    candidate_r_ = parts_of(r_, 0, 3)[2];
+    candidate_bias_ = parts_of(bias_, 0, 3)[2];
   }
 
   // The next states, given what the input adds to the gates.
@@ -44,7 +44,7 @@ class Step {
   Value apply(kernels::CellPart part, Value sum) const { return activate(variant_.activations[part], sum); }
 
   std::vector<Value> lstm(Value sums, Value c) const {
-    const ValueList gates = split(sums, 1, 4);
+    const ValueList gates = parts_of(sums, 1, 4);
     const auto [in, forget, fresh, out] = form_.cell.gate_blocks();
     const auto open = [&](int gate, int peephole, Value memory) {
       return apply(kernels::kGates, form_.peepholes ? gates[gate] + peepholes_[peephole] * memory : gates[gate]);
@@ -58,7 +58,7 @@ class Step {
   }
 
   Value gru(Value from_x, Value from_h, Value h) const {
-    const ValueList xs = split(from_x, 1, 3), hs = split(from_h, 1, 3);
+    const ValueList xs = parts_of(from_x, 1, 3), hs = parts_of(from_h, 1, 3);
     const auto open = [&](int gate) {
       const int block = form_.cell.gate_blocks()[gate];
       return apply(kernels::kGates, xs[block] + hs[block]);
@@ -75,28 +75,8 @@ class Step {
   ValueList peepholes_;
 };
 
-// `body(carries)` changes the carries. The loop ends when the tape that is the last of them is empty.
-template <class Body>
-ValueList loop_over_tape(ValueList carries, const Body& body) {
-  Graph& graph = carries[0].graph();
-  Node& loop = graph.add(kLoop, carries, {}, carries.size());
-  for (const bool is_head : {true, false}) {
-    Block& region = graph.add_region(loop);
-    const Graph::Appending appending(region, loop);
-    std::vector<Value> values(carries.size());
-    for (Value& value : values) value = graph.add_argument(region);
-    if (is_head) {
-      region.results.push_back(emit(kNotEmpty, {values.back()}));
-    } else {
-      body(values);
-    }
-    region.results.insert(region.results.end(), values.begin(), values.end());
-  }
-  return ValueList(loop.outputs);
-}
-
 // Takes the newest element off a tape.
-Value take(Value& tape) {
+Value take_newest(Value& tape) {
   const Node& pop = tape.graph().add(kPop, {tape}, {}, 2);
   tape = pop.outputs[0];
   return pop.outputs[1];
@@ -118,18 +98,21 @@ std::vector<Value> write_as_loop(const Form& form, ValueList inputs) {
   const Value running = lengths ? unsqueeze(within(lengths, extent), 2) : Value();
   if (running) x = select(running, x, zero);  // Padding may hold anything.
   const auto by_step = [&](Value all) { return emit(kTapeSplit, {all, steps}, {{"reverse", !form.reverse}}); };
-  const Step step(form, inputs);
+  const LoopStep step(form, inputs);
 
   // The states, the outputs so far, and the steps to come.
   std::vector<Value> carries(inputs.begin() + kStates, inputs.begin() + kStates + count);
   carries.push_back(graph.add(kNewTape, {}).output());
   if (running) carries.push_back(by_step(running));
   carries.push_back(by_step(matmul(x, inputs[kW], false, true) + step.input_bias));
-  const ValueList last = loop_over_tape(carries, [&](std::vector<Value>& now) {
-    const std::vector<Value> next = step(take(now.back()), now);
-    const Value runs = running ? take(now[count + 1]) : Value();
+  const auto has_steps = [](ValueList now) { return emit(kNotEmpty, {now.back()}); };
+  const ValueList last = add_loop(carries, has_steps, [&](ValueList before) {
+    std::vector<Value> now(before.begin(), before.end());
+    const std::vector<Value> next = step(take_newest(now.back()), now);
+    const Value runs = running ? take_newest(now[count + 1]) : Value();
     for (size_t i = 0; i < count; ++i) now[i] = runs ? select(runs, next[i], now[i]) : next[i];
     now[count] = emit(kPush, {now[count], now[0]});
+    return now;
   });
 
   const Value of_no_steps = broadcast(zero, join({integers(graph, {0}), shape_of(inputs[kStates])}));
@@ -138,6 +121,19 @@ std::vector<Value> write_as_loop(const Form& form, ValueList inputs) {
   std::vector<Value> outputs{y};
   outputs.insert(outputs.end(), last.begin(), last.begin() + count);
   return outputs;
+}
+
+std::vector<Value> write_gradient_as_loops(const Node& node, ValueList inputs) {
+  const Form form = Form::of(node.args());
+  const size_t count = inputs.size() - form.gradient_extras();
+  const std::span<const int64_t> wanted = form.checked_wanted(node.args(), count, node.outputs.size());
+  return pull_back(inputs, wanted, [&](ValueList own) {
+    SeededOutputs layer{write_as_loop(form, own.first(count))};
+    for (size_t i = 0; i < layer.outputs.size(); ++i) {
+      layer.seeds.push_back(emit(kSeed, {own[count + 1 + i], layer.outputs[i]}));
+    }
+    return layer;
+  });
 }
 
 }  // namespace backflow::recurrent

@@ -1,16 +1,14 @@
-#include "gradient/sweep.h"
+#include "ops/reverse/sweep.h"
 
 #include <algorithm>
 
-#include "controlflow/faults.h"
-#include "controlflow/regions.h"
-#include "gradient/activity.h"
+#include "graph/places.h"
 #include "ops/primitives.h"
+#include "ops/regions.h"
+#include "ops/reverse/activity.h"
 
 namespace backflow {
 namespace {
-
-using Role = BackwardPass::Role;
 
 // Grows on demand, since the sweep keeps making values.
 template <class T>
@@ -21,28 +19,27 @@ T& entry(std::vector<T>& table, Value value) {
 
 class Sweep {
  public:
-  Sweep(Graph& graph, std::vector<uint8_t> active)
+  Sweep(Graph& graph, std::vector<uint8_t> active, Roles& roles)
       : graph_(graph),
-        pass_{.forward_block_count = graph.block_count()},
+        forward_block_count_(graph.block_count()),
+        roles_(roles),
         active_(std::move(active)),
         newest_(graph.value_count(), -1),
         frame_of_(graph.block_count()) {}
 
-  BackwardPass run(ValueList losses, ValueList seeds, ValueList sources) {
-    pass_.block = &graph_.add_block();
-    Frame top{.forward = &graph_.top(), .backward = pass_.block};
+  std::vector<Value> run(ValueList losses, ValueList seeds, ValueList sources) {
+    // Until it is done, the backward pass has a block of its own, which tells its values from the forward ones.
+    Frame top{.forward = &graph_.top(), .backward = &graph_.add_block()};
     frame_ = &top;
-    const Graph::Appending appending(*pass_.block, nullptr);
+    const Graph::Appending appending(*top.backward, nullptr);
     for (size_t i = 0; i < losses.size(); ++i) {
-      const Value seed = seeds[i] ? seeds[i] : broadcast(scalar_like(losses[i], 1), shape_of(losses[i]));
-      contribute(losses[i], emit(kSeed, {seed, losses[i]}));
+      if (seeds[i]) contribute(losses[i], seeds[i]);
     }
     sweep_nodes();
-    for (const Value source : sources) {
-      pass_.block->results.push_back(emit(kGradientOf, {or_absent(take_gradient(source)), source}));
-    }
-    pass_.roles.resize(graph_.value_count());
-    return std::move(pass_);
+    std::vector<Value> gradients;
+    for (const Value source : sources) gradients.push_back(take_gradient(source));
+    for (Node* node : top.backward->nodes) append_node(graph_.top(), *node);
+    return gradients;
   }
 
  private:
@@ -53,6 +50,7 @@ class Sweep {
     Node* pop = nullptr;  // of the values that the forward block recorded
     std::vector<Value> recorded;
     std::vector<Value> captured;  // values of enclosing blocks that got a contribution here
+    std::vector<Node*> new_tapes;
   };
   // The contributions to one value form a list, with those of the innermost frame first.
   struct Contribution {
@@ -68,12 +66,12 @@ class Sweep {
     std::vector<std::pair<Value, Value>> of_captured;  // a value and its gradient
   };
 
-  bool is_forward(Value value) const { return value->block->id < pass_.forward_block_count; }
+  bool is_forward(Value value) const { return value->block->id < forward_block_count_; }
   bool is_active(Value value) const { return value->id < std::ssize(active_) && active_[value->id] != 0; }
   Value or_absent(Value gradient) { return gradient ? gradient : graph_.add(kAbsent, {}).output(); }
 
   void describe(Value value, Role role) {
-    Role& present = entry(pass_.roles, value);
+    Role& present = entry(roles_, value);
     if (present.kind == Role::kNone && !role.of->name.empty()) present = role;
   }
 
@@ -123,32 +121,49 @@ class Sweep {
     return restored_[value->id];
   }
 
+  Value first_measure(Value value) {
+    return value.made_by(kShape) != nullptr && entry(same_shapes_, value) ? same_shapes_[value->id] : value;
+  }
+
+  // Measuring in the forward pass saves recording the tensor.
+  bool move_to_forward(Node& node) {
+    if (!node.primitive->has(kMeasures) || frame_->pop == nullptr) return false;
+    const Value measured = node.inputs[0] = first_measure(node.inputs[0]);
+    if (measured->block != frame_->forward) return false;
+    if (node.is(kShape)) {
+      Value& first = entry(shapes_, measured);
+      if (first) return bool(entry(same_shapes_, node.output()) = first);
+      first = node.output();
+    }
+    append_node(*frame_->forward, node);
+    return true;
+  }
+
+  void restore_reads(Node& node) {
+    for (Value& input : node.inputs) input = restore(first_measure(input));
+    for (Block* region : node.regions) {
+      for (Node* inner : region->nodes) restore_reads(*inner);
+      for (Value& result : region->results) result = restore(first_measure(result));
+    }
+  }
+
   // Goes over the nodes that a rule made, which read forward values as if they were at hand.
   void restore_inputs(size_t first_new) {
     auto& nodes = frame_->backward->nodes;
     made_.assign(nodes.begin() + first_new, nodes.end());
     nodes.resize(first_new);
     for (Node* node : made_) {
-      if (node->primitive->has(kMeasures) && node->inputs[0]->block == frame_->forward && frame_->pop != nullptr) {
-        // Measuring in the forward pass saves recording the tensor.
-        node->output()->block = frame_->forward;
-        if (node->is(kShape)) {
-          Value& first = entry(shapes_, node->inputs[0]);
-          if (!first) first = node->output();
-          const Value shape = restore(first);
-          entry(restored_, node->output()) = shape;
-        }
-        continue;
-      }
-      for (Value& input : node->inputs) input = restore(input);
+      if (move_to_forward(*node)) continue;
+      restore_reads(*node);
       nodes.push_back(node);
     }
   }
 
   void sweep_nodes() {
-    // By index, because tapes are added to the forward block on the way.
-    for (size_t i = frame_->forward->nodes.size(); i-- > 0;) {
-      const Node& node = *frame_->forward->nodes[i];
+    // By index, because the forward block grows on the way.
+    auto& nodes = frame_->forward->nodes;
+    for (size_t i = nodes.size(); i-- > 0;) {
+      Node& node = *nodes[i];
       if (std::none_of(node.outputs.begin(), node.outputs.end(), [&](Value v) { return has_contribution(v); }))
         continue;
       const Graph::Appending appending(*frame_->backward, node);
@@ -162,6 +177,7 @@ class Sweep {
         apply_rule(node);
       }
     }
+    nodes.insert(nodes.begin(), frame_->new_tapes.begin(), frame_->new_tapes.end());
   }
 
   void apply_rule(const Node& node) {
@@ -172,7 +188,8 @@ class Sweep {
     given_.assign(node.inputs.size(), Value());
     const size_t first_new = frame_->backward->nodes.size();
     Backward back(node, gradients_, wanted_, given_);
-    at_operator(*node.origin, [&] { node.primitive->gradient(back); });
+    const auto apply = [&] { node.primitive->gradient(back); };
+    node.origin == nullptr ? apply() : at_operator(*node.origin, apply);
     restore_inputs(first_new);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (wanted_[i] != 0 && given_[i]) contribute(node.inputs[i], given_[i]);
@@ -198,14 +215,22 @@ class Sweep {
     return reversed;
   }
 
-  // Has the forward region keep a tape, and returns it as the present frame can read it.
-  Value record(const Block& region, std::vector<Value> fields) {
+  // Has each run of a forward region push these values onto a tape. Returns that as the present frame can read it.
+  Value record(Block& region, std::vector<Value> fields) {
+    Node& owner = *region.owner;
     Value tape;
     {
-      const Graph::Appending appending(*frame_->forward, *region.owner);
-      tape = graph_.add(kNewTape, {}).output();
+      const Graph::Appending around(*frame_->forward, owner);
+      const Value empty = graph_.add(kNewTape, {}).output();
+      frame_->new_tapes.push_back(empty->node);  // They go to the front, once that moves nothing that is still to come.
+      frame_->forward->nodes.pop_back();
+      tape = owner.is(kIf) ? add_merge(owner, empty, empty) : add_carry(owner, empty);
+      const Graph::Appending inside(region, owner);
+      Value& result = result_for(region, tape->index);
+      fields.insert(fields.begin(), result);
+      result = emit(kPush, fields);
     }
-    pass_.recordings.push_back({&region, tape, std::move(fields)});
+    entry(roles_, tape).kind = Role::kTape;
     return restore(tape);
   }
 
@@ -228,31 +253,33 @@ class Sweep {
   }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the regions reuse the caller's vector.
-  void reverse_if(const Node& forward, std::vector<Value> gradients) {
+  void reverse_if(Node& forward, std::vector<Value> gradients) {
     Node& node = graph_.add(kIf, {restore(forward.inputs[0])}, {}, 0);
     std::array<Reversed, 2> branches;
     for (size_t side = 0; side < 2; ++side) {
-      Block& block = graph_.add_region(node);
-      Reversed& branch = branches[side] = reverse_region(*forward.regions[side], block, gradients);
-      if (branch.recorded.empty()) {
-        drop_pop(block);
+      branches[side] = reverse_region(*forward.regions[side], graph_.add_region(node), gradients);
+    }
+    for (size_t side = 0; side < 2; ++side) {
+      if (branches[side].recorded.empty()) {
+        drop_pop(*node.regions[side]);
       } else {
-        branch.pop->inputs.push_back(record(*forward.regions[side], std::move(branch.recorded)));
+        branches[side].pop->inputs.push_back(record(*forward.regions[side], std::move(branches[side].recorded)));
       }
     }
-    for (const auto& [value, from] : merge_captured(branches)) {
-      for (size_t side = 0; side < 2; ++side) {
-        const Graph::Appending appending(*node.regions[side], forward);
-        node.regions[side]->results.push_back(or_absent(from[side]));
-      }
-      contribute(value, graph_.add_output(node, *frame_->backward));
+    for (const auto& captured : merge_captured(branches)) {
+      const auto result = [&](size_t side) {
+        const Graph::Appending appending(*node.regions[side]);
+        return or_absent(captured.second[side]);
+      };
+      const Value if_true = result(0);
+      contribute(captured.first, add_merge(node, if_true, result(1)));
     }
   }
 
   // The backward loop carries the gradients of the forward carries, the tapes, and a running sum for each captured
   // value. It ends when the body's tape does.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the regions reuse the caller's vector.
-  void reverse_loop(const Node& forward, std::vector<Value> gradients) {
+  void reverse_loop(Node& forward, std::vector<Value> gradients) {
     std::vector<size_t> carries;
     std::vector<Value> initial;
     for (size_t i = 0; i < forward.inputs.size(); ++i) {
@@ -276,19 +303,18 @@ class Sweep {
     for (size_t k = 0; k < carries.size(); ++k) contribute(forward.inputs[carries[k]], node.outputs[k]);
 
     // `update(side, argument)` gives each region's result.
-    const auto add_carry = [&](Value first, const auto& update) {
-      node.inputs.push_back(first);
+    const auto carry = [&](Value first, const auto& update) {
+      const Value last = add_carry(node, first);
       for (size_t side = 0; side < 2; ++side) {
         Block& block = *node.regions[side];
-        const Graph::Appending appending(block, forward);
-        const Value result = update(side, graph_.add_argument(block));
-        block.results.push_back(result);
+        const Graph::Appending appending(block);
+        result_for(block, last->index) = update(side, block.arguments.back());
       }
-      return graph_.add_output(node, *frame_->backward);
+      return last;
     };
     if (regions[0].recorded.empty()) drop_pop(head_of(node));
     for (size_t owner = regions[0].recorded.empty() ? 1 : 0; owner < 2; ++owner) {
-      add_carry(record(*forward.regions[owner], std::move(regions[owner].recorded)), [&](size_t side, Value tape) {
+      carry(record(*forward.regions[owner], std::move(regions[owner].recorded)), [&](size_t side, Value tape) {
         if (side == 0 && owner == 1) head_of(node).results[0] = emit(kNotEmpty, {tape});
         if (side != owner) return tape;
         regions[owner].pop->inputs.push_back(tape);
@@ -298,19 +324,21 @@ class Sweep {
     for (const auto& captured : merge_captured(regions)) {
       const std::array<Value, 2>& from = captured.second;
       const auto accumulate = [&](size_t side, Value sum) { return from[side] ? emit(kSum, {sum, from[side]}) : sum; };
-      contribute(captured.first, add_carry(nothing_yet, accumulate));
+      contribute(captured.first, carry(nothing_yet, accumulate));
     }
   }
 
   Graph& graph_;
-  BackwardPass pass_;
+  const int forward_block_count_;
+  Roles& roles_;
   const std::vector<uint8_t> active_;
   std::vector<int> newest_;  // by value: its first entry in `contributions_`
   std::vector<Contribution> contributions_;
   std::vector<Frame*> frame_of_;  // by forward block
   Frame* frame_ = nullptr;
   std::vector<Value> restored_;
-  std::vector<Value> shapes_;
+  std::vector<Value> shapes_;       // by forward value: the first Shape of it
+  std::vector<Value> same_shapes_;  // by later Shape: that first one
   std::vector<int> merge_place_;
 
   // Scratch space.
@@ -321,8 +349,8 @@ class Sweep {
 
 }  // namespace
 
-BackwardPass sweep_backward(Graph& graph, ValueList losses, ValueList seeds, ValueList sources) {
-  return Sweep(graph, find_active(graph, sources, losses)).run(losses, seeds, sources);
+std::vector<Value> sweep_backward(Graph& graph, ValueList losses, ValueList seeds, ValueList sources, Roles& roles) {
+  return Sweep(graph, find_active(graph, sources, losses), roles).run(losses, seeds, sources);
 }
 
 }  // namespace backflow

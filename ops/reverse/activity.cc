@@ -1,6 +1,6 @@
-#include "gradient/activity.h"
+#include "ops/reverse/activity.h"
 
-#include "controlflow/regions.h"
+#include "ops/regions.h"
 
 namespace backflow {
 
@@ -11,7 +11,9 @@ std::vector<uint8_t> find_active(const Graph& graph, ValueList sources, ValueLis
     int reader;
     int next;
   };
-  const auto is_plain = [](Value value) { return value->node != nullptr && value->node->regions.empty(); };
+  const auto is_plain = [](Value value) {
+    return value->node != nullptr && !value->node->is(kIf) && !value->node->is(kLoop);
+  };
   const auto stand_in = [&](Value value) { return is_plain(value) ? value->node->output() : value; };
 
   std::vector<Edge> edges;

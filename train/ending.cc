@@ -1,0 +1,112 @@
+#include "train/ending.h"
+
+#include <algorithm>
+#include <set>
+
+#include "graph/clone.h"
+#include "graph/places.h"
+#include "ops/primitives.h"
+#include "ops/regions.h"
+#include "runtime/fail.h"
+#include "runtime/walk.h"
+
+namespace backflow {
+namespace {
+
+Squashing squashing_by(const Node& node) {
+  return node.is(kSoftmax) ? Squashing::kSoftmax : node.is(kSigmoid) ? Squashing::kSigmoid : Squashing::kNone;
+}
+
+bool only_rearranges(const Node& node) { return node.primitive->has(kView) || passes_on(node) || node.is(kTranspose); }
+
+}  // namespace
+
+Ending::Ending(Graph& graph, const Net& net, const std::string& output)
+    : graph_(graph), holds_(graph.value_count()), logits_(graph.value_count()) {
+  std::set<Squashing> kinds;
+  for (std::vector<Value> pending{graph.top().results[0]}; !pending.empty();) {
+    const Value value = pending.back();
+    pending.pop_back();
+    if (holds_[value->id] || value.made_by(kUnset) != nullptr) continue;
+    holds_[value->id] = true;
+    if (crosses_regions(value)) {
+      for_each_source(value, [&](Value source) { pending.push_back(source); });
+    } else if (value->node == nullptr) {
+      // A blob that the net writes has its first value only after a loop of no trips, or an untaken branch.
+      const auto writes = [&](const Operator& op) { return std::ranges::count(op.outputs, value->name) > 0; };
+      if (!any_operator(net, writes)) kinds.insert(Squashing::kNone);
+    } else if (only_rearranges(*value->node)) {
+      pending.push_back(value->node->inputs[0]);
+    } else {
+      kinds.insert(squashing_by(*value->node));
+    }
+  }
+  if (kinds.size() > 1) {
+    fail(
+        "{} comes from a softmax or a sigmoid on some paths only, so it is neither logits nor probabilities. "
+        "Choose an output that holds logits.",
+        quote(output));
+  }
+  if (!kinds.empty()) squashing_ = *kinds.begin();
+}
+
+Value Ending::logits_of(Value value) {
+  if (logits_[value->id]) return logits_[value->id];
+  return graph_.add(kUnset, {}).output();
+}
+
+void Ending::repeat(Block& block) {
+  const std::vector<Node*> lifted(block.nodes.begin(), block.nodes.end());
+  block.nodes.clear();
+  for (Node* node : lifted) {
+    const Graph::Appending appending(block, *node);
+    const bool is_part = std::ranges::any_of(node->outputs, [&](Value output) { return holds(output); });
+    if (is_part && node->is(kCall)) {
+      // The way round it would pass its backward_net by.
+      fail("the model's last softmax or sigmoid is applied before or inside {}. Choose an output that holds logits.",
+           label(*node->origin));
+    }
+    if (node->is(kIf) || node->is(kLoop)) repeat_through(*node);
+    block.nodes.push_back(node);
+    if (!is_part || !node->regions.empty()) continue;
+    if (only_rearranges(*node)) {
+      Cloner cloner(graph_, Cloner::Serving::kCurrent);
+      cloner.map(node->inputs[0], logits_of(node->inputs[0]));
+      cloner.clone({&node, 1});
+      logits_[node->output()->id] = cloner[node->output()];
+    } else {
+      logits_[node->output()->id] = node->inputs[0];
+    }
+  }
+}
+
+// It adds to the current block only what must come before the node.
+void Ending::repeat_through(Node& node) {
+  std::vector<std::pair<size_t, size_t>> twins;  // the places of an output and of its logits
+  for (size_t i = 0, count = node.outputs.size(); i < count; ++i) {
+    const auto is_argument = [&](const Block* region) { return node.is(kLoop) && holds(region->arguments[i]); };
+    if (!holds(node.outputs[i]) && std::ranges::none_of(node.regions, is_argument)) continue;
+    const Value first = node.is(kLoop) ? logits_of(node.inputs[i]) : node.inputs[0];
+    const Value twin = node.is(kLoop) ? add_carry(node, first) : add_merge(node, first, first);
+    twin->name = "backflow/logits";
+    logits_[node.outputs[i]->id] = twin;
+    for (const Block* region : node.regions) {
+      if (node.is(kLoop)) logits_[region->arguments[i]->id] = region->arguments.back();
+    }
+    twins.emplace_back(i, twin->index);
+  }
+  for (Block* region : node.regions) {
+    repeat(*region);
+    const Graph::Appending appending(*region);
+    for (const auto& [place, twin] : twins) result_for(*region, twin) = logits_of(result_for(*region, place));
+  }
+}
+
+Value Ending::add_logits() {
+  const Value output = graph_.top().results[0];
+  if (squashing_ == Squashing::kNone) return output;
+  repeat(graph_.top());
+  return logits_of(output);
+}
+
+}  // namespace backflow
