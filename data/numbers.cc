@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <cstring>
 #include <string>
 
 namespace backflow::data {
@@ -16,8 +17,8 @@ constexpr std::string_view kWideSpaces[] = {"\u00a0", "\u202f", "\u2009", "\u200
 
 bool is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 
-bool is_word(std::string_view text, std::string_view word) {
-  return text.size() == word.size() && strncasecmp(text.data(), word.data(), word.size()) == 0;
+bool is_word(std::string_view text, const char* word) {
+  return text.size() == std::strlen(word) && strncasecmp(text.data(), word, text.size()) == 0;
 }
 
 std::optional<double> plain_number(std::string_view text) {

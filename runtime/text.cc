@@ -129,7 +129,9 @@ std::string with_joined_accents(std::string_view text) {
     joined.append(text.begin(), run.begin());
     text = {run.end(), text.end()};
     codes.resize(run.size() + 1);
-    auto size = utf8proc_decompose(unsigned_bytes(run), std::ssize(run), codes.data(), std::ssize(run), {});
+    // Without the options to compose or decompose, this only decodes.
+    auto size =
+        utf8proc_decompose(unsigned_bytes(run), std::ssize(run), codes.data(), std::ssize(run), UTF8PROC_STABLE);
     if (size > 0) size = utf8proc_reencode(codes.data(), size, utf8proc_option_t(UTF8PROC_COMPOSE | UTF8PROC_STABLE));
     joined += size > 0 ? std::string_view(reinterpret_cast<const char*>(codes.data()), size) : run;
   }
