@@ -1,6 +1,4 @@
 find_package(benchmark REQUIRED)
-find_package(Eigen3 REQUIRED NO_MODULE)
-find_package(hwy REQUIRED)
 
 # Benchmarks are built on request: cmake --build --preset release --target benchmarks
 add_custom_target(benchmarks)

@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
 
 # CLI11 is slow to optimise, and runs once.
 add_library(backflow_parser OBJECT parser.cc)

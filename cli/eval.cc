@@ -2,6 +2,7 @@
 #include "cli/loading.h"
 #include "cli/messages.h"
 #include "cli/report.h"
+#include "runtime/fail.h"
 
 namespace backflow::cli {
 namespace {

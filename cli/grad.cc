@@ -13,6 +13,7 @@
 #include "cli/loading.h"
 #include "cli/messages.h"
 #include "cli/report.h"
+#include "runtime/fail.h"
 #include "runtime/file.h"
 
 namespace backflow::cli {
@@ -45,7 +46,8 @@ void grad_command(const Flags& flags) {
   const bool is_onnx = file_ending(flags.out) == ".onnx";
   ExportOptions exported = is_onnx ? export_options(flags, model) : model.export_options();
   // How the weights expect a table's columns is no part of a model of their gradients.
-  std::erase_if(exported.parameters, [](const auto& named) { return named.first.starts_with("backflow/"); });
+  std::erase_if(exported.parameters,
+                [weights = model.parameters()](const auto& named) { return !weights.contains(named.first); });
   declare_as_inputs(model, options.wrt);
   declare_as_inputs(model, is_onnx ? exported.fetch : flags.fetch);
   Net& net = model.net();

@@ -11,12 +11,6 @@
 
 namespace backflow::cli {
 
-/// A name for a terminal: as it is, unless it needs quotes.
-inline std::string printable(std::string_view name) {
-  std::string quoted = quote(name);
-  return !name.empty() && quoted.size() == name.size() + 2 ? std::string(name) : quoted;
-}
-
 /// Drops what cannot be written: a closed pipe or a full disk there is no reason to lose a run.
 template <class... Args>
 void say(fmt::format_string<Args...> format, Args&&... args) {

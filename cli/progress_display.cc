@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "cli/messages.h"
+#include "runtime/fail.h"
 
 namespace backflow::cli {
 namespace {

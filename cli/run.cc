@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/messages.h"
+#include "runtime/fail.h"
 
 namespace backflow::cli {
 namespace {

@@ -1,3 +1,6 @@
+// A Do gives its net other names for some blobs, and keeps the rest to itself. With `a` bound to `x`, and `r` to `y`:
+//
+//   Do(scope) { t = Exp(a);  r = Sin(t) }    =>   scope/t = Exp(x);  y = Sin(scope/t)
 #pragma once
 
 #include <backflow/net.h>

@@ -1,5 +1,4 @@
-// The reference interpreter. It walks the named net, so it checks lifting, naming, passes and fast kernels without
-// depending on them.
+// The reference interpreter. It walks the named net, so it checks lifting, passes and fast kernels without using them.
 #include "controlflow/interpreter.h"
 
 #include <backflow/program.h>
@@ -183,6 +182,15 @@ class Interpreter {
     }
   }
 
+  void announce(const Operator& op, const auto& reads, const Environment& blobs) const {
+    if (!hooks_.before_operator) return;
+    TensorMap tensors;
+    for (const auto& name : reads) {
+      if (const Blob blob = blobs.get(name); blob.is_tensor()) tensors.emplace(name, blob.tensor());
+    }
+    hooks_.before_operator(op, tensors);
+  }
+
   void run_call(const Operator& op, Environment& blobs) {
     const Net& function = *op.subnet("net");
     if (!blobs.get(kRandomState).is_set() && draws(op)) blobs.set(kRandomState, Tensor::zeros(DType::kInt64, {2}));
@@ -190,6 +198,8 @@ class Interpreter {
     Environment inner(frame, blobs);
     for (size_t i = 0; i < op.inputs.size(); ++i) inner.set(function.inputs[i], blobs.get(op.inputs[i]));
     inside(op, 0, [&] { run(function, inner); });
+    // The hook comes after those of the operators inside, so that whoever looks for a culprit tries them first.
+    announce(op, op.inputs, blobs);
     for (const std::string& name : function.outputs) {
       if (!inner.get(name).is_set()) at_operator(op, [&] { fail_unset(name); });
     }
@@ -228,13 +238,7 @@ class Interpreter {
     const Block& block = lowered.graph.top();
     std::vector<Blob> values(lowered.graph.value_count());
     for (const Value argument : block.arguments) values[argument->id] = blobs.get(argument->name);
-    if (hooks_.before_operator) {
-      TensorMap read;
-      for (const Value argument : block.arguments) {
-        if (values[argument->id].is_tensor()) read.emplace(argument->name, values[argument->id].tensor());
-      }
-      hooks_.before_operator(op, read);
-    }
+    announce(op, lowered.reads, blobs);
     try {
       for (const Node* node : block.nodes) run_node(*node, values, blobs);
       for (const Value result : block.results) {

@@ -47,7 +47,7 @@ Tensor read_entry(zip_t* archive, int64_t index, std::string_view name, int64_t&
     if (!is_npy(stream.peek(kSignatureSize))) fail("this is not a NumPy array, so the archive is not an .npz file");
     return read_npy(stream);
   } catch (const Error& error) {
-    fail("{}: {}", quote(name), error.what());
+    fail(error, "{}: {}", quote(name), error.what());
   }
 }
 

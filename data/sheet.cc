@@ -14,15 +14,6 @@ ColumnNames header_of(const Records& records) {
   return {std::move(names), records.rows[records.header].number};
 }
 
-template <class Action>
-auto in_table(const std::string& path, const Action& action) {
-  try {
-    return action();
-  } catch (const Error& error) {
-    fail("{}: {}", path, error.what());
-  }
-}
-
 std::string quote_cell(std::string_view cell) {
   size_t shown = std::min<size_t>(cell.size(), 60);
   while (shown < cell.size() && (cell[shown] & 0xc0) == 0x80) ++shown;
@@ -71,11 +62,11 @@ Table Sheet::read(const std::string& path, std::string bytes, const std::string&
 }
 
 Selection Sheet::select(std::string_view list) const {
-  return in_table(path, [&] { return names.select(list); });
+  return in_file(path, [&] { return names.select(list); });
 }
 
 size_t Sheet::find(std::string_view name) const {
-  return in_table(path, [&] { return names.find(name); });
+  return in_file(path, [&] { return names.find(name); });
 }
 
 void Sheet::fail_at(size_t row, size_t column, std::string_view fault) const {

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "data/stream.h"
-#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
+#include "runtime/reserved.h"
 
 namespace backflow {
 namespace {

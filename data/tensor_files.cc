@@ -14,11 +14,7 @@ namespace {
 template <class Read>
 auto read_with(const std::string& path, const Read& read) {
   data::FileStream stream(path);
-  try {
-    return read(stream, std::string(stream.peek(data::kSignatureSize)));
-  } catch (const Error& error) {
-    fail("{}: {}", path, error.what());
-  }
+  return in_file(path, [&] { return read(stream, std::string(stream.peek(data::kSignatureSize))); });
 }
 
 std::string_view kind_of_file(data::Stream& stream) {

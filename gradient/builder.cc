@@ -61,7 +61,11 @@ void GradientBuilder::add_pass(ValueList losses, ValueList seeds) {
   const size_t first = top.nodes.size();
   std::vector<Value> checked;
   for (size_t i = 0; i < losses.size(); ++i) {
-    const Value seed = seeds[i] ? seeds[i] : broadcast(scalar_like(losses[i], 1), shape_of(losses[i]));
+    Value seed = seeds[i];
+    if (!seed) {
+      const Value one = scalar_like(losses[i], 1);
+      seed = broadcast(one, shape_of(losses[i]));
+    }
     checked.push_back(emit(kSeed, {seed, losses[i]}));
   }
   first_nodes_.push_back(top.nodes[first]);

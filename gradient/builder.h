@@ -23,6 +23,7 @@ class GradientBuilder {
   /// more pass, whose losses are the first gradients of the pass before it: one for each of those seeds.
   GradientBuilder(Net& net, const GradientOptions& options, std::span<const std::vector<std::string>> later_seeds = {});
 
+  const Graph& graph() const { return lifted_.graph; }
   /// Disambiguates, and appends the passes to the net. Call it once.
   std::vector<Pass> write();
 

@@ -4,6 +4,7 @@
 
 #include "controlflow/constructs.h"
 #include "ops/primitives.h"
+#include "runtime/reserved.h"
 
 namespace backflow {
 
@@ -20,7 +21,7 @@ std::vector<std::string> note_presence(Net& net, const std::vector<Gradient>& gr
     if (op.domain != "backflow" || op.type != kGradientOf.name || op.outputs.empty()) continue;
     const auto found = last_writers.find(op.outputs[0]);
     if (found == last_writers.end() || found->second != &op) continue;
-    if (op.outputs.size() == 1) op.outputs.push_back("backflow/is_present/" + found->first);
+    if (op.outputs.size() == 1) op.outputs.push_back(reserved::kIsPresent + found->first);
     flags[found->first] = op.outputs[1];
   }
   std::vector<std::string> names;
@@ -30,7 +31,7 @@ std::vector<std::string> note_presence(Net& net, const std::vector<Gradient>& gr
 }
 
 Gradient gradient_if(Net& net, const std::string& is_present, const std::string& value, const std::string& weight) {
-  const std::string name = "backflow/gradient/" + weight;
+  const std::string name = reserved::kGradient + weight;
   net.add_if(
       is_present, [&](Net& used) { used.add("Identity", {value}, {name}).domain = "backflow"; },
       [&](Net& unused) { unused.add("Absent", {}, {name}).domain = "backflow"; });

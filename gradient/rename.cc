@@ -1,4 +1,7 @@
-// Disambiguation for backward passes that people write by name.
+// Disambiguation for backward passes that people write by name:
+//
+//   g = A();  If { g = B() }    =>    g_autosplit_0 = A();  g_autosplit_1 = Absent();  If { g_autosplit_1 = B() }
+//                                     g = Sum(g_autosplit_0, g_autosplit_1)
 #include <backflow/gradient.h>
 
 #include <algorithm>

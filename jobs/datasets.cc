@@ -125,7 +125,7 @@ LoadedModel::Data LoadedModel::read_data(const DataOptions& options) {
     try {
       data.test[source.blob] = job.read(source);
     } catch (const Error& error) {
-      fail("in the {} rows: {}", holds_out ? "held-out" : "--test", error.what());
+      fail(error, "in the {} rows: {}", holds_out ? "held-out" : "--test", error.what());
     }
   }
   job.encodings = of_training;

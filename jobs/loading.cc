@@ -8,10 +8,10 @@
 #include "controlflow/constructs.h"
 #include "data/formats.h"
 #include "jobs/job.h"
-#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
 #include "runtime/parallel.h"
 #include "runtime/provenance.h"
+#include "runtime/reserved.h"
 #include "train/checkpoint.h"
 #include "train/model.h"
 #include "train/peers.h"
@@ -28,7 +28,7 @@ void check_weights_are_read(const detail::Job& job, const TensorMap& weights) {
   std::vector<std::string> unread;
   bool any_is_read = false;
   for (const auto& [name, tensor] : weights) {
-    if (name.starts_with("backflow/")) continue;
+    if (is_reserved(name)) continue;
     read.contains(name) ? void(any_is_read = true) : unread.push_back(name);
   }
   if (unread.empty()) return;
@@ -51,7 +51,7 @@ void load_parameters(detail::Job& job) {
   job.parameters = tensors_named(job.workspace.names(), job.workspace);
   job.encodings = job.known_encodings = stored_encodings(job.parameters);
   // Backflow's own state, such as that of random operators, is no parameter.
-  std::erase_if(job.parameters, [](const auto& named) { return named.first.starts_with("backflow/"); });
+  std::erase_if(job.parameters, [](const auto& named) { return is_reserved(named.first); });
 }
 
 // A seed is read after the net has run, so a value of the model's own would silently take its place.

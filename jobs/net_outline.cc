@@ -12,13 +12,13 @@
 #include "plot/listing.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
+#include "runtime/reserved.h"
 #include "train/model.h"
 
 namespace backflow {
 namespace {
 
 // Such as the key of random operators.
-bool is_backflows_own(const std::string& name) { return name.starts_with("backflow/"); }
 
 // The net that a view shows, free of Do, with the blobs to show as its outputs.
 std::pair<Net, std::vector<std::string>> in_view(Net net, const TensorMap& examples, const NetOutline::View& view) {
@@ -42,7 +42,7 @@ NetOutline::NetOutline(Net net, TensorMap parameters, TensorMap examples)
   validate(net_);
   parameters_.insert(net_.initializers.begin(), net_.initializers.end());
   examples_.insert(parameters_.begin(), parameters_.end());
-  std::erase_if(parameters_, [](const auto& named) { return is_backflows_own(named.first); });
+  std::erase_if(parameters_, [](const auto& named) { return is_reserved(named.first); });
 }
 
 std::vector<std::string> NetOutline::inputs() const {
@@ -50,7 +50,7 @@ std::vector<std::string> NetOutline::inputs() const {
   std::set<std::string> seen;
   for (const std::vector<std::string>& list : {net_.inputs, free_inputs(net_)}) {
     for (const std::string& name : list) {
-      if (!parameters_.contains(name) && !is_backflows_own(name) && seen.insert(name).second) names.push_back(name);
+      if (!parameters_.contains(name) && !is_reserved(name) && seen.insert(name).second) names.push_back(name);
     }
   }
   return names;

@@ -11,6 +11,7 @@
 #include "ops/registry.h"
 #include "runtime/fail.h"
 #include "runtime/parallel.h"
+#include "runtime/reserved.h"
 #include "train/model.h"
 
 namespace backflow {
@@ -36,7 +37,7 @@ std::vector<std::string> make_optional(Net& net, std::vector<std::string> output
   const std::vector<std::string> conditional = conditional_blobs(net);
   for (std::string& name : outputs) {
     if (std::ranges::count(conditional, name) == 0) continue;
-    const std::string optional = "backflow/optional/" + name;
+    const std::string optional = reserved::kOptionalOutput + name;
     net.add("AbsentIfUnset", {std::exchange(name, optional)}, {optional}).domain = kPrimitiveDomain;
   }
   return outputs;

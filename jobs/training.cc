@@ -5,6 +5,7 @@
 #include "jobs/job.h"
 #include "plot/outline.h"
 #include "runtime/fail.h"
+#include "runtime/reserved.h"
 #include "train/batches.h"
 #include "train/model.h"
 #include "train/peers.h"
@@ -22,7 +23,7 @@ void try_first_batch(const detail::Job& job, const TensorMap& test, TrainOptions
     for (const auto& [name, tensor] : test) batch[name] = take_rows(tensor, rows);
     evaluate(job.net, job.workspace, batch, options);
   } catch (const Error& error) {
-    fail("on the --test data: {}", error.what());
+    fail(error, "on the --test data: {}", error.what());
   }
 }
 
@@ -50,7 +51,7 @@ Progress LoadedModel::train(const Data& data) {
   together(options.peers, [&] { options.wrt = job.trained(); });
   // A checkpoint that serves as `init` gives its weights, and not the state of its optimiser.
   for (const std::string& name : job.workspace.names()) {
-    if (name.starts_with(kOptimizerState)) job.workspace.erase(name);
+    if (name.starts_with(reserved::kOptimizerState)) job.workspace.erase(name);
   }
   // With them a checkpoint serves evaluate() and predict(), as saved weights do.
   job.workspace.set(job.with_encodings({}));

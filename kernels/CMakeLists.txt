@@ -1,5 +1,3 @@
-find_package(hwy REQUIRED)
-
 add_library(backflow_kernels OBJECT
   cells.cc
   conv.cc

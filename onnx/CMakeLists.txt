@@ -1,5 +1,3 @@
-find_package(Protobuf REQUIRED)
-
 # A target of its own, since it needs the headers that protoc writes.
 add_library(backflow_onnx OBJECT
   net_files.cc

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ops/lowering.h"
+#include "runtime/reserved.h"
 
 namespace backflow {
 
@@ -14,8 +15,6 @@ inline constexpr std::string_view kOnnxDomain = "onnx";
 /// An argument of any ONNX operator: the places, in rising order, of the optional inputs that are left out before a
 /// later one. They are not among the operator's inputs, so no walk over blobs meets an empty name.
 inline constexpr std::string_view kOmittedInputs = "omitted_inputs";
-/// The blob that every random operator reads and then overwrites, as if it were a last input and output.
-inline constexpr std::string_view kRandomState = "backflow/random";
 
 /// Every type of a domain, by name.
 std::vector<const OperatorType*> operator_types(std::string_view domain);

@@ -80,10 +80,19 @@ std::optional<Shape> shape_operand(const Inference& node, size_t input) {
   const std::optional<int64_t> rank = list_length(node, input, "dimensions");
   if (const Tensor* dims = node.value(input)) {
     const Shape shape = small_integers(*dims);
-    shape.size();  // Refuses negative dimensions, which would pass for unknown ones.
+    for (const int64_t dim : shape) {
+      if (dim < 0) fail("the shape has the negative dimension {}", dim);  // It would pass for an unknown one.
+    }
+    shape.size();  // Refuses one that overflows.
     return shape;
   }
   return rank ? std::optional(unknown_shape(*rank)) : std::nullopt;
+}
+
+const Tensor* single_value(const Inference& node, size_t input, std::string_view role) {
+  const Tensor* value = node.value(input);
+  if (value != nullptr && value->size() != 1) fail("{} must be one number, not {}", role, describe(*value));
+  return value;
 }
 
 void infer_same(Inference& node) { node.set(node.dtype(0), node.shape(0)); }

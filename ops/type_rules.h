@@ -36,6 +36,8 @@ void require_same_dtype(const Inference& node, size_t count);
 std::optional<int64_t> list_length(const Inference& node, size_t input, std::string_view role);
 /// The shape that an input holds. Nothing if even its rank is unknown.
 std::optional<Shape> shape_operand(const Inference& node, size_t input);
+/// The value of an input that must have one element. Null if it is unknown.
+const Tensor* single_value(const Inference& node, size_t input, std::string_view role);
 
 /// The output has the type of input 0.
 void infer_same(Inference& node);

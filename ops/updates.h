@@ -10,9 +10,6 @@ namespace backflow {
 
 extern const Primitive kStepCount, kClipGradients, kCheckedLoss;
 
-/// How CheckedLoss begins its refusal of a value.
-inline constexpr std::string_view kLossIsNotFinite = "the loss is not finite";
-
 /// The place of an update's optional last input, which says whether to take the step. Adam alone has three outputs,
 /// and a step count.
 constexpr size_t update_switch(size_t outputs) { return outputs + (outputs == 3 ? 3 : 2); }

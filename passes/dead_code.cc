@@ -1,3 +1,7 @@
+// Removes what no result depends on, be it a node, an output of an If or a carry of a Loop. If only y is read:
+//
+//   y, z = Loop(y0, z0) { y * w, z + y }    =>   y = Loop(y0) { y * w }
+//
 #include <algorithm>
 
 #include "ops/primitives.h"

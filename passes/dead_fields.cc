@@ -1,3 +1,8 @@
+// Removes the fields of a tape that no Pop's reader wants, from every Push and Pop that the tape can reach. If b is
+// unused:
+//
+//   t = Push(t, a, b);  t, a, b = Pop(t)    =>   t = Push(t, a);  t, a = Pop(t)
+//
 #include <numeric>
 
 #include "ops/primitives.h"

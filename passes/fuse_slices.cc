@@ -9,6 +9,7 @@
 #include "ops/slice.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
+#include "runtime/fail.h"
 #include "runtime/tape.h"
 
 namespace backflow {

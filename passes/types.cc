@@ -13,11 +13,15 @@ namespace {
 // Enough for shapes, bounds and counters. Folding more would only move memory from the step into the plan.
 constexpr int64_t kLargestFolded = 64;
 
-// Rules refuse with fail(). What a tensor or a shape throws at them was no decision of theirs.
-void throw_if_bug(const Node& node, const Error& error) {
-  if (error.kind() != Error::Kind::kMisuse && error.kind() != Error::Kind::kInternal) return;
+// Rules refuse with fail(). What a tensor or a shape throws at one was no decision of its own. If all was known, the
+// same error comes when the node runs. If not, nothing would ever show it.
+void apply_to(Inference& inference, const Node& node, bool are_static) try {
+  node.primitive->infer(inference);
+} catch (const Error& error) {
+  if (error.kind() != Error::Kind::kMisuse || (are_static && inference.complete())) throw;
   const auto blame = [&] {
-    fail(Error::Kind::kInternal, "this is a bug in Backflow's {}: {}", node.primitive->name, error.what());
+    fail(Error::Kind::kInternal, "this is a bug in Backflow, in the type rule of {}: {}", node.primitive->name,
+         error.what());
   };
   node.origin == nullptr ? blame() : at_operator(*node.origin, blame);
 }
@@ -107,7 +111,8 @@ void Types::infer(const Node& node) {
     is_settled = apply_rule(node);
     if (is_settled) fold(node);
   } catch (const Error& error) {
-    throw_if_bug(node, error);
+    if (error.kind() == Error::Kind::kInternal) throw;
+    // A kernel that fails on constants fails again if it runs.
     if (!std::exchange(is_settled, false)) refusal = std::make_shared<const Error>(error);
     outputs_.assign(node.outputs.size(), Type::any());
   }
@@ -129,8 +134,9 @@ bool Types::apply_rule(const Node& node) {
     return false;
   }
   Inference inference(node.args(), inputs_, outputs_);
-  node.primitive->infer(inference);
-  bool is_settled = inference.complete() && !any_input([](const Type* type) { return !type->is_static(); });
+  const bool are_static = !any_input([](const Type* type) { return !type->is_static(); });
+  apply_to(inference, node, are_static);
+  bool is_settled = inference.complete() && are_static;
   for (Type& type : outputs_) {
     if (!takes_any_blob) type.partial |= partial;
     is_settled &= type.is_static();

@@ -108,7 +108,7 @@ class Drawing {
 
   std::string draw_operator(const Operator& op) {
     const Construct construct = construct_of(op);
-    const bool holds_nets = construct == Construct::kIf || construct == Construct::kWhile;
+    const bool holds_nets = construct != Construct::kNone;
     drawn_.push_back(&op);
     std::string text =
         fmt::format("{} [label=\"{}\" fillcolor=\"{}\"{}]\n", ids_[&op] = new_id(), escaped(op.type),

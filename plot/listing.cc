@@ -7,6 +7,9 @@
 #include <iterator>
 
 #include "controlflow/constructs.h"
+#include "runtime/fail.h"
+#include "runtime/reserved.h"
+#include "runtime/subnet_blobs.h"
 
 namespace backflow {
 namespace {
@@ -30,23 +33,24 @@ void list_operators(std::string& text, const Net& net, const Outline& outline, c
     const Construct construct = construct_of(op);
     std::string notes = op.scope.empty() ? "" : "  in " + printable(op.scope);
     if (op.is_gradient) notes += "  (backward)";
-    if (construct == Construct::kIf || construct == Construct::kWhile) {
+    if (shares_workspace(op)) {
       text += fmt::format("{}{} {}{}\n", indent, op.type, printable(op.inputs[0]), notes);
-      const auto subnets = subnets_of(op, construct);
-      for (size_t side = 0; side < subnets.size(); ++side) {
-        if (subnets[side] == nullptr) continue;
-        text += fmt::format("{}  {}:\n", indent, subnet_role(construct, side));
-        list_operators(text, *subnets[side], outline, indent + "    ");
+    } else {
+      std::vector<std::string> inputs, outputs;
+      std::transform(op.inputs.begin(), op.inputs.end(), std::back_inserter(inputs), printable);
+      for (const std::string& name : op.outputs) {
+        const std::string type = outline.type_of({&op, name});
+        outputs.push_back(printable(name) + (type.empty() ? "" : ": " + type));
       }
-      continue;
+      text +=
+          fmt::format("{}{} = {}({}){}\n", indent, fmt::join(outputs, ", "), op.type, fmt::join(inputs, ", "), notes);
     }
-    std::vector<std::string> inputs, outputs;
-    std::transform(op.inputs.begin(), op.inputs.end(), std::back_inserter(inputs), printable);
-    for (const std::string& name : op.outputs) {
-      const std::string type = outline.type_of({&op, name});
-      outputs.push_back(printable(name) + (type.empty() ? "" : ": " + type));
+    for (size_t side = 0; side < 2 && construct != Construct::kNone; ++side) {
+      const Net* subnet = subnets_of(op, construct)[side];
+      if (subnet == nullptr) continue;
+      text += fmt::format("{}  {}:\n", indent, subnet_role(construct, side));
+      list_operators(text, *subnet, outline, indent + "    ");
     }
-    text += fmt::format("{}{} = {}({}){}\n", indent, fmt::join(outputs, ", "), op.type, fmt::join(inputs, ", "), notes);
   }
 }
 
@@ -55,7 +59,7 @@ void list_operators(std::string& text, const Net& net, const Outline& outline, c
 std::string to_listing(const Net& net, const Outline& outline, const TensorMap& parameters, const TextRows& rows) {
   TextRows inputs, outputs;
   for (const std::string& name : outline.inputs) {
-    if (parameters.contains(name) || name.starts_with("backflow/")) continue;
+    if (parameters.contains(name) || is_reserved(name)) continue;
     inputs.push_back({printable(name), outline.type_of({nullptr, name})});
   }
   for (const auto& [name, type] : outline.output_types) outputs.push_back({printable(name), type});

@@ -66,9 +66,4 @@ std::string Outline::type_of(const Version& version) const {
   return found == types_.end() ? "" : found->second;
 }
 
-std::string printable(std::string_view name) {
-  std::string quoted = quote(name);
-  return !name.empty() && quoted.size() == name.size() + 2 ? std::string(name) : quoted;
-}
-
 }  // namespace backflow

@@ -31,7 +31,4 @@ struct Outline {
   std::map<Version, std::string> types_;
 };
 
-/// A name for a terminal: as it is, unless it needs quotes.
-std::string printable(std::string_view name);
-
 }  // namespace backflow

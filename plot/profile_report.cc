@@ -9,6 +9,7 @@
 
 #include "exec/profile.h"
 #include "plot/outline.h"
+#include "runtime/fail.h"
 #include "runtime/file.h"
 #include "runtime/text.h"
 

@@ -1,5 +1,6 @@
 #include "predict/inference.h"
 
+#include <backflow/model.h>
 #include <backflow/train.h>
 
 #include <algorithm>
@@ -55,7 +56,7 @@ void InferenceRun::run_batch(const RowRange& range, Workspace& workspace) const 
     program_.run(workspace);
   } catch (const Error& error) {
     if (!per_example_) throw;
-    fail("on example {}: {}", range.first + 1, error.what());
+    fail(error, "on example {}: {}", range.first + 1, error.what());
   }
 }
 

@@ -10,6 +10,7 @@
 #include "proto/netdef.pb.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
+#include "runtime/walk.h"
 
 namespace backflow::proto {
 namespace {
@@ -20,8 +21,8 @@ using netdef::OperatorDef;
 using netdef::TensorProto;
 using ArgumentDef = netdef::Argument;
 
-// Of Backflow's own fields and operators.
-constexpr int64_t kFormatVersion = 1;
+// Of Backflow's own fields and operators. Version 2 added Call.
+constexpr int64_t kFormatVersion = 2;
 // Larger tensors of Backflow's own are written as bytes, which in text is many times quicker than digits.
 constexpr int64_t kMostListedElements = 256;
 
@@ -109,7 +110,7 @@ void take_initializers(NetDef& def, Net& net) {
       if (!tensor) fail("its element type or format is not supported");
       if (!net.initializers.emplace(initializer.name(), *tensor).second) fail("it is given twice");
     } catch (const Error& error) {
-      fail("initializer {}: {}", quote(initializer.name()), error.what());
+      fail(error, "initializer {}: {}", quote(initializer.name()), error.what());
     }
   }
   def.clear_initializer();
@@ -202,7 +203,7 @@ Argument take_argument(ArgumentDef& def, Lines& lines, const Operator& op) {
     argument.value = take_value(def, lines);
   } catch (const Error& error) {
     if (is_subnet) throw;
-    fail("{}argument {} of {}: {}", op.line > 0 ? fmt::format("line {}: ", op.line) : "", quote(argument.name),
+    fail(error, "{}argument {} of {}: {}", op.line > 0 ? fmt::format("line {}: ", op.line) : "", quote(argument.name),
          quote(op.type), error.what());
   }
   take_unrounded(def, argument);
@@ -272,13 +273,17 @@ const ElementType& element_type(DType dtype) { return *std::ranges::find(kElemen
 
 bool is_own_domain(std::string_view domain) { return domain == "backflow" || domain == "onnx" || domain == "custom"; }
 
-bool holds_own_parts(const Net& net) {
-  const auto in_subnet = [](const Argument& argument) {
-    return argument.net() != nullptr && holds_own_parts(*argument.net());
-  };
-  return !net.initializers.empty() || !net.types.empty() || std::ranges::any_of(net.operators, [&](const Operator& op) {
-    return !op.scope.empty() || is_own_domain(op.domain) || std::ranges::any_of(op.arguments, in_subnet);
+// The oldest that can say all that the net holds, or 0 if Caffe2's own format can.
+int64_t format_version_for(const Net& net) {
+  int64_t version = 0;
+  for_each_net(net, [&](const Net& one) {
+    if (!one.initializers.empty() || !one.types.empty()) version = std::max<int64_t>(version, 1);
+    for (const Operator& op : one.operators) {
+      if (!op.scope.empty() || is_own_domain(op.domain)) version = std::max<int64_t>(version, 1);
+      if (op.domain.empty() && op.type == "Call") version = 2;
+    }
   });
+  return version;
 }
 
 void put_tensor(const Tensor& tensor, TensorProto& def, bool is_own) {
@@ -365,21 +370,18 @@ void take_version(NetDef& def) {
 template <class Read>
 Net read_netdef(const std::string& source, const Read& read) {
   pb::Arena arena;
-  try {
+  return in_file(source, [&] {
     Net net = read(*NetDef::default_instance().New(&arena));
     net.source = source;
     return net;
-  } catch (const Error& error) {
-    if (source.empty()) throw;
-    fail("{}: {}", source, error.what());
-  }
+  });
 }
 
 std::string write_netdef(const Net& net, std::string (*print)(const Message&)) {
   pb::Arena arena;
   NetDef& def = *NetDef::default_instance().New(&arena);
   put_net(net, def, 0);
-  if (holds_own_parts(net)) def.set_backflow_version(kFormatVersion);
+  if (const int64_t version = format_version_for(net); version > 0) def.set_backflow_version(version);
   return print(def);
 }
 

@@ -36,7 +36,7 @@ void set_limit(Limit which, int64_t value) {
 }
 
 void fail_at_limit(Limit which, std::string_view what) {
-  fail("{}. The limit is {}; raise it with --limit {}=N, or set_limit().", what, limit(which),
+  fail(Error::Kind::kLimit, "{}. The limit is {}; raise it with --limit {}=N, or set_limit().", what, limit(which),
        kLimitNames[static_cast<size_t>(which)]);
 }
 

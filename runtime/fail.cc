@@ -65,6 +65,11 @@ void fail_again(const Error& error, const std::string& message, std::optional<Er
 
 std::string quote(std::string_view name) { return '"' + visible(name) + '"'; }
 
+std::string printable(std::string_view name) {
+  std::string quoted = quote(name);
+  return !name.empty() && quoted.size() == name.size() + 2 ? std::string(name) : quoted;
+}
+
 std::string did_you_mean(std::string_view word, std::span<const std::string> candidates) {
   constexpr size_t kLongestWord = 256;  // The distance is quadratic.
   if (word.size() > kLongestWord) return {};

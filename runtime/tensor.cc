@@ -36,7 +36,9 @@ int64_t Shape::size() const {
   int64_t product = 1;
   bool empty = false;
   for (const int64_t dim : *this) {
-    if (dim < 0) fail("the shape has the negative dimension {}", dim);
+    // -1 stands for a dimension that is not known, and so a shape that has no size.
+    if (dim < 0)
+      fail(dim == -1 ? Error::Kind::kMisuse : Error::Kind::kInvalid, "the shape has the negative dimension {}", dim);
     empty |= dim == 0;
     if (__builtin_mul_overflow(product, std::max<int64_t>(dim, 1), &product) || product > kMostElements) {
       fail("the shape {} has too many elements", to_string(*this));
@@ -94,7 +96,8 @@ void* Tensor::mutable_bytes() {
 }
 
 Tensor Tensor::reshaped(const Shape& shape) const {
-  if (shape.size() != size_) fail("{} cannot be reshaped to {}", describe(*this), to_string(shape));
+  if (shape.size() != size_)
+    fail(Error::Kind::kMisuse, "{} cannot be reshaped to {}", describe(*this), to_string(shape));
   Tensor view = *this;
   view.shape_ = shape;
   return view;
@@ -121,11 +124,13 @@ bool operator==(const Tensor& a, const Tensor& b) {
 
 void Tensor::check_count(const Shape& shape, size_t count) {
   if (static_cast<size_t>(shape.size()) != count) {
-    fail("the shape {} has {} elements, not {}", to_string(shape), shape.size(), count);
+    fail(Error::Kind::kMisuse, "the shape {} has {} elements, not {}", to_string(shape), shape.size(), count);
   }
 }
 
-void Tensor::wrong_type(DType wanted) const { fail("the tensor is {}, not {}", describe(*this), to_string(wanted)); }
+void Tensor::wrong_type(DType wanted) const {
+  fail(Error::Kind::kMisuse, "the tensor is {}, not {}", describe(*this), to_string(wanted));
+}
 
 std::string to_string(const Tensor& tensor) {
   constexpr int64_t kShown = 8;

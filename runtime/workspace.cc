@@ -13,7 +13,9 @@ std::string describe(const Blob& blob) {
   return blob.is_tensor() ? describe(blob.tensor()) : kNames[static_cast<size_t>(blob.kind())];
 }
 
-void Blob::not_a_tensor() const { fail("a tensor is needed, but the blob is {}", describe(*this)); }
+void Blob::not_a_tensor() const {
+  fail(Error::Kind::kMisuse, "a tensor is needed, but the blob is {}", describe(*this));
+}
 
 Workspace::Workspace(const Workspace* parent) : parent_(parent) {
   static std::atomic<uint64_t> last_id = 0;
@@ -42,7 +44,8 @@ const Blob* Workspace::find(std::string_view name) const {
 
 const Tensor& Workspace::tensor(std::string_view name) const {
   const Blob* blob = find(name);
-  if (blob == nullptr) fail("the workspace has no blob {}.{}", quote(name), did_you_mean(name, names()));
+  if (blob == nullptr)
+    fail(Error::Kind::kUnset, "the workspace has no blob {}.{}", quote(name), did_you_mean(name, names()));
   if (!blob->is_tensor()) fail("the blob {} is {}, not a tensor", quote(name), describe(*blob));
   return blob->tensor();
 }

@@ -141,7 +141,7 @@ void CheckpointFolder::write(int64_t step, data::Metadata texts, const TensorMap
     file.commit();
   } catch (const Error& error) {
     if (last_good_ < 0) throw;
-    fail("{}. The checkpoint of step {} is whole, and the run can resume from it.", error.what(), last_good_);
+    fail(error, "{}. The checkpoint of step {} is whole, and the run can resume from it.", error.what(), last_good_);
   }
   for (const int64_t older : steps()) {
     if (older < step && older != last_good_) ::unlink(file_for(older).c_str());

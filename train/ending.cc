@@ -8,6 +8,7 @@
 #include "ops/primitives.h"
 #include "ops/regions.h"
 #include "runtime/fail.h"
+#include "runtime/reserved.h"
 #include "runtime/walk.h"
 
 namespace backflow {
@@ -88,7 +89,7 @@ void Ending::repeat_through(Node& node) {
     if (!holds(node.outputs[i]) && std::ranges::none_of(node.regions, is_argument)) continue;
     const Value first = node.is(kLoop) ? logits_of(node.inputs[i]) : node.inputs[0];
     const Value twin = node.is(kLoop) ? add_carry(node, first) : add_merge(node, first, first);
-    twin->name = "backflow/logits";
+    twin->name = reserved::kLogits;
     logits_[node.outputs[i]->id] = twin;
     for (const Block* region : node.regions) {
       if (node.is(kLoop)) logits_[region->arguments[i]->id] = region->arguments.back();

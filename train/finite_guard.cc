@@ -35,9 +35,9 @@ void FiniteGuard::check() {
   try {
     if (!copy_.empty()) blame_spoiling_step(*spoilt);
   } catch (const Cancelled&) {
-    fail("{}, and the search for the cause was cancelled", fault);
+    fail(Error::Kind::kNotFinite, "{}, and the search for the cause was cancelled", fault);
   }
-  fail("{}. Try a lower rate, or clipping.", fault);
+  fail(Error::Kind::kNotFinite, "{}. Try a lower rate, or clipping.", fault);
 }
 
 // Bisects the steps since the copy.

@@ -8,6 +8,7 @@
 
 #include "runtime/fail.h"
 #include "runtime/file.h"
+#include "runtime/reserved.h"
 #include "runtime/text.h"
 #include "train/step.h"
 
@@ -18,9 +19,6 @@ constexpr int64_t kStretches = 500;  // The ends of epochs may add as many entri
 constexpr int64_t kEpochsForCurve = 30;
 constexpr std::array kFirstColumns{"step", "epoch", "seconds", "rate"};
 constexpr size_t kCountColumns = 2;
-constexpr const char* kEpochSums = "backflow/progress/epoch_sums";
-constexpr const char* kStretchSums = "backflow/progress/stretch_sums";
-constexpr const char* kEntries = "backflow/progress/log";
 
 std::vector<double> take_numbers(TensorMap& tensors, const char* name, size_t multiple_of) {
   const auto found = tensors.extract(name);
@@ -78,16 +76,16 @@ void History::report(Metrics& metrics) const {
 
 void History::save(TensorMap& tensors) const {
   const auto width = static_cast<int64_t>(entry_size());
-  tensors[kEpochSums] = Tensor::from({std::ssize(epoch_)}, epoch_);
-  tensors[kStretchSums] = Tensor::from({std::ssize(stretch_)}, stretch_);
-  tensors[kEntries] = Tensor::from({std::ssize(entries_) / width, width}, entries_);
+  tensors[reserved::kEpochSums] = Tensor::from({std::ssize(epoch_)}, epoch_);
+  tensors[reserved::kStretchSums] = Tensor::from({std::ssize(stretch_)}, stretch_);
+  tensors[reserved::kLogEntries] = Tensor::from({std::ssize(entries_) / width, width}, entries_);
 }
 
 void History::restore(TensorMap& tensors) {
   const size_t size = epoch_.size();
-  (epoch_ = take_numbers(tensors, kEpochSums, size)).resize(size);
-  (stretch_ = take_numbers(tensors, kStretchSums, size)).resize(size);
-  entries_ = take_numbers(tensors, kEntries, entry_size());
+  (epoch_ = take_numbers(tensors, reserved::kEpochSums, size)).resize(size);
+  (stretch_ = take_numbers(tensors, reserved::kStretchSums, size)).resize(size);
+  entries_ = take_numbers(tensors, reserved::kLogEntries, entry_size());
 }
 
 void History::check_path(const std::string& path) {

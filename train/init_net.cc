@@ -2,13 +2,13 @@
 #include <cmath>
 
 #include "ops/registry.h"
+#include "runtime/reserved.h"
 #include "train/model.h"
 
 namespace backflow {
 namespace {
 
 // The loaders of weights pass over a blob of this prefix.
-constexpr const char* kFillScratch = "backflow/fill";
 
 void add_fill(Net& net, const char* type, const std::string& blob, const Shape& shape, Argument::Value values) {
   net.add(type, {}, {blob},
@@ -49,8 +49,8 @@ bool add_fills(Net& net, const std::string& blob, const Tensor& tensor) {
     case DType::kFloat64: {
       const std::vector<std::vector<float>> terms = float32_terms(tensor);
       for (size_t i = 0; i < terms.size(); ++i) {
-        add_fill(net, "GivenTensorDoubleFill", i == 0 ? blob : kFillScratch, shape, terms[i]);
-        if (i > 0) net.add("Add", {blob, kFillScratch}, {blob});
+        add_fill(net, "GivenTensorDoubleFill", i == 0 ? blob : reserved::kFillScratch, shape, terms[i]);
+        if (i > 0) net.add("Add", {blob, reserved::kFillScratch}, {blob});
       }
       return !terms.empty();
     }
@@ -62,8 +62,8 @@ bool add_fills(Net& net, const std::string& blob, const Tensor& tensor) {
     }
     case DType::kInt8:
     case DType::kUint16:
-      add_integers("GivenTensorIntFill", kFillScratch);
-      net.add("Cast", {kFillScratch}, {blob}, {{"to", tensor.dtype() == DType::kInt8 ? "int8" : "uint16"}});
+      add_integers("GivenTensorIntFill", reserved::kFillScratch);
+      net.add("Cast", {reserved::kFillScratch}, {blob}, {{"to", tensor.dtype() == DType::kInt8 ? "int8" : "uint16"}});
       return true;
     case DType::kInt16:
       return add_integers("GivenTensorInt16Fill", blob);

@@ -13,6 +13,7 @@
 #include "ops/primitives.h"
 #include "ops/regions.h"
 #include "ops/registry.h"
+#include "runtime/reserved.h"
 
 namespace backflow {
 namespace {
@@ -49,7 +50,10 @@ bool takes_is_test(const Operator& op) {
   return (" " + std::string(checked_type(op).arguments) + " ").find(" is_test ") != std::string::npos;
 }
 
-// Appends the operator in evaluation mode.
+// Appends the operator in evaluation mode:
+//
+//   y, mask = Dropout(x) is_test=0                        =>   y = Dropout(x) is_test=1
+//   y, m2, v2 = BatchNormalization(x, s, b, m, v)         =>   m2 = m;  v2 = v;  y = BatchNormalization(x, s, b, m, v)
 void add_for_evaluation(Operator& op, std::vector<Operator>& operators) {
   if (takes_is_test(op)) {
     remove_argument(op, "is_test");
@@ -121,8 +125,9 @@ bool is_copy(const Operator& op) {
 }
 
 Originals::Originals(const Net& net) {
-  for_each_operator(net, [&](const Operator& op) {
+  walk(net.operators, [&](const Operator& op, int /*depth*/) {
     if (is_copy(op)) originals_.emplace(op.outputs[0], (*this)(op.inputs[0]));
+    return construct_of(op) == Construct::kCall ? Walk::kSkip : Walk::kEnter;
   });
 }
 
@@ -178,7 +183,7 @@ Net in_training_mode(Net net, const std::vector<std::string>& trained, bool per_
     const auto statistic = [&](size_t output) {
       return std::string(original(op.inputs[kFirstStatistic + output - 1]));
     };
-    while (op.outputs.size() < 3) op.outputs.push_back("backflow/next/" + statistic(op.outputs.size()));
+    while (op.outputs.size() < 3) op.outputs.push_back(reserved::kNextStatistic + statistic(op.outputs.size()));
     operators.push_back(op);
     for (const size_t output : {1, 2}) operators.push_back(copy_of(op.outputs[output], statistic(output), op));
   });

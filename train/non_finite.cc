@@ -85,9 +85,9 @@ void fail_with_origin(std::string_view what, const Differentiated& training, con
   for (const std::string& name : suspects) {
     const Blob* blob = scratch.find(name);
     if (blob == nullptr || !blob->is_tensor() || is_finite(blob->tensor())) continue;
-    fail("{}: {}.", what, in_words(origins.of(name)));
+    fail(Error::Kind::kNotFinite, "{}: {}.", what, in_words(origins.of(name)));
   }
-  fail("{}: a sum or the optimiser's step overflows. Try a lower rate, or clipping.", what);
+  fail(Error::Kind::kNotFinite, "{}: a sum or the optimiser's step overflows. Try a lower rate, or clipping.", what);
 }
 
 }  // namespace backflow

@@ -7,12 +7,6 @@
 
 namespace backflow {
 
-/// Says what is not finite, but not yet why.
-class NotFinite : public Error {
- public:
-  using Error::Error;
-};
-
 /// True unless a float element is NaN or infinite.
 bool is_finite(const Tensor& tensor);
 

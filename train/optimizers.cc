@@ -6,11 +6,10 @@
 
 #include "gradient/presence.h"
 #include "runtime/fail.h"
+#include "runtime/reserved.h"
 
 namespace backflow {
 namespace {
-
-constexpr std::string_view kPrefix = "backflow/optimizer/";
 
 // How one kind of optimiser calls its primitive: TYPE(weight, states..., gradient, rate[, step][, present])
 struct Update {
@@ -57,7 +56,7 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
 
   // Named after the first weight, so that two optimisers in one net keep apart.
   const auto name_for = [](std::string_view role, const Gradient& gradient) {
-    return fmt::format("{}{}/{}", kPrefix, role, gradient.blob);
+    return fmt::format("{}{}/{}", reserved::kOptimizerState, role, gradient.blob);
   };
   std::string rate_blob = options.rate_blob;
   if (rate_blob.empty()) {

@@ -5,6 +5,7 @@
 
 #include "controlflow/constructs.h"
 #include "controlflow/inline_do.h"
+#include "graph/places.h"
 #include "ops/registry.h"
 #include "runtime/fail.h"
 #include "runtime/glob.h"
@@ -149,6 +150,29 @@ class Chooser {
   std::unordered_map<std::string_view, Role> blobs_;
 };
 
+using Places = std::unordered_map<std::string_view, size_t>;
+
+// Calls `visit(op, input, place)` wherever an operator reads one of the blobs, or a copy, or what a Call calls it.
+void for_each_read(const Net& net, const Places& places,
+                   const std::function<void(const Operator&, size_t, size_t)>& visit) {
+  const Originals original(net);
+  walk(net.operators, [&](const Operator& op, int /*depth*/) {
+    const Construct construct = construct_of(op);
+    if (construct != Construct::kNone && construct != Construct::kCall) return Walk::kEnter;
+    if (construct == Construct::kCall) at_operator(op, [&] { check_construct(op, construct); });
+    const Net* function = construct == Construct::kCall ? op.subnet("net") : nullptr;
+    Places inner;
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      auto found = places.find(op.inputs[i]);
+      if (found == places.end()) found = places.find(original(op.inputs[i]));
+      if (found == places.end()) continue;
+      function == nullptr ? visit(op, i, found->second) : void(inner[function->inputs[i]] = found->second);
+    }
+    if (function != nullptr) for_each_read(*function, inner, visit);
+    return Walk::kSkip;
+  });
+}
+
 }  // namespace
 
 std::string module_path(std::string_view scope) {
@@ -184,7 +208,7 @@ std::vector<ParameterUse> describe_parameters(const Net& net, const TensorMap& p
 
   const bool is_onnx = any_operator(net, [](const Operator& op) { return op.domain == kOnnxDomain; });
   std::vector<ParameterUse> list;
-  std::unordered_map<std::string_view, size_t> places;
+  Places places;
   list.reserve(parameters.size());
   for (const auto& [name, tensor] : parameters) {
     const bool is_setting = is_onnx && tensor.rank() == 0 && net.initializers.contains(name);
@@ -193,20 +217,12 @@ std::vector<ParameterUse> describe_parameters(const Net& net, const TensorMap& p
   }
   // A trace freezes a parameter by letting only StopGradient read it.
   std::map<size_t, bool> is_stopped;
-  const Originals original(net);
-  for_each_operator(net, [&](const Operator& op) {
-    if (construct_of(op) != Construct::kNone) return;
-    for (size_t i = 0; i < op.inputs.size(); ++i) {
-      auto found = places.find(op.inputs[i]);
-      if (found == places.end()) found = places.find(original(op.inputs[i]));
-      if (found == places.end()) continue;
-      ParameterUse& parameter = list[found->second];
-      parameter.is_trained &= is_learned(op, i);
-      is_stopped.try_emplace(found->second, true).first->second &=
-          op.domain == kPrimitiveDomain && op.type == "StopGradient";
-      if (!op.scope.empty() && std::ranges::find(parameter.scopes, op.scope) == parameter.scopes.end()) {
-        parameter.scopes.push_back(op.scope);
-      }
+  for_each_read(net, places, [&](const Operator& op, size_t input, size_t place) {
+    ParameterUse& parameter = list[place];
+    parameter.is_trained &= is_learned(op, input);
+    is_stopped.try_emplace(place, true).first->second &= op.domain == kPrimitiveDomain && op.type == "StopGradient";
+    if (!op.scope.empty() && std::ranges::find(parameter.scopes, op.scope) == parameter.scopes.end()) {
+      parameter.scopes.push_back(op.scope);
     }
   });
   for (const auto& [place, stopped] : is_stopped) list[place].is_trained &= !stopped;

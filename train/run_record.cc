@@ -3,19 +3,14 @@
 #include <algorithm>
 #include <iterator>
 
-#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
+#include "runtime/reserved.h"
 #include "train/fingerprint.h"
 #include "train/model.h"
 #include "train/peers.h"
 
 namespace backflow {
-namespace {
-
-constexpr const char* kStepsDone = "backflow/progress/step";
-constexpr const char* kSecondsSpent = "backflow/progress/seconds";
-
-}  // namespace
+namespace {}  // namespace
 
 void RunRecord::open() {
   if (run_.options.peers.rank != 0) return;
@@ -43,7 +38,7 @@ void RunRecord::join_first_process() {
       for (const std::string& change : compare_runs(first, run_.fingerprint)) fail("{}", change);
       restore(std::move(tensors));
     } catch (const Error& error) {
-      fail("this is not the run of rank 0: {}", error.what());
+      fail(error, "this is not the run of rank 0: {}", error.what());
     }
   });
 }
@@ -73,16 +68,16 @@ TensorMap RunRecord::capture() const {
   TensorMap tensors = run_.state.changing();
   tensors.merge(run_.state.fixed());
   tensors.merge(tensors_named({std::string(kEncodingsBlob)}, run_.workspace));
-  tensors[kStepsDone] = Tensor::scalar(run_.progress.step);
-  tensors[kSecondsSpent] = Tensor::scalar(run_.progress.seconds);
+  tensors[reserved::kStepsDone] = Tensor::scalar(run_.progress.step);
+  tensors[reserved::kSecondsSpent] = Tensor::scalar(run_.progress.seconds);
   run_.history.save(tensors);
   return tensors;
 }
 
 void RunRecord::restore(TensorMap tensors) {
   Progress& progress = run_.progress;
-  const auto step = tensors.extract(kStepsDone);
-  const auto seconds = tensors.extract(kSecondsSpent);
+  const auto step = tensors.extract(reserved::kStepsDone);
+  const auto seconds = tensors.extract(reserved::kSecondsSpent);
   if (!step || !seconds || step.mapped().item<int64_t>() < 0) fail("it does not say how far the run had come");
   const auto done = step.mapped().item<int64_t>();
   if (done > progress.steps) fail("it is at step {}, and this run has only {}", done, progress.steps);
@@ -100,8 +95,8 @@ void RunRecord::resume_from(Checkpoint checkpoint) {
     require_same_parameters(checkpoint.tensors);
     restore(std::move(checkpoint.tensors));
   } catch (const Error& error) {
-    fail("{}: cannot resume from this checkpoint: {}. To start a new run, choose another folder.", checkpoint.path,
-         error.what());
+    fail(error, "{}: cannot resume from this checkpoint: {}. To start a new run, choose another folder.",
+         checkpoint.path, error.what());
   }
   const Progress& progress = run_.progress;
   run_.notify(fmt::format("resuming after step {} of {}, from {}", progress.step, progress.steps, checkpoint.path));

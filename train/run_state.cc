@@ -1,6 +1,7 @@
 #include "train/run_state.h"
 
 #include "controlflow/dataflow.h"
+#include "runtime/reserved.h"
 #include "train/non_finite.h"
 
 namespace backflow {
@@ -30,7 +31,7 @@ RunState::RunState(const Net& net, Workspace& workspace, const TensorMap& data, 
 std::vector<std::string> RunState::changing_names() const {
   std::vector<std::string> names(changing_.begin(), changing_.end());
   for (std::string& name : workspace_.names()) {
-    if (name.starts_with(kOptimizerState)) names.push_back(std::move(name));
+    if (name.starts_with(reserved::kOptimizerState)) names.push_back(std::move(name));
   }
   return names;
 }
@@ -51,7 +52,7 @@ std::optional<std::string> RunState::spoilt_blob(const TensorMap& tensors) const
   std::optional<std::string> found;
   for (const auto& [name, tensor] : tensors) {
     const bool is_weight = must_stay_finite_.contains(name);
-    if (!(is_weight || name.starts_with(kOptimizerState)) || is_finite(tensor)) continue;
+    if (!(is_weight || name.starts_with(reserved::kOptimizerState)) || is_finite(tensor)) continue;
     found = name;
     if (is_weight) break;
   }

@@ -12,9 +12,6 @@
 
 namespace backflow {
 
-/// The names of an optimiser's blobs start so.
-inline constexpr std::string_view kOptimizerState = "backflow/optimizer/";
-
 /// The workspace's tensors of those names.
 TensorMap tensors_named(const std::vector<std::string>& names, const Workspace& workspace);
 

@@ -9,6 +9,7 @@
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
 #include "runtime/parallel.h"
+#include "runtime/reserved.h"
 #include "train/non_finite.h"
 #include "train/peers.h"
 
@@ -16,21 +17,17 @@ namespace backflow {
 namespace {
 
 constexpr size_t kNumbers = 2;  // among the totals
-// Minus a part's share of its batch, so that a step of SGD adds its gradient to a sum. The plan fuses that step with
-// the product or the scatter that makes the gradient, so a part never makes a dense one for a table.
-constexpr const char* kMinusShare = "backflow/step/minus_share";
-constexpr const char* kInverseShare = "backflow/step/inverse_share";
 
-std::string sum_blob(const std::string& weight) { return "backflow/step/gradient/" + weight; }
+std::string sum_blob(const std::string& weight) { return reserved::kGradientSum + weight; }
 
-std::string any_present_blob(const std::string& weight) { return "backflow/step/is_present/" + weight; }
+std::string any_present_blob(const std::string& weight) { return reserved::kAnyPresent + weight; }
 
 // A loss that is seeded row by row is a sum over the batch, not a mean. Its seed makes up for the part's share.
 std::vector<Loss> with_scaled_seeds(Net& net, std::vector<Loss> losses, const TensorMap& data) {
   for (size_t i = 0; i < losses.size(); ++i) {
     if (!data.contains(losses[i].seed)) continue;
-    const std::string scaled = fmt::format("backflow/step/seed/{}", i);
-    net.add("CastLike", {kInverseShare, losses[i].seed}, {scaled}).domain = "backflow";
+    const std::string scaled = reserved::kScaledSeed + std::to_string(i);
+    net.add("CastLike", {reserved::kInverseShare, losses[i].seed}, {scaled}).domain = "backflow";
     net.add("Mul", {losses[i].seed, scaled}, {scaled}).domain = "backflow";
     losses[i].seed = scaled;
   }
@@ -64,8 +61,8 @@ struct SplitStep::Lane {
   Workspace workspace;
   Feeder feeder;
   Gauges gauges;
-  FedBlob minus_share{workspace, kMinusShare};
-  FedBlob inverse_share{workspace, kInverseShare};
+  FedBlob minus_share{workspace, reserved::kMinusShare};
+  FedBlob inverse_share{workspace, reserved::kInverseShare};
   FedBlob random{workspace, kRandomState};
   std::vector<Blob*> sums;
   std::vector<const Blob*> present;
@@ -95,7 +92,9 @@ SplitStep::SplitStep(Net net, Workspace& workspace, const TensorMap& data, const
   std::vector<Gradient> totals;
   for (const auto& [weight, gradient] : training_.gradients) {
     const std::string sum = fetch.emplace_back(sum_blob(weight));
-    adding.add("SgdUpdate", {sum, gradient, kMinusShare}, {sum}).domain = "backflow";
+    // With minus the part's share of its batch as the rate, a step of SGD adds its gradient to the sum. The plan fuses
+    // that step with the product or the scatter that makes the gradient, so a part never makes a dense one for a table.
+    adding.add("SgdUpdate", {sum, gradient, reserved::kMinusShare}, {sum}).domain = "backflow";
     totals.push_back(gradient_if(updating, any_present_blob(weight), sum, weight));
     any_present_.emplace_back(workspace, any_present_blob(weight));
     gradients_.push_back(place(weight, workspace.tensor(weight).dtype() == DType::kFloat32 ? 0 : 1));
@@ -158,10 +157,11 @@ void SplitStep::run_part(Lane& lane, const Part& part, bool finds_fault) const {
     add_state(lane, part, finds_fault);
     for (size_t i = 0; i < gradients_.size() && finds_fault; ++i) {
       if (is_finite(lane.sums[i]->tensor())) continue;
-      throw NotFinite(
-          fmt::format("the gradient of {} is not finite at step {}", quote(gradients_[i].name), part.step + 1));
+      fail(Error::Kind::kNotFinite, "the gradient of {} is not finite at step {}", quote(gradients_[i].name),
+           part.step + 1);
     }
-  } catch (const NotFinite& error) {
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kNotFinite) throw;
     for (const Place& state : state_) lane.workspace.erase(state.name);
     lane.feeder.feed(part.rows);
     fail_with_origin(error.what(), training_, losses_, lane.workspace);
@@ -176,7 +176,7 @@ void SplitStep::add_state(Lane& lane, const Part& part, bool finds_fault) const 
     // What changes its shape is no statistic, but a placeholder for one of the net's own values.
     if (after.dtype() != before.dtype() || after.shape() != before.shape()) after = before;
     if (finds_fault && !is_finite(after) && is_finite(before)) {
-      throw NotFinite(fmt::format("{} is not finite after step {}", quote(state.name), part.step + 1));
+      fail(Error::Kind::kNotFinite, "{} is not finite after step {}", quote(state.name), part.step + 1);
     }
     if (!is_float(after.dtype()) && part.first != 0) continue;
     const double share = static_cast<double>(part.rows.size()) / static_cast<double>(part.batch);
@@ -200,7 +200,7 @@ void SplitStep::add_up(const Part& share, bool finds_fault) {
       try {
         run_part(lane, {share.step, share.rows.subspan(i, 1), share.first + i, share.batch}, finds_fault);
       } catch (const Error& error) {
-        fail("on example {}: {}", share.rows[i] + 1, error.what());
+        fail(error, "on example {}: {}", share.rows[i] + 1, error.what());
       }
     }
   });

@@ -5,17 +5,14 @@
 #include <numbers>
 #include <numeric>
 
-#include "ops/updates.h"
 #include "runtime/fail.h"
+#include "runtime/reserved.h"
 #include "train/model.h"
-#include "train/non_finite.h"
 
 namespace backflow {
 namespace {
 
-constexpr const char* kRateBlob = "backflow/step/rate";
-
-std::string checked_loss_blob(size_t index) { return fmt::format("backflow/step/loss/{}", index); }
+std::string checked_loss_blob(size_t index) { return reserved::kCheckedLoss + std::to_string(index); }
 
 bool has_constant_rate(const TrainOptions& options) {
   return options.schedule == Schedule::kConstant && options.warmup == 0 && !options.rate_factor;
@@ -95,7 +92,7 @@ Differentiated with_gradients(Net net, const Workspace& workspace, const TrainOp
 Net with_updates(Net net, const std::vector<Gradient>& gradients, const TrainOptions& options) {
   UpdateOptions update = options.update;
   if (!update.rate_blob.empty()) fail("training sets the rate itself; give it a rate_factor in place of a rate_blob");
-  if (!has_constant_rate(options)) update.rate_blob = kRateBlob;
+  if (!has_constant_rate(options)) update.rate_blob = reserved::kRate;
   return std::visit([&](const auto& chosen) { return chosen.apply(std::move(net), gradients, update); },
                     options.optimizer);
 }
@@ -118,12 +115,8 @@ void run_checked(const Program& program, Workspace& workspace, int64_t step) {
   try {
     program.run(workspace);
   } catch (const Error& error) {
-    // An error loses its type as it gains its place in the net.
-    const std::string_view message = error.what();
-    const size_t at = message.find(kLossIsNotFinite);
-    if (at == std::string_view::npos) throw;
-    const bool is_nan = message.substr(at, kLossIsNotFinite.size() + 6).find("nan") != std::string_view::npos;
-    throw NotFinite(fmt::format("the loss is {} at step {}", is_nan ? "NaN" : "infinite", step + 1));
+    if (error.kind() != Error::Kind::kNotFinite) throw;
+    fail(error, "{} at step {}", error.cause(), step + 1);
   }
 }
 
@@ -155,7 +148,7 @@ StepRate::StepRate(Workspace& workspace, const TrainOptions& options, int64_t st
       base_(std::visit([](const auto& optimizer) { return optimizer.rate; }, options.optimizer)),
       value_(base_) {
   if (options.warmup < 0) fail("the warm-up cannot take {} steps", options.warmup);
-  if (!has_constant_rate(options)) blob_.emplace(workspace, kRateBlob);
+  if (!has_constant_rate(options)) blob_.emplace(workspace, reserved::kRate);
 }
 
 void StepRate::go_to(int64_t step) {

@@ -32,7 +32,7 @@ Net with_updates(Net net, const std::vector<Gradient>& gradients, const TrainOpt
 /// also be one number. Returns the blobs that a Gauges reads.
 std::vector<std::string> append_checks(Net& net, const TrainOptions& options, bool single);
 
-/// Runs step number `step`, counted from 0. Throws NotFinite if one of the checks above fails.
+/// Runs step number `step`, counted from 0. Throws an error of the kind kNotFinite if one of the checks above fails.
 void run_checked(const Program& program, Workspace& workspace, int64_t step);
 
 /// The loss and the metrics that a step has left in a workspace.

@@ -56,7 +56,7 @@ class Trainer {
       together(peers, [this] { record_.write_all(); });
     } catch (const Error& error) {
       if (peers.rank != 0) throw;
-      throw TrainingNotRecorded(error.what());
+      throw TrainingNotRecorded(error);
     }
     run_.history.report(progress_.metrics);
     return progress_;
@@ -105,7 +105,8 @@ class Trainer {
     } else {
       try {
         run_whole(step);
-      } catch (const NotFinite& error) {
+      } catch (const Error& error) {
+        if (error.kind() != Error::Kind::kNotFinite) throw;
         guard_.check();
         blame(step, error.what());
       }

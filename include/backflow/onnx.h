@@ -9,7 +9,10 @@
 namespace backflow {
 
 struct ExportOptions {
-  static constexpr int kLowestOpset = 13, kHighestOpset = 21;
+  /// Before it, Softmax flattens its input, and Squeeze, Split and ReduceSum take no axes or sizes as inputs.
+  static constexpr int kLowestOpset = 13;
+  /// The next adds only element types that Backflow lacks, and ONNX Runtime has no random operators in it.
+  static constexpr int kHighestOpset = 21;
 
   TensorMap examples;    ///< Of the inputs that the net does not declare. Only their element type and rank count.
   TensorMap parameters;  ///< Stored in the file beside the net's initializers, as inputs with a default.

@@ -145,7 +145,7 @@ struct TrainOptions {
 /// The training is over and its weights are sound, but the last checkpoint or a log could not be written.
 class TrainingNotRecorded : public Error {
  public:
-  using Error::Error;
+  explicit TrainingNotRecorded(const Error& error) : Error(error) {}
 };
 
 /// Trains the weights on shuffled batches of `data`, whose tensors have one row for each example along their first

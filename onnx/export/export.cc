@@ -20,8 +20,8 @@
 #include "ops/regions.h"
 #include "ops/registry.h"
 #include "ops/type_rules.h"
-#include "runtime/encodings_blob.h"
 #include "runtime/file.h"
+#include "runtime/reserved.h"
 
 namespace backflow {
 namespace onnx_export {
@@ -234,9 +234,10 @@ std::string encode(Net& net, const ExportOptions& options) {
 }  // namespace onnx_export
 
 void export_onnx(Net net, const std::string& path, const ExportOptions& options) {
-  using onnx_export::kHighestOpset, onnx_export::kLowestOpset;
-  if (options.opset != 0 && (options.opset < kLowestOpset || options.opset > kHighestOpset)) {
-    fail("the opset must be from {} to {}, not {}", kLowestOpset, kHighestOpset, options.opset);
+  if (options.opset != 0 &&
+      (options.opset < ExportOptions::kLowestOpset || options.opset > ExportOptions::kHighestOpset)) {
+    fail("the opset must be from {} to {}, not {}", ExportOptions::kLowestOpset, ExportOptions::kHighestOpset,
+         options.opset);
   }
   validate(net);
   const std::string source = std::exchange(net.source, {});  // Lifting would name it a second time.

@@ -4,6 +4,8 @@
 //   Reshape(x, shape) allowzero=0       =>   Reshape(x, shape)
 #include "onnx/export/opset.h"
 
+#include <backflow/onnx.h>
+
 #include <algorithm>
 
 #include "graph/args.h"
@@ -16,7 +18,7 @@ namespace {
 
 constexpr int64_t kAxesAsInput = 18;
 
-// An operator that is younger than kLowestOpset, or an attribute that is, or one of its values.
+// An operator that is younger than the lowest opset, or an attribute that is, or one of its values.
 struct Novelty {
   int64_t since;
   std::string_view type;
@@ -77,7 +79,7 @@ int64_t opset_needed(const Step& step) {
   if (once_took_axes_as_attribute(step) && (step.inputs[1].constant() == nullptr || args.has("noop_with_empty_axes"))) {
     return kAxesAsInput;
   }
-  int64_t opset = kLowestOpset;
+  int64_t opset = ExportOptions::kLowestOpset;
   for (const auto& [since, type, attribute, value] : kNovelties) {
     if (type != step.type || (!attribute.empty() && !args.has(attribute))) continue;
     if (value.empty() || args.text(attribute) == value) opset = std::max(opset, since);
@@ -88,7 +90,7 @@ int64_t opset_needed(const Step& step) {
 }  // namespace
 
 int64_t settle_opset(Builder& build, int64_t asked) {
-  int64_t opset = std::max<int64_t>(asked, kLowestOpset);
+  int64_t opset = std::max<int64_t>(asked, ExportOptions::kLowestOpset);
   Refusals refusals;
   for_each_step(build.top(), [&](Step& step) {
     drop_idle_attributes(step);

@@ -7,11 +7,6 @@ namespace backflow::onnx_export {
 
 class Builder;
 
-/// Before it, Softmax flattens its input, and Squeeze, Split and ReduceSum take no axes or sizes as inputs.
-inline constexpr int kLowestOpset = 13;
-/// The next adds only element types that Backflow lacks, and ONNX Runtime has no random operators in it.
-inline constexpr int kHighestOpset = 21;
-
 /// Rewrites the steps, which must be pruned, for the opset `asked`, or for the lowest that serves if that is 0.
 /// Returns the opset. Throws one error that lists the operators for which `asked` is too low.
 int64_t settle_opset(Builder& build, int64_t asked);

@@ -1,4 +1,8 @@
-// Rewrites a graph until every node has a rule and every value a type, as far as that can be done.
+// Rewrites a graph until every node has a rule and every value a type, as far as that can be done:
+//
+//   a fused primitive without a rule  =>   its decomposition
+//   Sum(tape, other)                  =>   a Loop that pops both, and pushes the sums
+//   Exp(x), where x may be unset      =>   Exp(RequireSet(x))
 #pragma once
 
 #include "passes/types.h"

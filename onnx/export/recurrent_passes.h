@@ -1,6 +1,9 @@
 // ONNX has no packed sequences. These rewrites get rid of the packing that they can; Primitive::decompose turns the
 // rest, with every other use of batch_sizes, into plain operators on the lengths. Each returns whether it changed
 // anything, and leaves the types out of date.
+//
+//   Recurrent(Pack(x, lengths)) packed    =>   Pack(Recurrent(x, lengths), lengths)
+//   Unpack(Pack(y, lengths))              =>   y, with zeros for padding, cut to the longest length
 #pragma once
 
 #include "passes/types.h"

@@ -79,18 +79,8 @@ std::string fault_of(const Node& node, const Types& types) {
 }  // namespace
 
 std::string type_error(const Node& node, const Types& types) {
-  if (!node.regions.empty() || !loses_type(node, types)) return {};
-  std::vector<const Type*> inputs;
-  inputs.reserve(node.inputs.size());
-  for (const Value input : node.inputs) inputs.push_back(&types[input]);
-  std::vector<Type> outputs(node.outputs.size(), Type::any());
-  Inference inference(node.args(), inputs, outputs);
-  try {
-    node.primitive->infer(inference);
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return {};
+  const Error* refusal = node.regions.empty() && loses_type(node, types) ? types.refusal(node) : nullptr;
+  return refusal == nullptr ? "" : refusal->what();
 }
 
 void Refusals::add(const Node& node, std::string_view reason) {

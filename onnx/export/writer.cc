@@ -6,9 +6,9 @@
 #include "onnx/export/opset.h"
 #include "onnx/export/wires.h"
 #include "proto/onnx_tensors.h"
-#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
 #include "runtime/name_table.h"
+#include "runtime/reserved.h"
 
 namespace backflow::onnx_export {
 namespace {

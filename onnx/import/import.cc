@@ -39,7 +39,7 @@ void find_external(google::protobuf::Message& message, std::vector<pb::TensorPro
 }
 
 Net read_model(std::string bytes, const std::string& path) {
-  try {
+  return in_file(path, [&] {
     pb::ModelProto model;
     parse_model(std::move(bytes), model);
     std::vector<pb::TensorProto*> external;
@@ -51,10 +51,7 @@ Net read_model(std::string bytes, const std::string& path) {
     Net net = Reader(model, path).read();
     note_provenance(model, net);
     return net;
-  } catch (const Error& error) {
-    if (path.empty()) throw;
-    fail("{}: {}", path, error.what());
-  }
+  });
 }
 
 }  // namespace backflow::onnx

@@ -12,8 +12,8 @@
 #include "ops/registry.h"
 #include "proto/onnx_tensors.h"
 #include "runtime/bounds.h"
-#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
+#include "runtime/reserved.h"
 #include "runtime/text.h"
 
 namespace backflow::onnx {
@@ -29,7 +29,7 @@ void at(std::string_view kind, std::string_view name, const Action& action) {
   try {
     action();
   } catch (const Error& error) {
-    fail("{} {}: {}", visible(kind), quote(name), error.what());
+    fail(error, "{} {}: {}", visible(kind), quote(name), error.what());
   }
 }
 

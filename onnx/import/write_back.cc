@@ -12,10 +12,10 @@
 #include "ops/registry.h"
 #include "proto/formats.h"
 #include "proto/onnx_tensors.h"
-#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
 #include "runtime/provenance.h"
+#include "runtime/reserved.h"
 #include "runtime/walk.h"
 
 namespace backflow {
@@ -168,7 +168,7 @@ void write_back(const std::string& source, const TensorMap& weights, const std::
   pb::ModelProto model;
   std::vector<pb::TensorProto*> external;
   std::string bytes = read_file(source);
-  try {
+  in_file(source, [&] {
     if (!is_model(bytes)) fail("the file is not an ONNX model");
     parse_model(std::move(bytes), model);
     store_aliases(model, weights);
@@ -178,9 +178,7 @@ void write_back(const std::string& source, const TensorMap& weights, const std::
     for (pb::TensorProto* tensor : external) {
       if (tensor->data_location() == pb::TensorProto::EXTERNAL) write_tensor(read_tensor(*tensor, source), *tensor);
     }
-  } catch (const Error& error) {
-    fail("{}: {}", source, error.what());
-  }
+  });
   if (!external.empty() && std::cmp_greater(model.ByteSizeLong(), most_inline_bytes)) {
     return save_with_data_file(model, external, path);
   }

@@ -65,7 +65,8 @@ void draw_normal(Evaluation& node) {
 }
 
 void infer_dropout_mask(Inference& node) {
-  if (const Tensor* ratio = node.value(2); ratio && !(ratio->item<double>() >= 0 && ratio->item<double>() < 1)) {
+  if (const Tensor* ratio = single_value(node, 2, "the ratio");
+      ratio && !(ratio->item<double>() >= 0 && ratio->item<double>() < 1)) {
     fail("the ratio must be at least 0 and below 1, not {}", ratio->item<double>());
   }
   infer_draw(node);

@@ -138,7 +138,8 @@ void transpose_back(Backward& back) {
 void infer_range(Inference& node) {
   require_same_dtype(node, 3);
   int64_t count = kUnknownDim;
-  if (node.value(0) != nullptr && node.value(1) != nullptr && node.value(2) != nullptr) {
+  if (single_value(node, 0, "the start") != nullptr && single_value(node, 1, "the end") != nullptr &&
+      single_value(node, 2, "the step") != nullptr) {
     const auto number = [&](size_t i) -> long double {
       return is_float(node.dtype(i)) ? static_cast<long double>(node.value(i)->item<double>())
                                      : node.value(i)->item<int64_t>();

@@ -74,7 +74,7 @@ void infer_suppression(Inference& node) {
          to_string(node.input(1)));
   }
   std::vector<const Tensor*> values(node.input_count());
-  for (size_t i = 0; i < values.size(); ++i) values[i] = node.value(i);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = i < 2 ? node.value(i) : single_value(node, i, "each limit");
   node.set(DType::kInt64, {node.complete() ? std::ssize(survivors(node.args, values)) / 3 : kUnknownDim, 3});
 }
 

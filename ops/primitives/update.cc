@@ -163,7 +163,7 @@ void infer_checked_loss(Inference& node) {
 }
 
 double checked_loss(double total) {
-  if (!std::isfinite(total)) fail("{}: {}", kLossIsNotFinite, total);
+  if (!std::isfinite(total)) fail(Error::Kind::kNotFinite, "the loss is {}", std::isnan(total) ? "NaN" : "infinite");
   return total;
 }
 

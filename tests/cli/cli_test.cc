@@ -9,7 +9,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "onnx/export/opset.h"
 #include "runtime/bounds.h"
 #include "runtime/file.h"
 #include "tests/cli/command_line.h"
@@ -197,8 +196,6 @@ TEST_F(Cli, HasTheLibrarysVersionLimitsAndOpsets) {
   EXPECT_EQ(output_of("--version"), fmt::format("backflow {}.{}.{}\n", BACKFLOW_VERSION / 10000,
                                                 BACKFLOW_VERSION / 100 % 100, BACKFLOW_VERSION % 100));
   EXPECT_TRUE(has(backflow("ops --limit none=1").err, fmt::format("one of {}, not", fmt::join(kLimitNames, ", "))));
-  EXPECT_EQ(ExportOptions::kLowestOpset, onnx_export::kLowestOpset);
-  EXPECT_EQ(ExportOptions::kHighestOpset, onnx_export::kHighestOpset);
 }
 
 TEST_F(Cli, EveryTableIsReadInTheEncodingThatIsNamed) {

@@ -8,8 +8,8 @@
 
 #include "data/numbers.h"
 #include "proto/netdef.h"
-#include "runtime/encodings_blob.h"
 #include "runtime/fail.h"
+#include "runtime/reserved.h"
 #include "runtime/text.h"
 #include "tests/support/limits.h"
 #include "tests/support/scratch.h"

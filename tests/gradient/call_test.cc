@@ -147,6 +147,24 @@ TEST(Calls, SurviveTheWayThroughAGraph) {
   EXPECT_EQ(compiled(training, kPoint, {"x_grad"}).at("x_grad").item<double>(), 0.5);
 }
 
+TEST(Calls, AreNamedByTheCheckerIfTheirRuleIsNotTheDerivative) {
+  Workspace workspace;
+  workspace.set(kPoint);
+  const GradientCheck check = check_gradients(with_own_rule(), workspace, {.losses = {"y"}, .wrt = {"x"}});
+  EXPECT_NE(check.fault.find("that of Call \"y\""), std::string::npos) << check.fault;
+}
+
+TEST(Calls, AreStoredInFormatVersion2) {
+  const Net stored = load_net(BACKFLOW_STORED "/straight_through_2.pb");
+  const Net training = differentiate(stored, {.losses = {"loss"}, .wrt = {"x"}}).net;
+  const TensorMap got = compiled(training, {{"x", floats({}, {2.5})}}, {"loss", "x_grad"});
+  EXPECT_EQ(got.at("loss").item<double>(), 2 * 2);
+  EXPECT_EQ(got.at("x_grad").item<double>(), 2 + 2);
+  EXPECT_NE(to_text(stored).find("backflow_version: 2"), std::string::npos);
+  EXPECT_NE(to_text(differentiate(looping_function(), {.losses = {"r"}, .wrt = {"a"}}).net).find("backflow_version: 1"),
+            std::string::npos);
+}
+
 TEST(Calls, RefuseWhatIsNoFunction) {
   const auto refuses = [](const std::function<void(Operator&)>& spoil, std::string_view cause) {
     Net net = with_own_rule();

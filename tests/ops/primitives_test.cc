@@ -1,8 +1,11 @@
 // One table holds every primitive: its fast path against its reference kernel, and its derivatives to third order.
+#include <random>
 #include <set>
 
+#include "controlflow/lift.h"
 #include "ops/reference.h"
 #include "ops/registry.h"
+#include "passes/types.h"
 #include "tests/support/errors.h"
 #include "tests/support/nets.h"
 
@@ -361,6 +364,55 @@ TEST(Primitives, AgreeWithTheReferenceAndWithFiniteDifferences) {
     }
     if (lone.options.losses.empty() || lone.options.wrt.empty()) continue;
     EXPECT_TRUE(gradients_hold(net, lone.inputs, lone.options));
+  }
+}
+
+std::optional<Error> refusal_of(const Lifted& lone, std::vector<Type> arguments) {
+  const Types types(lone.graph, std::move(arguments));
+  for (const Node* node : lone.graph.top().nodes) {
+    if (const Error* refusal = types.refusal(*node)) return *refusal;
+  }
+  return {};
+}
+
+TEST(Primitives, TypeRulesRefuseOnlyWhatIsWrongAndOnlyOnPurpose) {
+  std::mt19937 random(7);
+  const auto partly_known = [&](const Tensor& input) {
+    Type type = random() % 2 == 0 ? Type::constant(input) : Type::of(input);
+    for (int axis = 0; axis < input.rank() && !type.value; ++axis) {
+      if (random() % 3 == 0) type.shape[axis] = kUnknownDim;
+    }
+    return type;
+  };
+  const std::array strays{any({}),
+                          any({0}),
+                          any({2}),
+                          any({2, 3}),
+                          ints({-1}),
+                          ints({2, -1}),
+                          ints({3, -2}),
+                          ints({1, 0}),
+                          ints({}),
+                          Tensor::scalar<int64_t>(-1),
+                          bools({true, false})};
+  for (const auto family : {differentiable_cases, update_cases}) {
+    for (const Case& c : family()) {
+      SCOPED_TRACE(c.primitive);
+      const Lone lone(c);
+      const Lifted lifted(lone.net, lone.net.operators[0].inputs, {});
+      for (size_t round = 0; round < 2 * strays.size() * c.inputs.size(); ++round) {
+        std::vector<Type> types(c.inputs.size());
+        std::ranges::transform(c.inputs, types.begin(), partly_known);
+        const std::optional<Error> of_right = refusal_of(lifted, types);
+        ASSERT_FALSE(of_right) << of_right->what();
+
+        const Tensor& stray = strays[round / types.size() % strays.size()];
+        types[round % types.size()] =
+            round < strays.size() * types.size() ? Type::constant(stray) : partly_known(stray);
+        const std::optional<Error> of_wrong = refusal_of(lifted, types);
+        EXPECT_TRUE(!of_wrong || of_wrong->kind() == Error::Kind::kInvalid) << of_wrong->what();
+      }
+    }
   }
 }
 

@@ -3,6 +3,8 @@
 #include <backflow/onnx.h>
 #include <backflow/train.h>
 
+#include <cmath>
+
 #include "tests/support/scratch.h"
 #include "tests/trace/arrays.h"
 
