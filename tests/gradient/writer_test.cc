@@ -13,6 +13,7 @@ std::vector<double> results_of(const Graph& graph, const TensorMap& inputs) {
   const Net net = to_net(graph);
   const TensorMap blobs = interpreted(net, inputs, net.outputs);
   std::vector<double> results;
+  results.reserve(net.outputs.size());
   for (const std::string& name : net.outputs) results.push_back(blobs.at(name).item<double>());
   return results;
 }

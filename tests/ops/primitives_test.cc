@@ -376,7 +376,7 @@ std::optional<Error> refusal_of(const Lifted& lone, std::vector<Type> arguments)
 }
 
 TEST(Primitives, TypeRulesRefuseOnlyWhatIsWrongAndOnlyOnPurpose) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): a test should repeat.
   const auto partly_known = [&](const Tensor& input) {
     Type type = random() % 2 == 0 ? Type::constant(input) : Type::of(input);
     for (int axis = 0; axis < input.rank() && !type.value; ++axis) {

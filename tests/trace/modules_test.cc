@@ -266,7 +266,7 @@ TEST(CustomOperators, MayHaveARuleWithABranchAndALoop) {
   const auto rule = [](const Arrays& in, const Arrays& /*out*/, const Arrays& g) {
     const Array grown = while_loop([&](const Array& now) { return now < abs(in[0]); },
                                    [](const Array& now) { return now + now; }, g[0]);
-    return Arrays{cond(in[0] < 0, [&] { return -grown; }, [&] { return grown; })};
+    return Arrays{cond(in[0] < 0, [&] { return -grown; }, [&] { return Array(grown); })};
   };
   define_operator({.type = "Doubling", .forward = [](auto& in) { return in; }, .gradient = rule});
   const Unary slope = derivative([](auto& x) { return custom("Doubling", x); });
