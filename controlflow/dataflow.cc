@@ -134,6 +134,10 @@ std::vector<std::string> state_blobs(const Net& net) {
   return Dataflow(net).names_where([](const Dataflow::Facts& blob) { return blob.free && blob.written; });
 }
 
+std::vector<std::string> written_blobs(const Net& net) {
+  return Dataflow(net).names_where([](const Dataflow::Facts& blob) { return blob.written; });
+}
+
 std::vector<std::string> conditional_blobs(const Net& net) {
   return Dataflow(net).names_where([](const Dataflow::Facts& blob) { return blob.written && !blob.surely_written; });
 }

@@ -14,6 +14,9 @@ std::vector<std::string> free_inputs(const Net& net);
 /// Those of the free inputs that are also written: what one run hands to the next.
 std::vector<std::string> state_blobs(const Net& net);
 
+/// The blobs that some path writes.
+std::vector<std::string> written_blobs(const Net& net);
+
 /// The blobs that only some paths write.
 std::vector<std::string> conditional_blobs(const Net& net);
 

@@ -1,4 +1,8 @@
-// Writing a graph back into the net that it was lifted from, whose operators and names stay as they are.
+// Writing a graph back into the net that it was lifted from, whose operators and names stay as they are. Here a
+// transform has given the loop one more carry, t:
+//
+//   y, t = Loop(y0, t0) { y * w, Push(t, y) }  =>  t = Alias(t0)
+//                                                  While { y_saved = Alias(y);  y = Mul(y, w);  t = Push(t, y_saved) }
 #pragma once
 
 #include <span>

@@ -38,7 +38,7 @@ void Cloner::clone(std::span<Node* const> nodes) {
 }
 
 std::vector<Value> Cloner::call(const Block& block, ValueList arguments) {
-  for (const Value argument : block.arguments) map(argument, arguments[argument->index]);
+  for (const Value argument : block.arguments) note_copy(argument, arguments[argument->index]);
   clone(block.nodes);
   std::vector<Value> results;
   results.reserve(block.results.size());
@@ -48,7 +48,7 @@ std::vector<Value> Cloner::call(const Block& block, ValueList arguments) {
 
 void Cloner::fill(Block& empty, const Block& from) {
   const Graph::Appending appending(empty);
-  for (const Value argument : from.arguments) note_copy(argument, graph_.add_argument(empty));
+  for (size_t i = 0; i < from.arguments.size(); ++i) graph_.add_argument(empty);
   const std::vector<Value> results = call(from, ValueList(empty.arguments));
   empty.results.assign(results.begin(), results.end());
 }

@@ -29,11 +29,10 @@ std::string only_output(const Net& net) {
 }
 
 void check_names(const Net& net, const std::string& output, const std::string& target) {
-  std::set<std::string> written;
-  for_each_operator(net, [&](const Operator& op) { written.insert(op.outputs.begin(), op.outputs.end()); });
+  const std::vector<std::string> blobs = written_blobs(net);
+  const std::set<std::string> written(blobs.begin(), blobs.end());
   if (!written.contains(output)) {
-    fail("the model writes no blob {} to apply the criterion to.{}", quote(output),
-         did_you_mean(output, std::vector(written.begin(), written.end())));
+    fail("the model writes no blob {} to apply the criterion to.{}", quote(output), did_you_mean(output, blobs));
   }
   if (target.empty() || written.contains(target) || target == "loss" || target == "accuracy") {
     fail("the target cannot be called {}: the model or the criterion writes that blob. Feed it under another name.",

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <set>
 
+#include "controlflow/dataflow.h"
 #include "graph/clone.h"
 #include "graph/places.h"
 #include "ops/primitives.h"
 #include "ops/regions.h"
 #include "runtime/fail.h"
 #include "runtime/reserved.h"
-#include "runtime/walk.h"
 
 namespace backflow {
 namespace {
@@ -24,6 +24,7 @@ bool only_rearranges(const Node& node) { return node.primitive->has(kView) || pa
 
 Ending::Ending(Graph& graph, const Net& net, const std::string& output)
     : graph_(graph), holds_(graph.value_count()), logits_(graph.value_count()) {
+  const std::vector<std::string> written = written_blobs(net);
   std::set<Squashing> kinds;
   for (std::vector<Value> pending{graph.top().results[0]}; !pending.empty();) {
     const Value value = pending.back();
@@ -34,8 +35,7 @@ Ending::Ending(Graph& graph, const Net& net, const std::string& output)
       for_each_source(value, [&](Value source) { pending.push_back(source); });
     } else if (value->node == nullptr) {
       // A blob that the net writes has its first value only after a loop of no trips, or an untaken branch.
-      const auto writes = [&](const Operator& op) { return std::ranges::count(op.outputs, value->name) > 0; };
-      if (!any_operator(net, writes)) kinds.insert(Squashing::kNone);
+      if (std::ranges::count(written, value->name) == 0) kinds.insert(Squashing::kNone);
     } else if (only_rearranges(*value->node)) {
       pending.push_back(value->node->inputs[0]);
     } else {
@@ -75,6 +75,7 @@ void Ending::repeat(Block& block) {
       cloner.map(node->inputs[0], logits_of(node->inputs[0]));
       cloner.clone({&node, 1});
       logits_[node->output()->id] = cloner[node->output()];
+      logits_[node->output()->id]->name = reserved::kLogits;
     } else {
       logits_[node->output()->id] = node->inputs[0];
     }

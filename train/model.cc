@@ -10,6 +10,7 @@
 #include "controlflow/constructs.h"
 #include "controlflow/inline_do.h"
 #include "controlflow/lift.h"
+#include "graph/places.h"
 #include "ops/primitives.h"
 #include "ops/regions.h"
 #include "ops/registry.h"
@@ -81,8 +82,14 @@ bool uses_batch_statistics(const Operator& op) {
 
 // Whether the value is a blob from outside, perhaps copied, or read through StopGradient as a trace reads a frozen one.
 bool is_stored(Value value) {
-  while (value->node != nullptr && passes_on(*value->node)) {
-    value = value->node->inputs[0];
+  for (Value before; value != before;) {
+    before = value;
+    const Node* node = value->node != nullptr ? value->node : value->block->owner;
+    if (node != nullptr && node->is(kCall)) {
+      for_each_source(before, [&](Value source) { value = source; });
+    } else if (node != nullptr && passes_on(*node)) {
+      value = node->inputs[0];
+    }
   }
   return value->node == nullptr;
 }
@@ -127,7 +134,16 @@ bool is_copy(const Operator& op) {
 Originals::Originals(const Net& net) {
   walk(net.operators, [&](const Operator& op, int /*depth*/) {
     if (is_copy(op)) originals_.emplace(op.outputs[0], (*this)(op.inputs[0]));
-    return construct_of(op) == Construct::kCall ? Walk::kSkip : Walk::kEnter;
+    if (construct_of(op) != Construct::kCall) return Walk::kEnter;
+    at_operator(op, [&] { check_construct(op, Construct::kCall); });
+    const Net& function = *op.subnet("net");
+    const Originals inside(function);
+    for (size_t i = 0; i < op.outputs.size(); ++i) {
+      const auto input = std::ranges::find(function.inputs, inside(function.outputs[i]));
+      if (input != function.inputs.end())
+        originals_.emplace(op.outputs[i], (*this)(op.inputs[input - function.inputs.begin()]));
+    }
+    return Walk::kSkip;
   });
 }
 

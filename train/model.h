@@ -46,7 +46,7 @@ Net in_training_mode(Net net, const std::vector<std::string>& trained, bool per_
 /// Whether the operator only passes its first input on, as exporters do to share equal weights.
 bool is_copy(const Operator& op);
 
-/// Follows copies back to the blob that they began with.
+/// Follows copies back to the blob that they began with, through Calls too.
 class Originals {
  public:
   /// The net must outlive this, unchanged.

@@ -5,7 +5,6 @@
 
 #include "controlflow/constructs.h"
 #include "controlflow/inline_do.h"
-#include "graph/places.h"
 #include "ops/registry.h"
 #include "runtime/fail.h"
 #include "runtime/glob.h"
@@ -159,7 +158,6 @@ void for_each_read(const Net& net, const Places& places,
   walk(net.operators, [&](const Operator& op, int /*depth*/) {
     const Construct construct = construct_of(op);
     if (construct != Construct::kNone && construct != Construct::kCall) return Walk::kEnter;
-    if (construct == Construct::kCall) at_operator(op, [&] { check_construct(op, construct); });
     const Net* function = construct == Construct::kCall ? op.subnet("net") : nullptr;
     Places inner;
     for (size_t i = 0; i < op.inputs.size(); ++i) {

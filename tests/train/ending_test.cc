@@ -32,6 +32,16 @@ TEST(Endings, AreFollowedThroughALoopAndABranchWithoutElse) {
   }
 }
 
+TEST(Endings, AreSeenThroughWhateverOnlyPassesThemOn) {
+  for (const char* type : {"Sum", "Max", "Copy", "StopGradient"}) {
+    Net net;
+    net.add("Softmax", {"x"}, {"p"});
+    net.add(type, {"p"}, {"y"});
+    const Net judged = with_criterion(net, Criterion::kCrossEntropy, "t");
+    EXPECT_EQ(compiled(judged, kMostWrong, {"loss"}).at("loss").item<double>(), 250) << type;
+  }
+}
+
 TEST(Endings, InsideACallAreRefused) {
   Net function{.inputs = {"a"}, .outputs = {"p"}};
   function.add("Softmax", {"a"}, {"p"});
@@ -39,7 +49,8 @@ TEST(Endings, InsideACallAreRefused) {
   net.add("Call", {"x"}, {"y"}, {{"net", function}});
   EXPECT_TRUE(fails_with([&] { with_criterion(net, Criterion::kCrossEntropy, "t"); }, {"inside Call \"y\""}));
 
-  net.operators[0].subnet("net")->operators[0].type = "Negative";
+  // Its own blobs may have any name, even that of the target.
+  *net.operators[0].subnet("net") = {.operators = {{"Negative", {"a"}, {"t"}}}, .inputs = {"a"}, .outputs = {"t"}};
   const Net judged = with_criterion(net, Criterion::kCrossEntropy, "t");
   EXPECT_EQ(compiled(judged, kMostWrong, {"loss"}).at("loss").item<double>(), 0);
 }
