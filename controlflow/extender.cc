@@ -32,10 +32,7 @@ std::string_view Extender::find_old(Value value) {
   const Lifted::Home home = lifted_.homes[value->id];
   if (!home.overwritten) return names_[value->id] = value->name;
   names_[value->id] = taken_.fresh(std::string(value->name) + "_saved");
-  Operators alias;
-  add_primitive(kAlias, alias).inputs.emplace_back(value->name);
-  alias[0].outputs.emplace_back(names_[value->id]);
-  edit.inserted.emplace_back(home.after, std::move(alias[0]));
+  edit.inserted.emplace_back(home.after, plumbing(kAlias, value->name, names_[value->id]));
   return names_[value->id];
 }
 
@@ -90,20 +87,22 @@ void Extender::apply(Edit& edit, Net& net) {
   order.reserve(edit.inserted.size());
   for (auto& [after, op] : edit.inserted) order.emplace_back(after, &op);
   std::ranges::sort(order);
-  Operators merged;
-  merged.reserve(net.operators.size() + order.size() + edit.recomputed.size() + edit.added.size());
+  edit.added.insert(edit.added.begin(), net.operators.size() + order.size() + edit.recomputed.size(), Operator());
+  auto place = edit.added.begin();
   auto next = order.begin();
   for (int index = -1; index < std::ssize(net.operators); ++index) {
-    if (index >= 0) merged.push_back(std::move(net.operators[index]));
-    for (; next != order.end() && next->first == index; ++next) merged.push_back(std::move(*next->second));
+    if (index >= 0) *place++ = std::move(net.operators[index]);
+    for (; next != order.end() && next->first == index; ++next) *place++ = std::move(*next->second);
   }
-  for (Operators* ops : {&edit.recomputed, &edit.added}) std::ranges::move(*ops, std::back_inserter(merged));
-  net.operators = std::move(merged);
+  std::ranges::move(edit.recomputed, place);
+  net.operators = std::move(edit.added);
 }
 
 std::vector<size_t> Extender::extend(Net& net, std::span<const Node* const> cuts) {
   const Block& top = lifted_.graph.top();
   Edit& last = edits_[top.id];
+  // Room for the whole net, since fresh pages are much of the time that a large one takes.
+  last.added.reserve(top.nodes.size() + 2 * net.operators.size());
   std::vector<size_t> places;
   auto from = top.nodes.begin();
   for (const Node* cut : cuts) {

@@ -75,11 +75,11 @@ void Writer::update_in_place(Value result, Value source) {
   if (is_free && source->block == result->block && is_update(result, source)) names_[source->id] = name_of(result);
 }
 
-Operator& Writer::add_primitive(const Primitive& primitive, Operators& ops) const {
-  Operator& op = ops.emplace_back();
-  op.type = primitive.name;
-  op.domain = kPrimitiveDomain;
-  op.is_gradient = is_gradient_;
+Operator Writer::plumbing(const Primitive& primitive, std::string_view input, std::string_view output) const {
+  Operator op{
+      .type = std::string(primitive.name), .domain = std::string(kPrimitiveDomain), .is_gradient = is_gradient_};
+  if (primitive.inputs.least > 0) op.inputs.emplace_back(input);
+  op.outputs.emplace_back(output);
   return op;
 }
 
@@ -93,42 +93,41 @@ std::string_view Writer::read(Value value, Operators& ops) {
 }
 
 void Writer::alias(std::string_view source, std::string_view target, Operators& ops) const {
-  if (source == target) return;
-  Operator& op = add_primitive(kAlias, ops);
-  op.inputs.emplace_back(source);
-  op.outputs.emplace_back(target);
+  if (source != target) ops.push_back(plumbing(kAlias, source, target));
 }
 
 void Writer::copy(Value source, std::string_view target, Operators& ops) {
   if (is_made_where_read(source)) {
-    add_primitive(*source->node->primitive, ops).outputs.emplace_back(target);
+    ops.push_back(plumbing(*source->node->primitive, {}, target));
   } else {
     alias(read(source, ops), target, ops);
   }
 }
 
 void Writer::assign(const Assignments& assignments, Operators& ops) {
-  std::vector<std::string_view> sources, changed;
+  sources_.clear();
+  changed_.clear();
   for (const auto& [value, target] : assignments) {
-    sources.push_back(is_made_where_read(value) ? std::string_view() : read(value, ops));
-    if (sources.back() != target) changed.push_back(target);
+    sources_.push_back(is_made_where_read(value) ? std::string_view() : read(value, ops));
+    if (sources_.back() != target) changed_.push_back(target);
   }
   // What moves to another's place goes by way of a third blob.
-  std::ranges::sort(changed);
-  for (std::string_view& source : sources) {
-    if (!std::ranges::binary_search(changed, source)) continue;
+  std::ranges::sort(changed_);
+  for (std::string_view& source : sources_) {
+    if (!std::ranges::binary_search(changed_, source)) continue;
     const std::string_view detour = numbered_name();
     alias(std::exchange(source, detour), detour, ops);
   }
-  for (size_t i = 0; i < sources.size(); ++i) {
+  for (size_t i = 0; i < sources_.size(); ++i) {
     const auto& [value, target] = assignments[i];
-    sources[i].empty() ? copy(value, target, ops) : alias(sources[i], target, ops);
+    sources_[i].empty() ? copy(value, target, ops) : alias(sources_[i], target, ops);
   }
 }
 
 Writer::Assignments Writer::open(Block& region, size_t first) {
   const Node& owner = *region.owner;
   Assignments results;
+  results.reserve(owner.outputs.size() - first);
   for (size_t i = first; i < owner.outputs.size(); ++i) {
     const auto [result, name] = results.emplace_back(result_for(region, i), name_of(owner.outputs[i]));
     if (owner.is(kLoop)) names_[region.arguments[i]->id] = name;
@@ -144,9 +143,11 @@ void Writer::write_subnets(const Node& node, Operator& op, Operators& ops) {
   const Construct construct = construct_of(op);
   if (construct == Construct::kWhile) {
     Assignments first_carries;
+    first_carries.reserve(node.outputs.size());
     for (const Value output : node.outputs) first_carries.emplace_back(node.inputs[output->index], name_of(output));
     assign(first_carries, ops);
   }
+  op.arguments.reserve(node.regions.size());
   for (Block* region : node.regions) {
     Net subnet;
     if (construct == Construct::kCall) {

@@ -51,7 +51,8 @@ class Writer {
   /// Whether `source` has so many readers, one of which is the node without regions that makes `result`.
   bool is_update(Value result, Value source, int readers = 1) const;
   std::string_view numbered_name();
-  Operator& add_primitive(const Primitive& primitive, Operators& ops) const;
+  /// An operator that serves no node: an Alias, or one that takes no input.
+  Operator plumbing(const Primitive& primitive, std::string_view input, std::string_view output) const;
 
   void write(const Node& node, Operators& ops);
   /// Before a region's nodes are written: settles what it leaves in the blobs of its owner's outputs from `first` on.
@@ -73,8 +74,11 @@ class Writer {
   const std::vector<int> uses_;
   std::pmr::monotonic_buffer_resource text_;
   std::string prefix_;  // of numbered names
-  std::string proposal_;
   int numbered_count_ = 0;
+
+  // Scratch space.
+  std::string proposal_;
+  std::vector<std::string_view> sources_, changed_;
 };
 
 }  // namespace backflow

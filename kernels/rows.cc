@@ -40,15 +40,6 @@ struct RowStream {
 /// A row that misses the cache costs far more than its arithmetic.
 int64_t work_of(int64_t rows, int64_t width) { return rows * (width + 64); }
 
-void gather(int64_t width, const float* table, Indices indices, float* y) {
-  if (width == 0) return;
-  for_ranges(indices.size(), work_of(indices.size(), width), 1, [&](Range range) HWY_ATTR {
-    const RowStream stream{table, width, indices};
-    for (int64_t i = range.begin; i < range.end; ++i)
-      copy_floats(stream.width, stream.row_and_prefetch(i), y + i * stream.width);
-  });
-}
-
 void sum(int64_t width, const float* table, Indices indices, Indices lengths, float* y) {
   if (width == 0) return;
   for_ranges(lengths.size(), work_of(indices.size(), width), 1, [&](Range bags) HWY_ATTR {
@@ -156,14 +147,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace backflow::kernels {
 
-HWY_EXPORT(gather);
 HWY_EXPORT(sum);
 HWY_EXPORT(add_up);
 HWY_EXPORT(scatter);
-
-void gather_rows(int64_t width, const float* table, Indices indices, float* y) {
-  HWY_DYNAMIC_DISPATCH(gather)(width, table, indices, y);
-}
 
 void sum_bags(int64_t width, const float* table, Indices indices, Indices lengths, float* y) {
   HWY_DYNAMIC_DISPATCH(sum)(width, table, indices, lengths, y);

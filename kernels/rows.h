@@ -21,9 +21,6 @@ class Indices {
   int64_t size_;
 };
 
-/// y[i] = table[indices[i]]
-void gather_rows(int64_t width, const float* table, Indices indices, float* y);
-
 /// y[b] = the sum of table[i] over bag b, which is the next lengths[b] of the indices.
 void sum_bags(int64_t width, const float* table, Indices indices, Indices lengths, float* y);
 

@@ -148,23 +148,19 @@ TEST(Rows, GatherAndScatterMatchLoopsWithRepeatedIndices) {
       }
       const int64_t count = std::ssize(ids);
       const Floats table = random_floats(kRows * width), rows = random_floats(std::max(count, bags) * width);
-      std::vector<double> gathered(count * width), sums(bags * width), by_row(table.begin(), table.end()),
-          by_bag = by_row;
+      std::vector<double> sums(bags * width), by_row(table.begin(), table.end()), by_bag = by_row;
       for (int64_t e = 0; e < count * width; ++e) {
         const int64_t in_table = ids[e / width] * width + e % width, in_bag = bag_of[e / width] * width + e % width;
-        gathered[e] = table[in_table];
         sums[in_bag] += table[in_table];
         by_row[in_table] -= 0.5 * rows[e];
         by_bag[in_table] -= 0.5 * rows[in_bag];
       }
       on_every_target([&] {
         const Indices indices(ids.data(), count), sizes(lengths.data(), bags);
-        const Floats y1(count * width), y2(bags * width), table1 = table.copy(), table2 = table.copy();
-        gather_rows(width, table.data(), indices, y1.data());
+        const Floats y2(bags * width), table1 = table.copy(), table2 = table.copy();
         sum_bags(width, table.data(), indices, sizes, y2.data());
         scatter_add_rows(width, -0.5f, rows.data(), indices, table1.data());
         scatter_add_bags(width, -0.5f, rows.data(), indices, sizes, table2.data());
-        EXPECT_TRUE(close_to(y1, gathered, 0));
         EXPECT_TRUE(close_to(y2, sums, 1e-6));
         EXPECT_TRUE(close_to(table1, by_row, 1e-6));
         EXPECT_TRUE(close_to(table2, by_bag, 1e-6));
