@@ -37,11 +37,18 @@ bool reuses_workspace(const Operator& op) {
 
 class Inliner {
  public:
-  explicit Inliner(const Net& net)
-      : scopes_are_read_(
-            any_operator(net, [](const Operator& op) { return construct_of(op) == Construct::kHasScope; })),
-        locals_are_shared_(any_operator(net, reuses_workspace)) {
-    reserve_outer_names(net);
+  // One walk, since a large net does not fit the cache.
+  explicit Inliner(const Net& net) {
+    for (const auto* list : {&net.inputs, &net.outputs}) reserve(*list);
+    int outer_depth = 0;  // Down to here, operators use the outer names.
+    walk(net.operators, [&](const Operator& op, int depth) {
+      scopes_are_read_ |= construct_of(op) == Construct::kHasScope;
+      locals_are_shared_ |= reuses_workspace(op);
+      if (depth > outer_depth) return Walk::kEnter;
+      for (const auto* list : {&op.inputs, &op.outputs}) reserve(*list);
+      outer_depth = shares_workspace(op) ? depth + 1 : depth;
+      return Walk::kEnter;
+    });
   }
 
   void rewrite(Net& net) { rewrite(net, nullptr); }
@@ -59,14 +66,6 @@ class Inliner {
     std::string_view name;
     int last_frame = -1;
   };
-
-  void reserve_outer_names(const Net& net) {
-    for (const auto* list : {&net.inputs, &net.outputs}) reserve(*list);
-    walk(net.operators, [&](const Operator& op, int /*depth*/) {
-      for (const auto* list : {&op.inputs, &op.outputs}) reserve(*list);
-      return shares_workspace(op) ? Walk::kEnter : Walk::kSkip;
-    });
-  }
 
   void reserve(const std::vector<std::string>& names) {
     for (const std::string& name : names) {
@@ -174,8 +173,8 @@ class Inliner {
     }
   }
 
-  const bool scopes_are_read_;
-  const bool locals_are_shared_;
+  bool scopes_are_read_ = false;
+  bool locals_are_shared_ = false;
   NameTable taken_;  // the outer names that a local's could equal
   NameTable prefixes_;
   NameTable keys_;           // prefix and inner name, numbering `locals_`
