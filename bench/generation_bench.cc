@@ -137,17 +137,18 @@ void ifs(benchmark::State& state) { measure(state, NetMaker().ifs(state.range())
 void loops(benchmark::State& state) { measure(state, NetMaker().loops(state.range())); }
 void nest(benchmark::State& state) { measure(state, NetMaker().nest(state.range(0), state.range(1))); }
 
-void timed(benchmark::internal::Benchmark* run) { run->UseManualTime()->Unit(benchmark::kMillisecond)->MinTime(0.2); }
-void lengths(benchmark::internal::Benchmark* run) { run->RangeMultiplier(10)->Range(1'000, 1'000'000)->Apply(timed); }
+// Lambdas, since the type of `run` has another name in newer versions of the library.
+constexpr auto kTimed = [](auto* run) { run->UseManualTime()->Unit(benchmark::kMillisecond)->MinTime(0.2); };
+constexpr auto kLengths = [](auto* run) { run->RangeMultiplier(10)->Range(1'000, 1'000'000)->Apply(kTimed); };
 
-BENCHMARK(chain)->Apply(lengths);
-BENCHMARK(fan_out)->Apply(lengths);
-BENCHMARK(ifs)->Apply(lengths);
-BENCHMARK(loops)->Apply(lengths);
+BENCHMARK(chain)->Apply(kLengths);
+BENCHMARK(fan_out)->Apply(kLengths);
+BENCHMARK(ifs)->Apply(kLengths);
+BENCHMARK(loops)->Apply(kLengths);
 BENCHMARK(nest)
     ->ArgsProduct({{1'000, 10'000, 100'000, 1'000'000}, {32}})
     ->ArgsProduct({{100'000}, {2, 8, 128, 256}})
-    ->Apply(timed);
+    ->Apply(kTimed);
 
 }  // namespace
 }  // namespace backflow

@@ -140,11 +140,11 @@ class Checkpoint {
 bool is_close(const Tensor& actual, const Tensor& expected) {
   if (actual.dtype() != expected.dtype() || actual.shape() != expected.shape()) return false;
   if (!is_float(actual.dtype())) return actual == expected;
-  const std::vector<double> wanted = expected.to_vector<double>();
+  const Tensor got = actual.cast(DType::kFloat64), wanted = expected.cast(DType::kFloat64);
   double scale = 1;
-  for (const double x : wanted) scale = std::isfinite(x) ? std::max(scale, std::abs(x)) : scale;
+  for (const double x : wanted.values<double>()) scale = std::isfinite(x) ? std::max(scale, std::abs(x)) : scale;
   const double tolerance = scale * (actual.dtype() == DType::kFloat32 ? 1e-4 : 1e-9);
-  return std::ranges::equal(actual.to_vector<double>(), wanted, [&](double a, double b) {
+  return std::ranges::equal(got.values<double>(), wanted.values<double>(), [&](double a, double b) {
     return a == b || std::abs(a - b) <= tolerance || (std::isnan(a) && std::isnan(b));
   });
 }
