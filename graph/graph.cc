@@ -37,7 +37,8 @@ Graph::Graph(const Graph& other) : Graph() { Cloner(*this, Cloner::Serving::kOri
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the node takes the arguments.
 Node& Graph::add(const Primitive& primitive, ValueList inputs, Arguments arguments, size_t output_count) {
   stop_if_cancelled();  // Whatever builds or rewrites a graph comes by here.
-  Node& node = nodes_.emplace_back(primitive, std::move(arguments), origin_, *scope_, &arena_);
+  const Arguments& kept = arguments.empty() ? arguments_.front() : arguments_.emplace_back(std::move(arguments));
+  Node& node = *allocator_.new_object<Node>(primitive, kept, origin_, *scope_, &arena_);
   node.inputs.assign(inputs.begin(), inputs.end());
   node.outputs.reserve(output_count);
   for (size_t i = 0; i < output_count; ++i) add_output(node, *current_);
@@ -45,15 +46,14 @@ Node& Graph::add(const Primitive& primitive, ValueList inputs, Arguments argumen
   return node;
 }
 
-Value Graph::add_output(Node& node, Block& block) {
-  values_.push_back({&node, &block, value_count(), static_cast<int>(node.outputs.size())});
-  return node.outputs.emplace_back(&values_.back());
+Value Graph::define(Node* node, Block& block, Values& list) {
+  const Value::Definition definition{node, &block, value_count_++, static_cast<int>(list.size())};
+  return list.emplace_back(allocator_.new_object<Value::Definition>(definition));
 }
 
-Value Graph::add_argument(Block& block) {
-  values_.push_back({nullptr, &block, value_count(), static_cast<int>(block.arguments.size())});
-  return block.arguments.emplace_back(&values_.back());
-}
+Value Graph::add_output(Node& node, Block& block) { return define(&node, block, node.outputs); }
+
+Value Graph::add_argument(Block& block) { return define(nullptr, block, block.arguments); }
 
 Block& Graph::add_block() {
   blocks_.push_back({this, nullptr, block_count(), Values(&arena_), std::pmr::vector<Node*>(&arena_), Values(&arena_)});

@@ -67,10 +67,10 @@ struct Block {
 };
 
 struct Node {
-  Node(const Primitive& applied, Arguments settings, const Operator* source, const Scope& within,
+  Node(const Primitive& applied, const Arguments& settings, const Operator* source, const Scope& within,
        std::pmr::memory_resource* arena)
       : primitive(&applied),
-        arguments(std::move(settings)),
+        arguments(settings),
         inputs(arena),
         outputs(arena),
         regions(arena),
@@ -82,7 +82,7 @@ struct Node {
   Value output() const { return outputs[0]; }
 
   const Primitive* primitive;
-  const Arguments arguments;  ///< Immutable, because a constant may have readers that a rewrite does not know of.
+  const Arguments& arguments;  ///< Immutable, because a constant may have readers that a rewrite does not know of.
   Values inputs;
   Values outputs;
   std::pmr::vector<Block*> regions;
@@ -141,7 +141,7 @@ class Graph {
   ScopeTrie& scopes() { return scopes_; }
   const ScopeTrie& scopes() const { return scopes_; }
   const Scope& current_scope() const { return *scope_; }
-  int value_count() const { return static_cast<int>(values_.size()); }
+  int value_count() const { return value_count_; }
   int block_count() const { return static_cast<int>(blocks_.size()); }
 
   Node& add(const Primitive& primitive, ValueList inputs, Arguments arguments = {}, size_t output_count = 1);
@@ -152,10 +152,15 @@ class Graph {
   Block& add_block();
 
  private:
+  Value define(Node* node, Block& block, Values& list);
+
+  // A node lies next to its values, which every walk reads. Neither owns anything outside the arena, so neither is
+  // ever destroyed.
   std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::polymorphic_allocator<> allocator_{&arena_};
   std::pmr::deque<Block> blocks_{&arena_};
-  std::pmr::deque<Node> nodes_{&arena_};
-  std::pmr::deque<Value::Definition> values_{&arena_};
+  std::pmr::deque<Arguments> arguments_{1, &arena_};  // The first is empty, and serves most nodes.
+  int value_count_ = 0;
   ScopeTrie scopes_;
   Block* current_;
   const Operator* origin_ = nullptr;
