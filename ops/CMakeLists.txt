@@ -97,6 +97,11 @@ target_sources(backflow PRIVATE ${vectorized})
 set_source_files_properties(${vectorized} TARGET_DIRECTORY backflow PROPERTIES
                             SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
 
+# At -O2, g++ would leave their loops scalar.
+set(native native/indexed.cc native/lines.cc native/moves.cc)
+target_sources(backflow PRIVATE ${native})
+set_source_files_properties(${native} TARGET_DIRECTORY backflow PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
 set_source_files_properties(primitives/matrix.cc TARGET_DIRECTORY backflow PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 # At -O2, g++ would leave the loops of comparisons and Select scalar.

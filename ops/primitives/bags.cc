@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ops/native/indexed.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 
@@ -96,20 +97,25 @@ template <bool Scatter>
 Kernel prepare_bags(const Inference& node) {
   const IndexOperand index_operand(node, 1);
   const IndexOperand length_operand(node, 2);
-  if (node.dtype(0) != DType::kFloat32 || !index_operand.is_supported() || !length_operand.is_supported()) return {};
+  if (!index_operand.is_supported() || !length_operand.is_supported()) return {};
   const Shape& table = Scatter ? node.output().shape : node.shape(0);
-  return
-      [index_operand, length_operand, rows = table[0], width = product(table, 1, table.rank())](const Operands& data) {
-        const Indices indices = index_operand.of(data);
-        const Indices lengths = length_operand.of(data);
-        check_bags(rows, indices, lengths);
-        if constexpr (Scatter) {
-          std::fill_n(data.out(), rows * width, 0.0F);
-          kernels::scatter_add_bags(width, 1, data.in(0), indices, lengths, data.out());
-        } else {
-          kernels::sum_bags(width, data.in(0), indices, lengths, data.out());
-        }
-      };
+  const DType dtype = node.dtype(0);
+  return [index_operand, length_operand, dtype, rows = table[0], width = product(table, 1, table.rank()),
+          add = native::row_fold(dtype, native::Fold::kSum)](const Operands& data) {
+    const Indices indices = index_operand.of(data);
+    const Indices lengths = length_operand.of(data);
+    check_bags(rows, indices, lengths);
+    if (!Scatter && dtype == DType::kFloat32) return kernels::sum_bags(width, data.in(0), indices, lengths, data.out());
+    const size_t bytes = width * size_of(dtype);
+    std::fill_n(data.out<char>(), (Scatter ? rows : lengths.size()) * bytes, 0);
+    if (dtype == DType::kFloat32) return kernels::scatter_add_bags(width, 1, data.in(0), indices, lengths, data.out());
+    for (int64_t bag = 0, i = 0; bag < lengths.size(); ++bag) {
+      for (const int64_t end = i + lengths[bag]; i < end; ++i) {
+        add(width, data.in<char>(0) + (Scatter ? bag : indices[i]) * bytes,
+            data.out<char>() + (Scatter ? indices[i] : bag) * bytes);
+      }
+    }
+  };
 }
 
 void max_elements(Evaluation& node) {
@@ -133,6 +139,23 @@ void max_elements(Evaluation& node) {
   });
 }
 
+Kernel prepare_max_bags(const Inference& node) {
+  const IndexOperand length_operand(node, 1);
+  if (!length_operand.is_supported()) return {};
+  const int64_t width = product(node.shape(0), 1, node.rank(0));
+  return [length_operand, rows = node.shape(0)[0], width, bytes = width * size_of(node.dtype(0)),
+          keep_larger = native::row_fold(node.dtype(0), native::Fold::kLargest)](const Operands& data) {
+    const Indices lengths = length_operand.of(data);
+    check_lengths(rows, lengths);
+    const char* row = data.in<char>(0);
+    for (int64_t bag = 0; bag < lengths.size(); row += lengths[bag++] * bytes) {
+      char* const best = data.out<char>() + bag * bytes;
+      lengths[bag] == 0 ? std::fill_n(best, bytes, 0) : std::copy_n(row, bytes, best);
+      for (int64_t i = 1; i < lengths[bag]; ++i) keep_larger(width, row + i * bytes, best);
+    }
+  };
+}
+
 void max_gradient(Backward& back) {
   const auto [x, lengths] = back.inputs<2>();
   const Value g = back.grad();
@@ -152,9 +175,7 @@ Value every_row(Value shape) {
 
 void check_bags(int64_t rows, Indices indices, Indices lengths) {
   check_lengths(indices.size(), lengths);
-  for (int64_t i = 0; i < indices.size(); ++i) {
-    if (indices[i] < 0 || indices[i] >= rows) fail("the index {} is out of range for {} entries", indices[i], rows);
-  }
+  for (int64_t i = 0; i < indices.size(); ++i) checked_index(indices[i], rows, false);
 }
 
 Value sum_runs(Value x, Value lengths) { return emit(kSumBags, {x, every_row(shape_of(x)), lengths}); }
@@ -200,6 +221,7 @@ constinit const Primitive kMaxBags{
     .traits = kFallible,
     .infer = [](Inference& node) { node.set(node.dtype(0), one_row_per_bag(node, node.shape(0), 1)); },
     .reference = max_elements,
+    .prepare = prepare_max_bags,
     .differentiable = 1,
     .gradient = max_gradient,
 };

@@ -1,6 +1,7 @@
 // Reading by index, and its transpose.
 #include <cstring>
 
+#include "ops/native/indexed.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/settings.h"
@@ -8,12 +9,6 @@
 
 namespace backflow {
 namespace {
-
-int64_t checked_index(int64_t index, int64_t length, bool wrap) {
-  if (index >= length || index < (wrap ? -length : 0))
-    fail("the index {} is out of range for {} entries", index, length);
-  return index < 0 ? index + length : index;
-}
 
 // Each way of indexing gives the shape of what it reads, and calls `visit(offset in that, offset in the table, count)`.
 struct BySlices {
@@ -103,11 +98,25 @@ void scatter(Evaluation& node) {
     });
     node.set(result);
   };
-  // A table may be too large to hold a second time in doubles.
-  constexpr int64_t kLargeTable = int64_t{1} << 20;
   if (node.dtype() == DType::kFloat32 && node.shape().size() > std::max(kLargeTable, node.input(0).size()))
     return add_up(float{});
   dispatch_wide(node.dtype(), add_up);
+}
+
+template <class By, bool Scatters>
+Kernel prepare_lookup(const Inference& node) {
+  const Shape& table = Scatters ? node.output().shape : node.shape(0);
+  const Shape& values = Scatters ? node.shape(0) : node.output().shape;
+  if (table.size() == 0 || values.size() == 0) return {};
+  const auto settings = IndexSettings::of(node.args);
+  const int axis = checked_axis(settings.axis, table.rank());
+  const Around dims(table, axis);
+  const native::Places places(node, 1, dims.length, settings.wrap);
+  constexpr bool kByElements = std::is_same_v<By, ByElements>;
+  const int64_t count = kByElements ? values[axis] : places.size;
+  if (values.size() / count != dims.outer * dims.inner) return {};  // They cover only a corner of the other axes.
+  return (Scatters ? native::scatter_add_kernel
+                   : native::gather_kernel)({node.dtype(0), dims, count, places, kByElements});
 }
 
 template <const Primitive& Scatter>
@@ -130,6 +139,7 @@ constinit const Primitive kGather{
     .traits = kFallible | kPicks,
     .infer = infer_gather<BySlices>,
     .reference = gather<BySlices>,
+    .prepare = prepare_lookup<BySlices, false>,
     .differentiable = 1,
     .gradient = gather_gradient<kScatterAdd>,
 };
@@ -143,6 +153,7 @@ constinit const Primitive kScatterAdd{
     .shape_input = 2,
     .infer = infer_scatter_add<BySlices>,
     .reference = scatter<BySlices>,
+    .prepare = prepare_lookup<BySlices, true>,
     .differentiable = 1,
     .gradient = scatter_add_gradient<kGather>,
 };
@@ -155,6 +166,7 @@ constinit const Primitive kGatherElements{
     .traits = kFallible,
     .infer = infer_gather<ByElements>,
     .reference = gather<ByElements>,
+    .prepare = prepare_lookup<ByElements, false>,
     .differentiable = 1,
     .gradient = gather_gradient<kScatterAddElements>,
 };
@@ -168,6 +180,7 @@ constinit const Primitive kScatterAddElements{
     .shape_input = 2,
     .infer = infer_scatter_add<ByElements>,
     .reference = scatter<ByElements>,
+    .prepare = prepare_lookup<ByElements, true>,
     .differentiable = 1,
     .gradient = scatter_add_gradient<kGatherElements>,
 };

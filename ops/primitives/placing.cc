@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "ops/choice.h"
+#include "ops/native/indexed.h"
+#include "ops/native/moves.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 
@@ -99,6 +101,45 @@ void pad_elements(Evaluation& node) {
   node.set(x);
 }
 
+// Copies what is kept of x, and then grows that box to its full length along one axis after another.
+Kernel prepare_pad(const Inference& node) {
+  const Border border = border_of(node.args);
+  const Elements<int64_t> pads(*node.value(1));
+  const int rank = node.rank(0);
+  const auto along = [&](int axis) { return PaddedAxis(node.shape(0)[axis], pads[axis], pads[axis + rank]); };
+  Strided kept(node.shape(0)), done(node.output().shape);
+  for (int axis = 0; axis < rank; ++axis) {
+    const PaddedAxis padded = along(axis);
+    const int64_t period = padded.kept - (border == Border::kReflect ? 1 : 0);
+    const bool repeats = border >= Border::kReflect && std::max(pads[axis], pads[axis + rank]) > period;
+    if (padded.kept <= 0 || repeats) return {};
+    kept.shape[axis] = done.shape[axis] = padded.kept;
+    kept.offset += padded.first * kept.strides[axis];
+    done.offset += std::max<int64_t>(padded.before, 0) * done.strides[axis];
+  }
+  native::Moves moves(node.dtype(0));
+  moves.add(0, kept, 0, done);
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    const PaddedAxis padded = along(axis);
+    const int64_t lead = std::max<int64_t>(padded.before, 0), stride = done.strides[axis];
+    done.offset -= lead * stride;
+    for (const auto& [begin, end] : {std::pair(int64_t{0}, lead), std::pair(lead + padded.kept, padded.length)}) {
+      done.shape[axis] = end - begin;
+      Strided from = done, to = done;
+      to.offset += begin * stride;
+      if (border == Border::kFiller) {
+        moves.add(2, Strided::broadcast({}, to.shape), 0, to);
+        continue;
+      }
+      from.offset += (padded.source(begin, border) + padded.before) * stride;
+      from.strides[axis] = border == Border::kEdge ? 0 : border == Border::kWrap ? stride : -stride;
+      moves.add(native::Moves::kOwnOutput, from, 0, to);
+    }
+    done.shape[axis] = padded.length;
+  }
+  return moves;
+}
+
 void pad_gradient(Backward& back) {
   const auto [x, pads, filler] = back.inputs<3>();
   const Value g = back.grad();
@@ -115,7 +156,7 @@ void pad_gradient(Backward& back) {
   }
 }
 
-enum class Keep : uint8_t { kLast, kLargest, kSmallest };
+using Keep = native::Fold;
 
 Keep keep_of(Args args) { return Keep(choice(args, "keep", {"last", "max", "min"})); }
 
@@ -132,10 +173,7 @@ void infer_scatter(Inference& node) {
 
 void scatter_rows(Evaluation& node) {
   const Elements<int64_t> places(node.input(2));
-  for (int64_t i = 0; i < places.size(); ++i) {
-    if (places[i] >= 0 && places[i] < node.shape()[0]) continue;
-    fail("the index {} is out of range for {} entries", places[i], node.shape()[0]);
-  }
+  for (int64_t i = 0; i < places.size(); ++i) checked_index(places[i], node.shape()[0], false);
   if (node.input(1).size() == 0) return pass_on(node);
   const int64_t width = node.shape()[1];
   const Keep keep = keep_of(node.args);
@@ -158,6 +196,18 @@ void scatter_rows(Evaluation& node) {
     }
   });
   node.set(table);
+}
+
+Kernel prepare_scatter(const Inference& node) {
+  if (node.shape(1).size() == 0) return {};
+  const int64_t width = node.shape(0)[1];
+  return [places = native::Places(node, 2, node.shape(0)[0], false), width, bytes = width * size_of(node.dtype(0)),
+          fold = native::row_fold(node.dtype(0), keep_of(node.args))](const Operands& at) {
+    const int64_t* targets = places.checked(at);
+    char* const table = at.out<char>();
+    if (table != at.in<char>(0)) std::memcpy(table, at.in<char>(0), places.length * bytes);
+    for (int64_t i = 0; i < places.size; ++i) fold(width, at.in<char>(1) + i * bytes, table + targets[i] * bytes);
+  };
 }
 
 void scatter_gradient(Backward& back) {
@@ -208,6 +258,7 @@ constinit const Primitive kPad{
     .arguments = "mode",
     .infer = infer_pad,
     .reference = pad_elements,
+    .prepare = prepare_pad,
     .gradient = pad_gradient,
 };
 
@@ -221,6 +272,8 @@ constinit const Primitive kScatter{
     .traits = kFallible,
     .infer = infer_scatter,
     .reference = scatter_rows,
+    .prepare = prepare_scatter,
+    .reusable_input = [](const Node&) { return 0; },
     .differentiable = 2,
     .gradient = scatter_gradient,
 };

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/work.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -21,6 +22,12 @@ class Stream {
   T uniform(int64_t place) const {
     constexpr int kBits = std::numeric_limits<T>::digits;
     return static_cast<T>(static_cast<int64_t>(bits(place) >> (64 - kBits))) / (int64_t{1} << kBits);
+  }
+
+  template <class T>
+  T normal(int64_t place) const {
+    const double radius = std::sqrt(-2 * std::log1p(-uniform<double>(2 * place)));
+    return static_cast<T>(radius * std::cos(2 * std::numbers::pi * uniform<double>(2 * place + 1)));
   }
 
  private:
@@ -57,11 +64,25 @@ void draw_uniform(Evaluation& node) {
 void draw_normal(Evaluation& node) {
   const Stream stream(node.input(0).data<int64_t>());
   Result<double> result(node.shape());
-  for (int64_t i = 0; i < result.size(); ++i) {
-    const double radius = std::sqrt(-2 * std::log1p(-stream.uniform<double>(2 * i)));
-    result[i] = radius * std::cos(2 * std::numbers::pi * stream.uniform<double>(2 * i + 1));
-  }
+  for (int64_t i = 0; i < result.size(); ++i) result[i] = stream.normal<double>(i);
   node.set(result);
+}
+
+template <bool Normal>
+Kernel prepare_draw(const Inference& node) {
+  const auto kernel = [count = node.output().shape.size()]<class T>(T) -> Kernel {
+    return [count](const Operands& at) {
+      kernels::for_ranges(count, count * (Normal ? 64 : 4), 1, [&](kernels::Range range) {
+        const Stream stream(at.in<int64_t>(0));
+        const CancellationPoll poll;
+        for (int64_t i = range.begin; i < range.end; ++i) {
+          poll();
+          at.out<T>()[i] = Normal ? stream.normal<T>(i) : stream.uniform<T>(i);
+        }
+      });
+    };
+  };
+  return node.dtype(2) == DType::kFloat32 ? kernel(float{}) : kernel(double{});
 }
 
 void infer_dropout_mask(Inference& node) {
@@ -92,8 +113,8 @@ void dropout_mask_elements(Evaluation& node) {
 }
 
 Kernel prepare_dropout_mask(const Inference& node) {
-  if (node.dtype(2) != DType::kFloat32) return {};
-  return [count = node.output().shape.size()](const Operands& data) {
+  return [count = node.output().shape.size(), is_wide = node.dtype(2) == DType::kFloat64](const Operands& data) {
+    if (is_wide) return draw_mask(data.in<int64_t>(0), *data.in<double>(2), count, data.out<double>());
     draw_mask(data.in<int64_t>(0), *data.in(2), count, data.out());
   };
 }
@@ -124,6 +145,7 @@ constinit const Primitive kRandomUniform{
         [](Evaluation& node) {
           node.dtype() == DType::kFloat32 ? draw_uniform<float>(node) : draw_uniform<double>(node);
         },
+    .prepare = prepare_draw<false>,
 };
 
 constinit const Primitive kRandomNormal{
@@ -132,6 +154,7 @@ constinit const Primitive kRandomNormal{
     .inputs = 3,
     .infer = infer_draw,
     .reference = draw_normal,
+    .prepare = prepare_draw<true>,
 };
 
 constinit const Primitive kDropoutMask{

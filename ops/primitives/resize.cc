@@ -266,11 +266,13 @@ void resample_elements(Evaluation& node) {
 
 template <bool Transposed>
 Kernel prepare_resample(const Inference& node) {
-  if (node.dtype(0) != DType::kFloat32 || node.output().shape.size() == 0) return {};
+  if (!is_float(node.dtype(0)) || node.output().shape.size() == 0) return {};
   const size_t first = Transposed ? 2 : 1;
   Resampler resampler(ResizeSettings::of(node.args), Transposed ? node.output().shape : node.shape(0),
                       *node.value(first), node.input_count() > first + 1 ? node.value(first + 1) : nullptr, Transposed);
-  return [resampler = std::move(resampler)](const Operands& at) { resampler.apply(at.in(0), at.out()); };
+  return [resampler = std::move(resampler), is_wide = node.dtype(0) == DType::kFloat64](const Operands& at) {
+    is_wide ? resampler.apply(at.in<double>(0), at.out<double>()) : resampler.apply(at.in(0), at.out());
+  };
 }
 
 Arguments without(Arguments arguments, std::string_view name) {

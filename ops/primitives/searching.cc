@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "ops/native/lines.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 
@@ -52,6 +53,14 @@ void top_places(Evaluation& node) {
     }
   });
   node.set(places);
+}
+
+Kernel prepare_top(const Inference& node) {
+  const Shape& places = node.output().shape;
+  if (places.size() == 0) return {};
+  const auto settings = TopSettings::of(node.args);
+  const int axis = checked_axis(settings.axis, places.rank());
+  return native::top_kernel(node.dtype(0), Around(node.shape(0), axis), places[axis], settings.smallest);
 }
 
 void infer_true_places(Inference& node) {
@@ -102,6 +111,7 @@ constinit const Primitive kTopPlaces{
     .arguments = "axis smallest",
     .infer = infer_top,
     .reference = top_places,
+    .prepare = prepare_top,
 };
 
 constinit const Primitive kTruePlaces{

@@ -3,10 +3,12 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/transpose.h"
+#include "ops/native/moves.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/settings.h"
 #include "ops/type_rules.h"
+#include "runtime/dispatch.h"
 
 namespace backflow {
 namespace {
@@ -161,6 +163,17 @@ void range_elements(Evaluation& node) {
   });
 }
 
+Kernel prepare_range(const Inference& node) {
+  return dispatch(node.dtype(0), [count = node.output().shape.size()]<class T>(T) -> Kernel {
+    return [count](const Operands& at) {
+      using Wide = std::conditional_t<std::is_floating_point_v<T>, double, uint64_t>;
+      const auto start = static_cast<Wide>(*at.in<T>(0)), step = static_cast<Wide>(*at.in<T>(2));
+      T* const result = at.out<T>();
+      for (int64_t i = 0; i < count; ++i) result[i] = static_cast<T>(start + static_cast<Wide>(i) * step);
+    };
+  });
+}
+
 void range_gradient(Backward& back) {
   const Value g = back.grad();
   const auto give_total = [&](size_t i, Value terms) {
@@ -266,6 +279,10 @@ constinit const Primitive kBroadcast{
             node.set(node.dtype(0), broadcast_shapes(node.shape(0), *shape));
         },
     .reference = [](Evaluation& node) { node.set(broadcast_to(node.input(0), node.shape())); },
+    .prepare =
+        [](const Inference& node) {
+          return native::read_kernel(node.dtype(0), Strided::broadcast(node.shape(0), node.output().shape));
+        },
     .vector = kernels::copy_function,
     .differentiable = 1,
     .gradient = [](Backward& back) { back.give(0, sum_to(back.grad(), shape_of(back.input(0)))); },
@@ -293,6 +310,7 @@ constinit const Primitive kRange{
     .inputs = 3,
     .infer = infer_range,
     .reference = range_elements,
+    .prepare = prepare_range,
     .gradient = range_gradient,
 };
 

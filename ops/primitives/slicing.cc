@@ -1,6 +1,7 @@
 // Cutting tensors into boxes, and putting boxes together.
 #include <algorithm>
 
+#include "ops/native/moves.h"
 #include "ops/primitives.h"
 #include "ops/slice.h"
 #include "ops/type_rules.h"
@@ -44,6 +45,16 @@ void concat_elements(Evaluation& node) {
     write_strided(result, next_piece(node.shape(), node.input(i).shape(), axis, position), node.input(i));
   }
   node.set(result);
+}
+
+Kernel prepare_concat(const Inference& node) {
+  const int axis = checked_axis(node.args.integer("axis"), node.rank(0));
+  native::Moves moves(node.dtype(0));
+  int64_t position = 0;
+  for (size_t i = 0; i < node.input_count(); ++i) {
+    moves.add(i, Strided(node.shape(i)), 0, next_piece(node.output().shape, node.shape(i), axis, position));
+  }
+  return moves;
 }
 
 void concat_gradient(Backward& back) {
@@ -94,6 +105,17 @@ void split_elements(Evaluation& node) {
   }
 }
 
+Kernel prepare_split(const Inference& node) {
+  const int axis = checked_axis(node.args.integer("axis"), node.rank(0));
+  native::Moves moves(node.dtype(0));
+  int64_t position = 0;
+  for (size_t i = 0; i < node.output_count(); ++i) {
+    const Shape& piece = node.output(i).shape;
+    moves.add(0, next_piece(node.shape(0), piece, axis, position), i, Strided(piece));
+  }
+  return moves;
+}
+
 struct Span {
   int64_t start;
   int64_t count;
@@ -127,6 +149,19 @@ Strided box_of(const Evaluation& node, const Shape& whole, size_t first) {
   SliceBounds bounds{};
   for (size_t i = first; i < node.input_count(); ++i) bounds[i - first] = &node.input(i);
   return slice_of(whole, bounds);
+}
+
+Strided box_of(const Inference& node, const Shape& whole, size_t first) {
+  SliceBounds bounds{};
+  for (size_t i = first; i < node.input_count(); ++i) bounds[i - first] = node.value(i);
+  return slice_of(whole, bounds);
+}
+
+Kernel prepare_unslice(const Inference& node) {
+  native::Moves moves(node.dtype(0));
+  moves.clear_first(node.output().shape);
+  moves.add(0, Strided(node.shape(0)), 0, box_of(node, node.output().shape, 2));
+  return moves;
 }
 
 void infer_unslice(Inference& node) {
@@ -170,6 +205,7 @@ constinit const Primitive kConcat{
     .traits = kJoins,
     .infer = infer_concat,
     .reference = concat_elements,
+    .prepare = prepare_concat,
     .gradient = concat_gradient,
 };
 
@@ -181,6 +217,7 @@ constinit const Primitive kSplit{
     .arguments = "axis",
     .infer = infer_split,
     .reference = split_elements,
+    .prepare = prepare_split,
     .differentiable = 1,
     .gradient =
         [](Backward& back) {
@@ -214,6 +251,7 @@ constinit const Primitive kSlice{
     .infer = [](Inference& node) { node.set(node.dtype(0), sliced_shape(node, node.shape(0), 1)); },
     .reference =
         [](Evaluation& node) { node.set(read_strided(node.input(0), box_of(node, node.input(0).shape(), 1))); },
+    .prepare = [](const Inference& node) { return native::read_kernel(node.dtype(0), box_of(node, node.shape(0), 1)); },
     .differentiable = 1,
     .gradient =
         [](Backward& back) {
@@ -235,6 +273,7 @@ constinit const Primitive kUnslice{
           write_strided(result, box_of(node, node.shape(), 2), node.input(0));
           node.set(result);
         },
+    .prepare = prepare_unslice,
     .differentiable = 1,
     .gradient =
         [](Backward& back) {

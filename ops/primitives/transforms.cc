@@ -5,6 +5,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "ops/native/lines.h"
 #include "ops/reference.h"
 #include "ops/shorthand.h"
 #include "ops/type_rules.h"
@@ -53,6 +54,12 @@ void scan(Evaluation& node) {
     }
     node.set(result);
   });
+}
+
+Kernel prepare_scan(const Inference& node) {
+  if (node.shape(0).size() == 0 || node.dtype(0) == DType::kBool) return {};
+  return native::scan_kernel(node.dtype(0), Around(node.shape(0), axis_operand(node).value_or(0)),
+                             ScanSettings::of(node.args), node.input_count() == 3);
 }
 
 void running_sum_gradient(Backward& back) {
@@ -294,6 +301,7 @@ constinit const Primitive kCumSum{
     .arguments = "exclusive reverse",
     .infer = infer_scan,
     .reference = scan,
+    .prepare = prepare_scan,
     .differentiable = 1,
     .gradient = running_sum_gradient,
 };
@@ -306,6 +314,7 @@ constinit const Primitive kRecurrence{
     .arguments = "exclusive reverse start",
     .infer = infer_scan,
     .reference = scan,
+    .prepare = prepare_scan,
     .differentiable = 2,
     .gradient = recurrence_gradient,
     .decompose = recurrence_by_doubling,

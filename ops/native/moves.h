@@ -1,0 +1,60 @@
+// The native kernel of every primitive that only puts elements in other places.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "ops/reference.h"
+
+namespace backflow::native {
+
+/// A list of copies, each from a box of an input to a box of the same shape in an output. They run in their order.
+class Moves {
+ public:
+  /// In the place of an input: what earlier moves wrote to the same output.
+  static constexpr size_t kOwnOutput = SIZE_MAX;
+
+  explicit Moves(DType dtype) : element_(size_of(dtype)) {}
+
+  /// Output 0, which has this shape, starts as zeros.
+  void clear_first(const Shape& output) { cleared_bytes_ = output.size() * element_; }
+  void add(size_t input, const Strided& from, size_t output, const Strided& to);
+
+  void operator()(const Operands& at) const;
+
+ private:
+  struct Axis {
+    int64_t count = 1, from = 0, to = 0;  ///< The steps are in bytes.
+  };
+  struct Move {
+    size_t input, output;
+    int64_t from, to;
+    int64_t run;  ///< So many bytes lie end to end on both sides.
+    int64_t work;
+    int rank = 0;
+    std::array<Axis, Shape::kMaxRank> axes{};  ///< Innermost first, and merged wherever they can be.
+  };
+
+  template <class Bytes>
+  static void copy(const Axis* axes, int axis, int64_t count, Bytes run, const char* from, char* to);
+
+  size_t element_;
+  size_t cleared_bytes_ = 0;
+  std::vector<Move> moves_;
+};
+
+/// Output 0 is this part of input 0.
+Kernel read_kernel(DType dtype, const Strided& part);
+
+/// Calls `function(bytes)`, with a constant for the sizes that the processor moves in one instruction.
+template <class Function>
+void dispatch_bytes(int64_t bytes, Function function) {
+  if (bytes == 8) return function(std::integral_constant<int64_t, 8>());
+  if (bytes == 4) return function(std::integral_constant<int64_t, 4>());
+  if (bytes == 1) return function(std::integral_constant<int64_t, 1>());
+  if (bytes == 2) return function(std::integral_constant<int64_t, 2>());
+  if (bytes == 16) return function(std::integral_constant<int64_t, 16>());
+  function(bytes);
+}
+
+}  // namespace backflow::native

@@ -1,0 +1,194 @@
+// The native kernels against the reference: on random shapes and every element type, and at sizes that threads share.
+#include <numeric>
+#include <random>
+
+#include "ops/reference.h"
+#include "tests/ops/launches.h"
+#include "tests/support/errors.h"
+#include "tests/support/nets.h"
+
+namespace backflow::test {
+namespace {
+
+class NativeKernels : public testing::Test {
+ protected:
+  int64_t between(int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(random_); }
+  Tensor filled(const Shape& shape) { return retyped(random_tensor(shape, random_(), -9, 9), dtype_); }
+
+  // Of a random type. One in ten such tensors has some that are out of range.
+  Tensor indices(const Shape& shape, int64_t length, bool wrap) {
+    constexpr std::array kTypes{DType::kInt64, DType::kInt64, DType::kInt32, DType::kInt16, DType::kUint64};
+    const int64_t excess = between(0, 9) == 0 ? 2 : 0;
+    std::vector<int64_t> values(shape.size());
+    for (int64_t& value : values) value = between((wrap ? -length : 0) - excess, length - 1 + excess);
+    return Tensor::from(shape, values).cast(kTypes[between(0, kTypes.size() - 1)]);
+  }
+
+  static Tensor dims(const Shape& shape) { return ints({shape.begin(), shape.end()}); }
+  static Shape with(Shape shape, int axis, int64_t extent) {
+    shape[axis] = extent;
+    return shape;
+  }
+  static void check(const std::string& primitive, const std::vector<Tensor>& inputs, const Arguments& arguments = {},
+                    int outputs = 1) {
+    EXPECT_EQ(compare_kernels(primitive, inputs, arguments, outputs), Route::kFast) << primitive;
+  }
+
+  // Calls `test(x, axis)`. No x is empty.
+  void for_random_tensors(const std::function<void(const Tensor&, int)>& test) {
+    for (size_t round = 0; round < 20 * kEveryType.size() && !HasFailure(); ++round) {
+      dtype_ = kEveryType[round % kEveryType.size()];
+      Shape shape;
+      for (int64_t rank = between(1, 4); rank > 0; --rank) shape.push_back(between(1, 6));
+      test(filled(shape), static_cast<int>(between(0, shape.rank() - 1)));
+    }
+    for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+      dtype_ = dtype;
+      const Tensor large = filled({3, 101, 301});
+      for (int axis = 0; axis < 3; ++axis) test(large, axis);
+    }
+  }
+
+ private:
+  std::mt19937 random_{3};  // NOLINT(bugprone-random-generator-seed): a test should repeat.
+  DType dtype_ = DType::kFloat32;
+};
+
+TEST_F(NativeKernels, CutAndJoin) {
+  for_random_tensors([&](const Tensor& x, int axis) {
+    const Shape& shape = x.shape();
+    const int64_t cut = between(0, shape[axis]);
+    check("Concat", {x, filled(with(shape, axis, between(0, 2))), x}, {{"axis", axis}});
+    check("Split", {x, ints({cut, shape[axis] - cut})}, {{"axis", axis}}, 2);
+    check("Broadcast", {filled(with(with(shape, axis, 1), 0, 1)), dims(shape)});
+    std::vector<int64_t> order(x.rank()), starts, ends, steps;
+    std::iota(order.begin(), order.end(), 0);
+    for (const int64_t length : shape) {
+      steps.push_back(std::array{1, 1, 1, 2, -1, -3}[between(0, 5)]);
+      starts.push_back(steps.back() > 0 ? between(0, 1) : -1);
+      ends.push_back(steps.back() > 0 ? length - between(0, 1) : -length - between(0, 1));
+    }
+    const Tensor first = ints(starts), last = ints(ends), axes = ints(order), by = ints(steps);
+    check("Slice", {x, first, last, axes, by});
+    const TensorMap operands{{"x0", x}, {"x1", first}, {"x2", last}, {"x3", axes}, {"x4", by}};
+    const Tensor box = interpreted(lone_primitive("Slice", 5, {}, 1), operands, {"y0"})["y0"];
+    check("Unslice", {box, dims(shape), first, last, axes, by});
+  });
+}
+
+TEST_F(NativeKernels, Pad) {
+  for_random_tensors([&](const Tensor& x, int) {
+    for (const char* mode : {"constant", "edge", "reflect", "wrap"}) {
+      std::vector<int64_t> pads(2 * size_t(x.rank()));
+      for (int axis = 0; axis < x.rank(); ++axis) {
+        const int64_t length = x.shape()[axis], crop = length > 3 ? 1 : 0;
+        for (const int side : {0, x.rank()})
+          pads[side + axis] = between(-crop, std::min<int64_t>(length - 1 - crop, 4));
+      }
+      check("Pad", {x, ints(pads), filled({})}, {{"mode", mode}});
+      // These may leave nothing, or go round more than once.
+      for (int64_t& pad : pads) pad = between(-2, 3);
+      compare_kernels("Pad", {x, ints(pads), filled({})}, {{"mode", mode}});
+    }
+  });
+}
+
+TEST_F(NativeKernels, GatherAndScatter) {
+  for_random_tensors([&](const Tensor& x, int axis) {
+    const Shape& shape = x.shape();
+    const int64_t count = between(1, std::min<int64_t>(2 * shape[axis], 150));
+    const bool wrap = between(0, 1) == 1;
+    const Arguments arguments{{"axis", axis}, {"wrap", wrap}};
+    const Tensor values = filled(with(shape, axis, count));
+    const Tensor few = indices({count}, shape[axis], wrap), many = indices(values.shape(), shape[axis], wrap);
+    check("Gather", {x, few}, arguments);
+    check("Gather", {x, indices({}, shape[axis], wrap)}, arguments);
+    check("GatherElements", {x, many}, arguments);
+    check("ScatterAdd", {values, few, dims(shape)}, arguments);
+    check("ScatterAddElements", {values, many, dims(shape)}, arguments);
+    compare_kernels("GatherElements", {x, indices(with(shape, 0, 1), shape[axis], wrap)}, arguments);
+  });
+}
+
+TEST_F(NativeKernels, FoldRows) {
+  for_random_tensors([&](const Tensor& x, int) {
+    const int64_t rows = x.shape()[0], width = x.size() / rows, cut = between(0, rows);
+    const Tensor table = x.reshaped({rows, width}), places = indices({5}, rows, false);
+    for (const char* keep : {"last", "max", "min"})
+      check("Scatter", {table, filled({5, width}), places}, {{"keep", keep}});
+    check("SumBags", {table, places.cast(DType::kInt32), ints({3, 0, 2})});
+    check("ScatterBags", {filled({3, width}), places.cast(DType::kInt64), ints({3, 0, 2}), dims(table.shape())});
+    check("MaxBags", {x, ints({cut, between(0, 9) == 0 ? 1 : 0, rows - cut})});
+  });
+}
+
+TEST_F(NativeKernels, ScanAndRank) {
+  for_random_tensors([&](const Tensor& x, int axis) {
+    const int64_t k = between(1, between(0, 1) == 0 ? x.shape()[axis] : std::min<int64_t>(x.shape()[axis], 5));
+    check("TopPlaces", {x, ints({k})}, {{"axis", axis}, {"smallest", between(0, 1)}});
+    if (x.dtype() == DType::kBool) return;
+    Arguments arguments{{"exclusive", between(0, 1)}, {"reverse", between(0, 1)}};
+    check("CumSum", {x, ints({axis})}, arguments);
+    arguments.emplace_back("start", between(-2, 2));
+    check("Recurrence", {x, retyped(random_tensor(x.shape(), 1), x.dtype()), ints({axis})}, arguments);
+  });
+}
+
+TEST_F(NativeKernels, RankTiesAndSpecialValuesAsTheReferenceDoes) {
+  constexpr std::array kSpecial{0.0F, -0.0F, NAN, -NAN, INFINITY, -INFINITY, 1.0F, -1.0F};
+  std::vector<float> values(200);
+  for (float& value : values) value = kSpecial[between(0, kSpecial.size() - 1)];
+  const Tensor extremes = ints({0, INT64_MAX, INT64_MIN, -1, INT64_MAX - 1, INT64_MIN});
+  for (const int smallest : {0, 1}) {
+    for (const int64_t k : {1, 7, 60, 130, 200}) {
+      check("TopPlaces", {floats({200}, values), ints({k})}, {{"smallest", smallest}});
+    }
+    for (const Tensor& x : {extremes, extremes.cast(DType::kUint64)}) {
+      check("TopPlaces", {x, ints({6})}, {{"smallest", smallest}});
+    }
+  }
+  for (const char* keep : {"max", "min"}) {
+    check("Scatter", {floats({1, 3}, {NAN, 1, 2}), floats({1, 3}, {1, NAN, 3}), ints({0})}, {{"keep", keep}});
+  }
+}
+
+// Added up in float32, 100,000 tenths come to 9998.56.
+TEST_F(NativeKernels, LongSumsOfFloat32DoNotDrift) {
+  const Tensor tenths = Tensor::full(DType::kFloat32, {100'000}, 0.1);
+  const Tensor zeros = Tensor::zeros(DType::kInt64, tenths.shape());
+  check("CumSum", {tenths, ints({0})});
+  for (const char* primitive : {"ScatterAdd", "ScatterAddElements"}) check(primitive, {tenths, zeros, ints({2})});
+  check("ScatterAdd",
+        {Tensor::full(DType::kFloat32, {10'000, 8}, 0.1), Tensor::zeros(DType::kInt64, {10'000}), ints({50'000, 8})});
+}
+
+TEST_F(NativeKernels, RefuseTheMostExtremeIndices) {
+  for (const int64_t index : {INT64_MIN, INT64_MIN + 2, INT64_MAX, int64_t{-4}, int64_t{3}}) {
+    const std::vector<Tensor> inputs{filled({3}), ints({0, index})};
+    check("Gather", inputs, {{"wrap", 1}});
+    const Net net = lone_primitive("Gather", 2, {{"wrap", 1}}, 1);
+    EXPECT_TRUE(fails_with([&] { compiled(net, {{"x0", inputs[0]}, {"x1", inputs[1]}}, {"y0"}); },
+                           {std::to_string(index), "out of range for 3 entries"}));
+  }
+}
+
+TEST(Strided, CopiesThatThreadsShareReachEveryElement) {
+  const Tensor source = random_tensor({1, 301, 500}, 1);
+  Strided odd_rows_backwards(source.shape());
+  odd_rows_backwards.shape[1] = 150;
+  odd_rows_backwards.strides[1] = -1000;
+  odd_rows_backwards.offset = 299 * 500;
+  const Tensor part = read_strided(source, odd_rows_backwards);
+  Tensor written = Tensor::zeros(DType::kFloat32, source.shape());
+  write_strided(written, odd_rows_backwards, part);
+  for (int64_t i = 0; i < source.size(); ++i) {
+    const int64_t row = i / 500;
+    const float value = source.data<float>()[i];
+    ASSERT_EQ(written.data<float>()[i], row % 2 == 1 ? value : 0);
+    if (row % 2 == 0) continue;
+    ASSERT_EQ(part.data<float>()[(299 - row) / 2 * 500 + i % 500], value);
+  }
+}
+
+}  // namespace
+}  // namespace backflow::test

@@ -1,0 +1,37 @@
+// One table holds every primitive.
+#pragma once
+
+#include "tests/support/nets.h"
+
+namespace backflow::test {
+
+// The element types for which a row must have a fast kernel, tuned or native. Its float32 inputs are tried in each.
+enum Tier : uint8_t {
+  kNoKernel,   // a view, a measurement, or something done to whole blobs
+  kReference,  // none
+  kFloat32,
+  kFloats,
+  kFast,  // all that it takes, of float32, float64, int32 and int64
+};
+
+struct Case {
+  std::string primitive;
+  Tier tier;
+  std::vector<Tensor> inputs;
+  Arguments arguments;
+  int outputs = 1;
+  Tensor expected;  // of the first output, where arithmetic gives it
+};
+
+std::vector<Case> differentiable_cases();
+/// These have no gradient, and refuse to be differentiated.
+std::vector<Case> update_cases();
+
+inline Tensor any(const Shape& shape) {
+  static unsigned seed = 0;
+  return random_tensor(shape, ++seed, -2, 2);
+}
+inline Tensor bools(const std::vector<bool>& values) { return Tensor::from({std::ssize(values)}, values); }
+inline Tensor one(float value) { return Tensor::scalar(value); }
+
+}  // namespace backflow::test
