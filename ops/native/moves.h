@@ -46,15 +46,14 @@ class Moves {
 /// Output 0 is this part of input 0.
 Kernel read_kernel(DType dtype, const Strided& part);
 
-/// Calls `function(bytes)`, with a constant for the sizes that the processor moves in one instruction.
+/// Calls `function(bytes)`. The size of an element, or of up to four floats, is a constant there, so that copying it
+/// needs no call.
 template <class Function>
 void dispatch_bytes(int64_t bytes, Function function) {
-  if (bytes == 8) return function(std::integral_constant<int64_t, 8>());
-  if (bytes == 4) return function(std::integral_constant<int64_t, 4>());
-  if (bytes == 1) return function(std::integral_constant<int64_t, 1>());
-  if (bytes == 2) return function(std::integral_constant<int64_t, 2>());
-  if (bytes == 16) return function(std::integral_constant<int64_t, 16>());
-  function(bytes);
+  const auto among = [&]<int64_t... Sizes>(std::integer_sequence<int64_t, Sizes...>) {
+    return ((bytes == Sizes && (function(std::integral_constant<int64_t, Sizes>()), true)) || ...);
+  };
+  if (!among(std::integer_sequence<int64_t, 8, 4, 1, 2, 12, 16, 24, 32>())) function(bytes);
 }
 
 }  // namespace backflow::native
