@@ -1,1 +1,2 @@
-target_sources(backflow PRIVATE launch.cc machine.cc plan.cc profile.cc program.cc)
+target_sources(backflow PRIVATE executable.cc known_values.cc launch.cc machine.cc plan.cc plan_cache.cc profile.cc
+                                program.cc)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "exec/known_values.h"
 #include "ops/primitives.h"
 #include "ops/regions.h"
 #include "passes/fused.h"
@@ -189,12 +190,19 @@ Plan::Plan(const PlanSource& source, std::vector<Type> input_types, void (*after
     : input_types_(std::move(input_types)), lifted_(source.net, source.inputs, source.stores) {
   Graph& graph = lifted_.graph;
   remove_dead_code(graph);
-  Types& types = types_.emplace(graph, input_types_);
+  Types& types = types_.emplace(infer_with_needed_values(graph, input_types_));
   optimize(graph, types, after_pass);
   Planner(*this, graph, types).plan_top(graph.top(), source.inputs.size(), source.fetch_count);
 }
 
 bool Plan::fits(std::span<const Blob* const> inputs) const {
+  const auto has_value = [](const Blob* input, const Type& type) {
+    return !type.value || input->tensor() == *type.value;
+  };
+  return fits_types(inputs) && std::equal(inputs.begin(), inputs.end(), input_types_.begin(), has_value);
+}
+
+bool Plan::fits_types(std::span<const Blob* const> inputs) const {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Type& type = input_types_[i];
     if (inputs[i]->is_tensor()) {

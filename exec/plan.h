@@ -65,10 +65,14 @@ struct PlanSource {
 
 class Plan {
  public:
-  /// `after_pass` is for tests.
+  /// Of the values that the types offer, it relies on those that shapes depend on. `after_pass` is for tests.
   Plan(const PlanSource& source, std::vector<Type> input_types, void (*after_pass)(const Graph&) = nullptr);
 
   bool fits(std::span<const Blob* const> inputs) const;
+  /// Whatever their values.
+  bool fits_types(std::span<const Blob* const> inputs) const;
+  /// With the values that it relies on.
+  const std::vector<Type>& input_types() const { return input_types_; }
   const Graph& graph() const { return lifted_.graph; }
   const Type& type_of(Value value) const { return (*types_)[value]; }
 

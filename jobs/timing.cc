@@ -52,7 +52,7 @@ LoadedModel::Timing time_training(detail::Job& job, int64_t steps, const std::ve
   options.wrt = job.trained();
   options.metrics = fetch;
   const TensorMap inputs = overwritten_inputs(job, options.wrt);
-  TrainingStep step(in_training_mode(std::move(job.net), options.wrt), job.workspace, options, steps, false);
+  TrainingStep step(in_training_mode(std::move(job.net), options.wrt), job.workspace, {}, options, steps, false);
   // A weight that something else still holds would be copied before its first update.
   job.fed.clear();
   job.parameters.clear();

@@ -108,8 +108,8 @@ SplitStep::SplitStep(Net net, Workspace& workspace, const TensorMap& data, const
   for (size_t i = 0; i < totals_.size(); ++i) {
     totals_[i] = Tensor::zeros(i == 0 ? DType::kFloat32 : DType::kFloat64, {sizes[i]});
   }
-  gradient_program_ = compile(std::move(adding), {.fetch = fetch, .keep_state = false});
-  update_program_ = compile(with_updates(std::move(updating), totals, options), {});
+  gradient_program_.emplace(std::move(adding), CompileOptions{.fetch = fetch, .keep_state = false}, fed_blobs(data));
+  update_program_.emplace(with_updates(std::move(updating), totals, options), CompileOptions{});
 
   lanes_.resize(options.per_example ? std::min<int64_t>(thread_count(), options.batch) : 1);
   for (std::unique_ptr<Lane>& lane : lanes_) {

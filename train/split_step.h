@@ -50,7 +50,7 @@ class SplitStep {
   const TrainOptions& options_;
   std::vector<Loss> losses_;
   Differentiated training_;
-  std::optional<Program> gradient_program_, update_program_;
+  std::optional<Executable> gradient_program_, update_program_;
   StepRate rate_;
   std::vector<Place> gradients_, state_;
   // float32 gradients, float64 gradients, and other numbers: the values, how many parts used each weight, and the state

@@ -31,10 +31,11 @@ double scheduled_factor(Schedule schedule, double share_done) {
   }
 }
 
-Program compile_step(const Differentiated& training, const TrainOptions& options, bool single_losses) {
+Executable compile_step(const Differentiated& training, const TensorMap& data, const TrainOptions& options,
+                        bool single_losses) {
   Net net = training.net;
   const CompileOptions settings{.fetch = append_checks(net, options, single_losses), .threads = options.threads};
-  return compile(with_updates(std::move(net), training.gradients, options), settings);
+  return {with_updates(std::move(net), training.gradients, options), settings, fed_blobs(data)};
 }
 
 }  // namespace
@@ -111,7 +112,13 @@ std::vector<std::string> append_checks(Net& net, const TrainOptions& options, bo
   return blobs;
 }
 
-void run_checked(const Program& program, Workspace& workspace, int64_t step) {
+std::vector<std::string> fed_blobs(const TensorMap& data) {
+  std::vector<std::string> names;
+  for (const auto& [name, column] : data) names.push_back(name);
+  return names;
+}
+
+void run_checked(const Executable& program, Workspace& workspace, int64_t step) {
   try {
     program.run(workspace);
   } catch (const Error& error) {
@@ -164,11 +171,11 @@ void StepRate::go_to(int64_t step) {
   blob_->set(static_cast<float>(value_));
 }
 
-TrainingStep::TrainingStep(Net net, Workspace& workspace, const TrainOptions& options, int64_t steps,
-                           bool single_losses)
+TrainingStep::TrainingStep(Net net, Workspace& workspace, const TensorMap& data, const TrainOptions& options,
+                           int64_t steps, bool single_losses)
     : workspace_(workspace),
       training_(with_gradients(std::move(net), workspace, options)),
-      program_(compile_step(training_, options, single_losses)),
+      program_(compile_step(training_, data, options, single_losses)),
       gauges_(workspace, options),
       rate_(workspace, options, steps) {}
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 
+#include "exec/executable.h"
 #include "train/batches.h"
 
 namespace backflow {
@@ -32,8 +33,11 @@ Net with_updates(Net net, const std::vector<Gradient>& gradients, const TrainOpt
 /// also be one number. Returns the blobs that a Gauges reads.
 std::vector<std::string> append_checks(Net& net, const TrainOptions& options, bool single);
 
+/// The blobs that batches are fed to. No plan may rely on their values, or a resumed run could round otherwise.
+std::vector<std::string> fed_blobs(const TensorMap& data);
+
 /// Runs step number `step`, counted from 0. Throws an error of the kind kNotFinite if one of the checks above fails.
-void run_checked(const Program& program, Workspace& workspace, int64_t step);
+void run_checked(const Executable& program, Workspace& workspace, int64_t step);
 
 /// The loss and the metrics that a step has left in a workspace.
 class Gauges {
@@ -67,7 +71,9 @@ class StepRate {
 class TrainingStep {
  public:
   /// `steps` is the length of the run, which the schedule spans. The workspace and the options must outlive the step.
-  TrainingStep(Net net, Workspace& workspace, const TrainOptions& options, int64_t steps, bool single_losses);
+  /// Batches of `data` will be fed.
+  TrainingStep(Net net, Workspace& workspace, const TensorMap& data, const TrainOptions& options, int64_t steps,
+               bool single_losses);
 
   /// If it throws, the workspace is as it was.
   void run(int64_t step) {
@@ -82,7 +88,7 @@ class TrainingStep {
  private:
   Workspace& workspace_;
   Differentiated training_;
-  Program program_;
+  Executable program_;
   Gauges gauges_;
   StepRate rate_;
 };

@@ -81,7 +81,7 @@ class Trainer {
       split_.emplace(std::move(run_.net), run_.workspace, data_, options, progress_.steps, run_.state.handed_on());
       return;
     }
-    whole_.emplace(std::move(run_.net), run_.workspace, options, progress_.steps, true);
+    whole_.emplace(std::move(run_.net), run_.workspace, data_, options, progress_.steps, true);
     feeder_.emplace(run_.workspace, data_);
     guard_.allow({.take = [this](int64_t step) { run_whole(step); },
                   .blame = [this](int64_t step, const std::string& fault) { blame(step, fault); }});
