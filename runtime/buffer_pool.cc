@@ -75,6 +75,25 @@ void deallocate(Header* header) {
   ::operator delete(header, kAlignment);
 }
 
+// Scalars that are made or dropped outside any pool, as the arguments and results of a compiled function are, would
+// spend longer in the system's allocator than in the function. So each thread keeps a few of the smallest buffers.
+thread_local Header* spares = nullptr;
+thread_local int room_for_spares = 32;
+
+// Tensors may outlive it, and then find no room.
+struct SparesKeeper {
+  ~SparesKeeper() {
+    room_for_spares = 0;
+    while (spares != nullptr) deallocate(std::exchange(spares, spares->next));
+  }
+};
+
+void keep_spare(Header* header) {
+  thread_local const SparesKeeper keeper;
+  --room_for_spares;
+  header->next = std::exchange(spares, header);
+}
+
 }  // namespace
 
 int64_t bytes_held() { return all_bytes.load(std::memory_order_relaxed); }
@@ -97,6 +116,9 @@ detail::Buffer::Buffer(size_t bytes, void (*destroy)(void*)) {
     header_ = pool->free_[size_class];
     pool->free_[size_class] = header_->next;
     __builtin_prefetch(header_->next, 1);  // A growing tape takes buffers that have long been idle.
+  } else if (size_class == 0 && spares != nullptr) {
+    header_ = std::exchange(spares, spares->next);
+    ++room_for_spares;
   } else {
     header_ = allocate(bytes, size_class);
   }
@@ -119,9 +141,11 @@ void detail::Buffer::release(Header* header) noexcept {
     return;
   }
   if (header->destroy != nullptr) header->destroy(header + 1);
+  ASAN_POISON_MEMORY_REGION(header + 1, capacity_of(header->size_class));
   if (BufferPool* pool = current_pool) {
-    ASAN_POISON_MEMORY_REGION(header + 1, capacity_of(header->size_class));
     header->next = std::exchange(pool->free_[header->size_class], header);
+  } else if (header->size_class == 0 && room_for_spares > 0) {
+    keep_spare(header);
   } else {
     deallocate(header);
   }

@@ -1,18 +1,21 @@
 // Compiled functions.
+#include <backflow/program.h>
+
 #include <cmath>
 #include <list>
 
 #include "controlflow/dataflow.h"
 #include "runtime/access.h"
 #include "runtime/fail.h"
+#include "trace/compiled.h"
 #include "trace/derivatives.h"
-#include "trace/recording.h"
 
 namespace backflow {
 
 using detail::Capture;
 using detail::FlatVjp;
 using detail::Inside;
+using detail::NestWriter;
 using detail::Recording;
 using detail::Tracer;
 
@@ -76,25 +79,57 @@ class Passes {
   std::vector<Program> backward_;
 };
 
+// What a trace is for. The parameters and modes complete it, but only tracing shows which of them are used.
+class Signature {
+ public:
+  Signature(NestWriter& arguments, const std::type_info& types)
+      : types_(types), descriptor_(arguments.marked_descriptor()) {
+    for (const NestWriter::Leaf& x : arguments.leaves()) {
+      leaves_.push_back({leaf_dtype(x), is_number_leaf(x), leaf_shape(x)});
+    }
+  }
+
+  bool fits(const std::string& descriptor, std::span<const NestWriter::Leaf> leaves,
+            const std::type_info& types) const {
+    const auto is_alike = [](const LeafType& type, const NestWriter::Leaf& x) {
+      return type.dtype == leaf_dtype(x) && type.is_number == is_number_leaf(x) && type.shape == leaf_shape(x);
+    };
+    return types == types_ && descriptor == descriptor_ && std::ranges::equal(leaves_, leaves, is_alike);
+  }
+
+ private:
+  struct LeafType {
+    DType dtype;
+    bool is_number;
+    Shape shape;
+  };
+
+  static const Shape& leaf_shape(const NestWriter::Leaf& x) {
+    static constinit const Shape kScalar;
+    return x.array != nullptr ? x.array->shape() : x.tensor != nullptr ? x.tensor->shape() : kScalar;
+  }
+
+  const std::type_info& types_;
+  std::string descriptor_;
+  std::vector<LeafType> leaves_;
+};
+
 class Entry {
  public:
-  Entry(std::string name, const detail::FlatFunction& f, const Flat& arguments, const JitOptions& options)
-      : key(std::move(name)),
-        recording(f, arguments),
-        options_(options),
-        program_(compile(recording.net, {recording.fetches(), false, options.threads})) {
+  Entry(Signature key, const detail::FlatFunction& f, const Flat& arguments, const JitOptions& options)
+      : signature(std::move(key)), recording(f, arguments), compiled(recording, options.threads), options_(options) {
     if (options.nderivs > 0) passes_for(arguments);
   }
 
-  Flat run(const Flat& arguments) const { return recording.run(program_, arguments); }
   FlatVjp run_for_pullback(const Flat& arguments) { return Passes::run(passes_for(arguments), recording, arguments); }
   int derivatives() {
     const std::lock_guard lock(mutex_);
     return passes_ == nullptr ? 0 : passes_->count();
   }
 
-  const std::string key;
+  const Signature signature;
   const Recording recording;
+  const detail::CompiledRecording compiled;
 
  private:
   std::shared_ptr<const Passes> passes_for(const Flat& arguments) {
@@ -104,7 +139,6 @@ class Entry {
   }
 
   const JitOptions options_;
-  const Program program_;
   std::mutex mutex_;
   std::shared_ptr<const Passes> passes_;
 };
@@ -172,46 +206,44 @@ class TraceCache::Impl {
     if (options.capacity == 0) fail("the cache must have room for a trace; set_enabled(false) switches it off");
   }
 
-  // The parameters and modes complete the key. Each entry checks its own, since only tracing shows which are used.
-  static std::string key_of(const Call& call) {
-    std::string key = call.types.name() + call.arguments.descriptor;
-    for (const Array& x : call.arguments.leaves) {
-      const Shape& shape = x.shape();
-      key += {static_cast<char>(x.dtype()), Inside::is_number(x) ? '#' : static_cast<char>(shape.rank())};
-      key.append(reinterpret_cast<const char*>(shape.begin()), reinterpret_cast<const char*>(shape.end()));
-    }
-    return key;
-  }
-
-  static auto matching(const std::string& key) {
-    return [&key](const std::shared_ptr<Entry>& entry) { return entry->key == key && entry->recording.is_current(); };
+  static auto matching(NestWriter& arguments, const std::type_info& types) {
+    return [&descriptor = arguments.marked_descriptor(), leaves = arguments.leaves(),
+            &types](const std::shared_ptr<Entry>& entry) {
+      return entry->signature.fits(descriptor, leaves, types) && entry->recording.is_current();
+    };
   }
 
   std::shared_ptr<Entry> make_entry(const Call& call) const {
-    return std::make_shared<Entry>(key_of(call), call.function, call.arguments, options);
+    NestWriter arguments(call.arguments);
+    return std::make_shared<Entry>(Signature(arguments, call.types), call.function, call.arguments, options);
   }
 
   // Tracing runs the user's code, so it holds no lock.
   std::shared_ptr<Entry> add_entry(const Call& call) {
     std::shared_ptr<Entry> entry = make_entry(call);
+    NestWriter arguments(call.arguments);
     const std::lock_guard lock(mutex);
-    entries.remove_if(matching(entry->key));
+    entries.remove_if(matching(arguments, call.types));
     entries.push_front(entry);
     if (entries.size() > options.capacity) entries.pop_back();
     return entry;
   }
 
+  /// Null on a miss, which it leaves to the caller to count.
+  std::shared_ptr<Entry> look_up(NestWriter& arguments, const std::type_info& types) {
+    const auto matches = matching(arguments, types);
+    const std::lock_guard lock(mutex);
+    const auto found = std::ranges::find_if(entries, matches);
+    if (found == entries.end()) return nullptr;
+    ++hits;
+    entries.splice(entries.begin(), entries, found);
+    return entries.front();
+  }
+
   std::shared_ptr<Entry> entry_for(const Call& call) {
     if (!is_enabled) return make_entry(call);
-    const std::string key = key_of(call);
-    {
-      const std::lock_guard lock(mutex);
-      if (const auto found = std::ranges::find_if(entries, matching(key)); found != entries.end()) {
-        ++hits;
-        entries.splice(entries.begin(), entries, found);
-        return entries.front();
-      }
-    }
+    NestWriter arguments(call.arguments);
+    if (std::shared_ptr<Entry> entry = look_up(arguments, call.types)) return entry;
     ++misses;
     return add_entry(call);
   }
@@ -249,9 +281,17 @@ void TraceCache::clear() const {
 
 void TraceCache::set_enabled(bool enabled) const { impl_->is_enabled = enabled; }
 
+bool TraceCache::run_if_held(NestWriter& arguments, const std::type_info& types,
+                             const detail::ResultReader& read) const {
+  if (Tracer::current() != nullptr || !impl_->is_enabled) return false;
+  const std::shared_ptr<Entry> entry = impl_->look_up(arguments, types);
+  if (entry != nullptr) entry->compiled.run(arguments, read);
+  return entry != nullptr;
+}
+
 Flat TraceCache::run(const Call& call) const {
   if (Tracer::current() != nullptr || !impl_->is_enabled) return call.function(call.arguments);
-  return impl_->entry_for(call)->run(call.arguments);
+  return impl_->entry_for(call)->compiled.run(call.arguments);
 }
 
 FlatVjp TraceCache::run_for_pullback(const Call& call) const {
@@ -262,9 +302,9 @@ FlatVjp TraceCache::run_for_pullback(const Call& call) const {
 }
 
 bool TraceCache::holds(const Call& call) const {
-  const std::string key = Impl::key_of(call);
+  NestWriter arguments(call.arguments);
   const std::lock_guard lock(impl_->mutex);
-  return std::ranges::any_of(impl_->entries, Impl::matching(key));
+  return std::ranges::any_of(impl_->entries, Impl::matching(arguments, call.types));
 }
 
 void TraceCache::renew(const Call& call) const {
@@ -280,7 +320,7 @@ void TraceCache::compare(const Call& call) const {
 
   const Flat eager = call.function(call.arguments);
   const Flat eager_parameters = flatten(checkpoint.restore());
-  Flat seeds = entry->run(call.arguments);
+  Flat seeds = entry->compiled.run(call.arguments);
   require_close(seeds, eager, "results");
   require_close(flatten(checkpoint.restore()), eager_parameters, "parameters");
   if (detail::is_inference_only(call.arguments)) return;

@@ -4,7 +4,7 @@
 #include "ops/type_rules.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
-#include "trace/recording.h"
+#include "trace/compiled.h"
 
 namespace backflow::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include "ops/type_rules.h"
 #include "runtime/fail.h"
 #include "runtime/walk.h"
-#include "trace/recording.h"
+#include "trace/compiled.h"
 
 namespace backflow::detail {
 namespace {

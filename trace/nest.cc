@@ -66,58 +66,82 @@ void check_count(const Flat& flat, size_t wanted) {
        flat.leaves.size() < wanted ? "few" : "many", quote(flat.descriptor), wanted, flat.leaves.size());
 }
 
-void write_marks(Flat& flat, const std::vector<size_t>& places) {
-  const bool is_volatile = std::ranges::any_of(flat.leaves, [](const Array& x) { return Inside::mark(x) == 'v'; });
-  for (size_t i = 0; i < places.size(); ++i) {
-    const Array& x = flat.leaves[i];
-    flat.descriptor[places[i]] = is_volatile ? 'v' : is_typed(x) && !is_float(x.dtype()) ? 'n' : Inside::mark(x);
-  }
-}
+char mark_in_descriptor(const Array& x) { return is_typed(x) && !is_float(x.dtype()) ? 'n' : Inside::mark(x); }
 
 }  // namespace
 
-void NestWriter::leaf(const Array& x) {
-  places_.push_back(flat_.descriptor.size());
-  flat_.descriptor += 'r';
-  flat_.leaves.push_back(x);
+NestWriter::Leaf& NestWriter::one_of_many() {
+  if (many_.empty()) many_.assign(few_.begin(), few_.end());
+  return many_.emplace_back();
 }
 
 void NestWriter::key(std::string_view name) {
-  std::string& text = flat_.descriptor;
-  if (text.back() != '{') text += ',';
+  if (descriptor_.back() != '{') descriptor_ += ',';
   for (const char c : name) {
-    if (kEscaped.find(c) != std::string_view::npos) text += '\\';
-    text += c;
+    if (kEscaped.find(c) != std::string_view::npos) descriptor_ += '\\';
+    descriptor_ += c;
   }
-  text += ':';
+  descriptor_ += ':';
 }
 
-void NestWriter::nest(const Nest& whole) {
-  const Flat& part = Inside::flat(whole);
-  for (const size_t place : Parsed(part.descriptor).leaves) places_.push_back(flat_.descriptor.size() + place);
-  flat_.descriptor += part.descriptor;
-  flat_.leaves.insert(flat_.leaves.end(), part.leaves.begin(), part.leaves.end());
+void NestWriter::nest(const Nest& whole) { flat(Inside::flat(whole)); }
+
+void NestWriter::flat(const Flat& part) {
+  const Parsed parsed(part.descriptor);
+  size_t written = 0;
+  for (size_t i = 0; i < parsed.leaves.size(); ++i) {
+    descriptor_.append(part.descriptor, written, parsed.leaves[i] - written);
+    leaf(part.leaves[i]);
+    written = parsed.leaves[i] + 1;
+  }
+  descriptor_.append(part.descriptor, written);
+}
+
+const std::string& NestWriter::marked_descriptor() {
+  bool is_volatile = false;
+  for (const Leaf& x : leaves()) {
+    is_volatile |= x.array != nullptr && Inside::mark(*x.array) == 'v';
+    descriptor_[x.place] = x.array != nullptr ? mark_in_descriptor(*x.array) : is_float(leaf_dtype(x)) ? 'r' : 'n';
+  }
+  if (is_volatile) {
+    for (const Leaf& x : leaves()) descriptor_[x.place] = 'v';
+  }
+  return descriptor_;
 }
 
 Flat NestWriter::finish() {
-  write_marks(flat_, places_);
-  return std::move(flat_);
+  Flat whole{.descriptor = marked_descriptor()};
+  whole.leaves.reserve(count_);
+  for (const Leaf& x : leaves()) {
+    whole.leaves.push_back(x.array != nullptr ? *x.array : Inside::as_number(leaf_tensor(x), is_number_leaf(x)));
+  }
+  return whole;
+}
+
+Tensor leaf_tensor(const NestWriter::Leaf& x) {
+  if (x.array != nullptr) return x.array->tensor();
+  if (x.tensor != nullptr) return *x.tensor;
+  Tensor number = Tensor::uninitialized(x.number_type, {});
+  std::memcpy(number.mutable_bytes(), &x.number_bits, size_of(x.number_type));
+  return number;
 }
 
 NestReader::NestReader(const Flat& flat) : flat_(flat) { check_count(flat, Parsed(flat.descriptor).leaves.size()); }
 
 Array NestReader::leaf() {
-  expect('r');
-  return flat_.leaves[next_leaf_++];
+  if (!is_leaf(flat_.descriptor[place_])) refuse('r');
+  ++place_;
+  return next_leaf();
 }
 
-void NestReader::expect(char bracket) {
-  const char found = flat_.descriptor[place_];
-  if (bracket != (is_leaf(found) ? 'r' : found)) {
-    fail("the descriptor {} does not fit the C++ type: at character {} that has {}", quote(flat_.descriptor), place_,
-         bracket == 'r' ? "a leaf" : fmt::format("'{}'", bracket));
-  }
-  ++place_;
+Array NestReader::next_leaf() {
+  const size_t i = next_leaf_++;
+  return values_ == nullptr ? flat_.leaves[i] : Inside::make(take_tensor(values_[i]), flat_.leaves[i]);
+}
+
+void NestReader::refuse(char wanted) const {
+  fail("the descriptor {} does not fit the C++ type: at character {} that has {}", quote(flat_.descriptor), place_,
+       wanted == 'r' ? "a leaf" : fmt::format("'{}'", wanted));
 }
 
 bool NestReader::closes(char bracket) {
@@ -137,10 +161,9 @@ std::string NestReader::key() {
 
 Nest NestReader::nest() {
   const Parsed parsed(std::string_view(flat_.descriptor).substr(place_), true);
-  const auto first = flat_.leaves.begin() + next_leaf_;
-  Flat part{{first, first + std::ssize(parsed.leaves)}, flat_.descriptor.substr(place_, parsed.length())};
+  Flat part{Arrays(parsed.leaves.size()), flat_.descriptor.substr(place_, parsed.length())};
+  for (Array& x : part.leaves) x = next_leaf();
   place_ += parsed.length();
-  next_leaf_ += parsed.leaves.size();
   return Inside::make(std::move(part));
 }
 
@@ -188,7 +211,7 @@ Flat tuple_of(std::initializer_list<Flat> items) {
 
 Flat with_leaves(const Flat& nest, Arrays leaves) {
   Flat flat{std::move(leaves), nest.descriptor};
-  write_marks(flat, Parsed(flat.descriptor).leaves);
+  flat.descriptor = NestWriter(flat).marked_descriptor();
   return flat;
 }
 

@@ -45,9 +45,10 @@ Recording::Recording(const FlatFunction& f, const Flat& arguments) {
 
 bool Recording::is_current() const {
   const auto is_alike = [](const Capture& capture) {
-    const Tensor value = Inside::state(capture.parameter)->load();
-    return value.dtype() == capture.dtype && value.shape() == capture.shape &&
-           capture.parameter.is_trained() == capture.is_trained;
+    const ParameterState& state = *Inside::state(capture.parameter);
+    const std::lock_guard lock(state.mutex);
+    return state.value.dtype() == capture.dtype && state.value.shape() == capture.shape &&
+           state.is_trained == capture.is_trained;
   };
   return std::ranges::all_of(dependencies.parameters, is_alike) &&
          std::ranges::all_of(dependencies.modes,
@@ -81,18 +82,6 @@ Flat Recording::collect(const Workspace& workspace) const {
   }
   if (dependencies.is_random) random_key() = workspace.tensor(kRandomState);
   return values;
-}
-
-Flat Recording::run(const Program& program, const Flat& arguments) const {
-  Workspace workspace;
-  feed(arguments, workspace);
-  program.run(workspace);
-  return collect(workspace);
-}
-
-Flat run_once(const FlatFunction& f, const Flat& arguments) {
-  const Recording recording(f, arguments);
-  return recording.run(compile(recording.net, {.fetch = recording.fetches(), .keep_state = false}), arguments);
 }
 
 Net trace(const FlatFunction& f, const std::vector<Input>& inputs) {

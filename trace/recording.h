@@ -1,7 +1,7 @@
-// A whole function as a net, and running that net in place of the function.
+// A whole function as a net.
 #pragma once
 
-#include <backflow/program.h>
+#include <backflow/workspace.h>
 
 #include "trace/tracer.h"
 
@@ -13,20 +13,16 @@ struct Recording {
 
   /// Whether the parameters and modes are still as they were traced.
   bool is_current() const;
-  /// The blobs that collect() needs.
+  /// The blobs that collect() needs: the results, the parameters that it writes, and any random state.
   std::vector<std::string> fetches() const;
   /// Sets the arguments, the parameters and the random state.
   void feed(const Flat& arguments, Workspace& workspace) const;
   /// Takes the result of a run, and stores what that changed.
   Flat collect(const Workspace& workspace) const;
-  Flat run(const Program& program, const Flat& arguments) const;
 
   Net net;  ///< Its inputs and outputs are the leaves of the arguments and of the result.
   Flat result;
   Dependencies dependencies;
 };
-
-/// Traces, compiles and runs.
-Flat run_once(const FlatFunction& f, const Flat& arguments);
 
 }  // namespace backflow::detail

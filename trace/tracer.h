@@ -57,6 +57,13 @@ struct Inside {
     x.traced_ = std::make_shared<const Traced>(std::move(traced));
     return x;
   }
+  /// The tensor as a number if `model` is one, and with its mark.
+  static Array make(Tensor&& tensor, const Array& model) {
+    Array x(std::move(tensor));
+    x.is_number_ = model.is_number_;
+    x.mark_ = model.mark_;
+    return x;
+  }
   /// Whether it is a scalar that takes the element type of what it meets.
   static bool is_number(const Array& x) { return x.is_number_; }
   static Array as_number(Array x, bool is_number = true) {
@@ -92,6 +99,16 @@ inline bool is_typed(const Array& x) { return !x.is_traced() || Inside::traced(x
 inline Array like(const Array& model, Array x) {
   return Inside::with_mark(Inside::as_number(std::move(x), Inside::is_number(model)), Inside::mark(model));
 }
+
+inline DType leaf_dtype(const NestWriter::Leaf& x) {
+  return x.array != nullptr ? x.array->dtype() : x.tensor != nullptr ? x.tensor->dtype() : x.number_type;
+}
+inline bool is_number_leaf(const NestWriter::Leaf& x) {
+  return x.array != nullptr ? Inside::is_number(*x.array) : x.tensor == nullptr && x.number_type != DType::kBool;
+}
+Tensor leaf_tensor(const NestWriter::Leaf& x);
+/// For moving from. Throws if the blob holds something else.
+inline Tensor&& take_tensor(Blob& blob) { return std::move(const_cast<Tensor&>(blob.tensor())); }
 
 /// A parameter as one trace uses it.
 struct Capture {

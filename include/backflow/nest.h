@@ -2,8 +2,13 @@
 #pragma once
 
 #include <array>
+#include <concepts>
+#include <cstdint>
+#include <cstring>
+#include <forward_list>
 #include <functional>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -14,6 +19,8 @@
 #include <backflow/array.h>
 
 namespace backflow {
+
+class Blob;
 
 using NamedArrays = std::map<std::string, Array>;
 
@@ -47,33 +54,85 @@ class Nest {
 
 namespace detail {
 
+/// Takes a nest apart. It refers to the arrays and tensors in it, and for a small one it allocates nothing.
 class NestWriter {
  public:
-  void leaf(const Array& x);
-  void bracket(char which) { flat_.descriptor += which; }
+  /// An array, or else a tensor, or else a number.
+  struct Leaf {
+    const Array* array;
+    const Tensor* tensor;
+    DType number_type;
+    uint64_t number_bits;
+    size_t place;  ///< In the descriptor.
+  };
+
+  NestWriter() = default;
+  explicit NestWriter(const Flat& whole) { flat(whole); }
+  NestWriter(const NestWriter&) = delete;
+  NestWriter& operator=(const NestWriter&) = delete;
+
+  void leaf(const Array& x) { add().array = &x; }
+  void leaf(Array&& x) { leaf(converted_.emplace_front(std::move(x))); }
+  void leaf(const Tensor& x) { add().tensor = &x; }
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  void leaf(T number) {
+    using Stored = std::conditional_t<std::integral<T> && !std::same_as<T, bool>, int64_t, T>;
+    const auto stored = static_cast<Stored>(number);
+    Leaf& added = add();
+    added.number_type = dtype_of<Stored>();
+    std::memcpy(&added.number_bits, &stored, sizeof(stored));
+  }
+  void bracket(char which) { descriptor_ += which; }
   void key(std::string_view name);
   void nest(const Nest& whole);
+
+  std::span<const Leaf> leaves() const { return {many_.empty() ? few_.data() : many_.data(), count_}; }
+  /// Gives the descriptor the marks of the leaves.
+  const std::string& marked_descriptor();
   Flat finish();
 
  private:
-  Flat flat_;
-  std::vector<size_t> places_;
+  Leaf& add() {
+    Leaf& added = count_ < few_.size() ? few_[count_] : one_of_many();
+    added = {nullptr, nullptr, DType::kFloat32, 0, descriptor_.size()};
+    ++count_;
+    descriptor_ += 'r';
+    return added;
+  }
+  Leaf& one_of_many();
+  void flat(const Flat& part);
+
+  std::string descriptor_;
+  size_t count_ = 0;
+  std::array<Leaf, 12> few_;
+  std::vector<Leaf> many_;
+  std::forward_list<Array> converted_;
 };
 
 class NestReader {
  public:
   /// Throws unless the descriptor is well formed, and has as many leaves as there are.
   explicit NestReader(const Flat& flat);
+  /// A nest like `model`, whose leaves take the tensors out of `values`.
+  NestReader(const Flat& model, Blob* values) : flat_(model), values_(values) {}
 
   Array leaf();
-  void expect(char bracket);
+  void expect(char bracket) {
+    if (flat_.descriptor[place_] != bracket) refuse(bracket);
+    ++place_;
+  }
   /// Passes the bracket if it is next.
   bool closes(char bracket);
   std::string key();
   Nest nest();
 
  private:
+  [[noreturn]] void refuse(char wanted) const;
+  Array next_leaf();
+
   const Flat& flat_;
+  Blob* values_ = nullptr;
   size_t place_ = 0;
   size_t next_leaf_ = 0;
 };

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -31,6 +32,7 @@ using FlatFunction = std::function<Flat(const Flat&)>;
 /// From a seed for each order to the pair of the arguments' gradients and the parameters'.
 using FlatPullback = std::function<Flat(const std::vector<Flat>& seeds, bool with_parameters)>;
 using FlatVjp = std::pair<Flat, FlatPullback>;
+using ResultReader = std::function<void(NestReader&)>;
 
 Flat cond(const Array& condition, const std::function<Flat()>& yes, const std::function<Flat()>& no);
 Flat while_loop(const FlatFunction& test, const FlatFunction& body, Flat state);
@@ -171,6 +173,8 @@ class TraceCache {
   };
 
   explicit TraceCache(const JitOptions& options);
+  /// The short way, which is open outside a trace and where the cache holds a trace for the call. Says whether it was.
+  bool run_if_held(detail::NestWriter& arguments, const std::type_info& types, const detail::ResultReader& read) const;
   Flat run(const Call& call) const;
   detail::FlatVjp run_for_pullback(const Call& call) const;
   bool holds(const Call& call) const;
@@ -193,7 +197,14 @@ class Jit : public TraceCache {
 
   template <class... Args>
   detail::ResultOf<F, Args...> operator()(const Args&... arguments) const {
-    return detail::rebuild<detail::ResultOf<F, Args...>>(run(call_with(arguments...)));
+    using Result = detail::ResultOf<F, Args...>;
+    const std::type_info& types = typeid(std::tuple<detail::Nested<Args>...>);
+    detail::NestWriter out;
+    detail::write_tuple(out, arguments...);
+    std::optional<Result> result;
+    const auto read = [&](detail::NestReader& in) { result.emplace(detail::NestingOf<Result>::read(in)); };
+    if (run_if_held(out, types, read)) return std::move(*result);
+    return detail::rebuild<Result>(run({detail::on_flat<Args...>(f_), out.finish(), types}));
   }
   /// The result, and its Pullback.
   template <class... Args>

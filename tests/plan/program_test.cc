@@ -1,4 +1,5 @@
 // What a compiled program promises about memory, faults and threads.
+#include <backflow/trace.h>
 #include <backflow/train.h>
 
 #include <atomic>
@@ -108,6 +109,21 @@ TEST(Program, NorDoesAStepOfTheTrainer) {
   options.on_step = [&](const Progress&) { steps_that_allocated += std::exchange(before, allocations) != allocations; };
   train(net, workspace, {{"rows", Tensor::zeros(DType::kInt32, {200})}}, options);
   EXPECT_LT(steps_that_allocated, 10);  // The first few make plans, and once a second the state is set aside.
+}
+
+TEST(Program, NorDoesACompiledFunctionOfAFewScalars) {
+  const Parameter scale("scale", Tensor::scalar(2.0));
+  const auto f = jit([&](const Array& a, const Array& b, const Array& c) { return std::pair(a * b + c, c * scale); });
+  const Array a = Tensor::scalar(3.0);
+  const Tensor b = Tensor::scalar(4.0);
+  int64_t before = 0;
+  for (int c = 0; c < 10; ++c) {
+    if (c == 5) before = allocations;
+    const auto [sum, scaled] = f(a, b, c);
+    EXPECT_EQ(sum.item<double>(), 12 + c);
+    EXPECT_EQ(scaled.item<double>(), 2 * c);
+  }
+  EXPECT_EQ(allocations, before);
 }
 
 TEST(Program, UpdatesInPlaceButNeverWhatOthersHold) {

@@ -319,6 +319,28 @@ TEST(Cache, KeepsOneTraceForEachKey) {
   EXPECT_EQ(counts(), (std::vector<int64_t>{9, 1, 7, 0}));
 }
 
+TEST(Cache, AHitTakesEveryKindOfLeafAndKeepsNone) {
+  const Parameter parameter("p", Tensor::scalar(100.0F));
+  const auto f =
+      jit([](const Arrays& many, const Nest& nest, const Array& p, const Array& flag, const Array& /*idle*/) {
+        return std::pair(Nest::list({many.back(), nest.at("k").leaf()}), where(flag, many[0] + p, many[0]));
+      });
+  for (int turn = 0; turn < 3; ++turn) {
+    std::vector<float> many(20, 1.0F + static_cast<float>(turn));
+    many.back() = -1;
+    const auto [passed, chosen] = f(many, Nest::map({{"k", Array(turn)}}), parameter, turn == 1, 0.5);
+    EXPECT_EQ(passed[0].leaf().item<float>(), -1);
+    EXPECT_EQ(passed[1].leaf().item<int>(), turn);
+    EXPECT_EQ(chosen.item<float>(), turn == 1 ? 102 : 1 + turn);
+  }
+  EXPECT_EQ(f.hits(), 2);
+
+  const auto doubled = jit([](const Array& x) { return x + x; });
+  const auto lent = std::make_shared<float>(2);
+  for (int turn = 0; turn < 2; ++turn) EXPECT_EQ(doubled(Tensor::wrap({}, lent.get(), lent)).item<float>(), 4);
+  EXPECT_EQ(lent.use_count(), 1);
+}
+
 TEST(Cache, SeesParametersChange) {
   const Parameter w("w", Tensor::scalar(2.0F));
   const auto f = jit(Unary([&](auto& x) { return w * x; }));
