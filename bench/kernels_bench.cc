@@ -189,8 +189,10 @@ void add_pool(int64_t planes, const WindowAxis& a) {
   add(name + "gradient", 0, sizes, [p](Arrays& x) { max_pool_gradient(p, x.a, x.b, x.c); });
 }
 
+VectorFunction on_floats(const Primitive& primitive) { return primitive.vector(DType::kFloat32, DType::kFloat32); }
+
 void add_chain(const char* name, const std::vector<Instruction>& steps, bool row_broadcast = false) {
-  const ElementwiseProgram program(2, steps, {&steps.back().destination, 1});
+  const ElementwiseProgram program(std::array{DType::kFloat32, DType::kFloat32}, steps, {&steps.back().destination, 1});
   for (const int64_t rows : {1, 32, 4096}) {
     const int64_t shape[] = {rows, 32}, count = rows * 32;
     const std::array<Broadcast, 2> broadcasts{Broadcast(),
@@ -198,8 +200,9 @@ void add_chain(const char* name, const std::vector<Instruction>& steps, bool row
     add(
         fmt::format("elementwise/{}/{}", name, count), 0, {count, count, count},
         [=](Arrays& x) {
-          const float* inputs[] = {x.a, x.b};
-          program.run(count, inputs, broadcasts.data(), &x.c);
+          const void* inputs[] = {x.a, x.b};
+          void* const output = x.c;
+          program.run(count, inputs, broadcasts.data(), &output);
         },
         count > 10000);
   }
@@ -254,13 +257,13 @@ void add_all() {
   add_pool(2048, axis(8, 2, 2, 0));
   add_pool(64, axis(112, 3, 2, 1));
 
-  add_chain("add", {{kAdd.vector, 2, {0, 1}}});
-  add_chain("add_row", {{kAdd.vector, 2, {0, 1}}}, true);
-  add_chain("exp", {{kExp.vector, 2}});
-  add_chain("tanh", {{kTanh.vector, 2}});
-  add_chain("sigmoid", {{kSigmoid.vector, 2}});
-  add_chain("erf", {{kErf.vector, 2}});
-  add_chain("blend", {{kSub.vector, 2, {1, 0}}, {kMul.vector, 2, {2, 1}}, {kAdd.vector, 2, {0, 2}}});
+  add_chain("add", {{on_floats(kAdd), 2, {0, 1}}});
+  add_chain("add_row", {{on_floats(kAdd), 2, {0, 1}}}, true);
+  add_chain("exp", {{on_floats(kExp), 2}});
+  add_chain("tanh", {{on_floats(kTanh), 2}});
+  add_chain("sigmoid", {{on_floats(kSigmoid), 2}});
+  add_chain("erf", {{on_floats(kErf), 2}});
+  add_chain("blend", {{on_floats(kSub), 2, {1, 0}}, {on_floats(kMul), 2, {2, 1}}, {on_floats(kAdd), 2, {0, 2}}});
 
   constexpr int64_t kSize = 4096 * 64;
   add("softmax/4096x64", 0, {kSize, kSize}, [](Arrays& x) { softmax(4096, 64, x.a, x.b); });

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/elementwise.h"
-#include "passes/fused.h"
+#include "passes/fuse_elementwise.h"
 #include "runtime/access.h"
 
 namespace backflow {
@@ -20,7 +20,7 @@ void add_output(Launch& launch, const Type& type) {
 }  // namespace
 
 Launch prepare_launch(const Node& node, const Inference& inference) {
-  if (!node.inputs.empty() && is_vectorized(node, inference.input(0), inference.output())) {
+  if (node.primitive->runs_on_tiles() && tile_function(node, inference.dtype(0), inference.output().dtype)) {
     std::vector<const Type*> types;
     types.reserve(node.inputs.size());
     for (size_t i = 0; i < node.inputs.size(); ++i) types.push_back(&inference.input(i));
@@ -43,48 +43,59 @@ Launch prepare_chain(std::span<const Node* const> members, ValueList inputs, Val
   const auto register_of = [&](Value value) {
     return static_cast<int>(std::find(registers.begin(), registers.end(), value) - registers.begin());
   };
+  std::vector<const Type*> types(input_types.begin(), input_types.end()), operand_types;
+  std::vector<Type> member_types(members.size());
   std::vector<bool> is_read(inputs.size() + members.size());
   std::vector<kernels::Instruction> code;
   for (const Node* member : members) {
     const Primitive& primitive = *member->primitive;
-    kernels::Instruction& instruction = code.emplace_back();
-    instruction.function = primitive.vector;
-    const int sources = primitive.vector().sources;  // The second input of a Broadcast is only its shape.
-    for (int i = 0; i < sources; ++i) is_read[instruction.sources[i] = register_of(member->inputs[i])] = true;
+    operand_types.clear();
+    for (const Value input : member->inputs) operand_types.push_back(types[register_of(input)]);
+    Inference inference(member->args(), operand_types, {&member_types[code.size()], 1});
+    primitive.infer(inference);
+    const DType dtype = inference.output().dtype;
+    kernels::Instruction instruction{.function = tile_function(*member, inference.dtype(0), dtype),
+                                     .destination = static_cast<int>(registers.size()),
+                                     .dtype = dtype};
+    for (int i = 0; i < instruction.function.sources; ++i)
+      is_read[instruction.sources[i] = register_of(member->inputs[i])] = true;
     if (primitive.vector_constants != nullptr) {
       const auto [a, b] = primitive.vector_constants(member->args());
       instruction.a = a;
       instruction.b = b;
     }
-    instruction.destination = static_cast<int>(registers.size());
+    code.push_back(instruction);
     registers.push_back(member->output());
+    types.push_back(&inference.output());
   }
 
   Launch launch;
   std::vector<int> outputs;
   for (const Value result : results) {
-    add_output(launch, result_type);
     outputs.push_back(register_of(result));
+    add_output(launch, *types[outputs.back()]);
   }
   const int64_t count = result_type.shape.size();
+  std::vector<DType> dtypes;
   std::vector<kernels::Broadcast> broadcasts(inputs.size());
   bool all_full = true;
   for (int i = 0; i < std::ssize(inputs); ++i) {
+    dtypes.push_back(types[i]->dtype);
     if (!is_read[i]) continue;
-    if (input_types[i]->shape.size() == count) {
-      for (std::vector<int>& donors : launch.donors) donors.push_back(i);
-    } else {
-      broadcasts[i] = kernels::Broadcast(dims(input_types[i]->shape), dims(result_type.shape));
+    if (types[i]->shape.size() != count) {
+      broadcasts[i] = kernels::Broadcast(dims(types[i]->shape), dims(result_type.shape));
       all_full = false;
+      continue;
+    }
+    for (size_t o = 0; o < outputs.size(); ++o) {
+      if (size_of(launch.types[o].dtype) == size_of(dtypes[i])) launch.donors[o].push_back(i);
     }
   }
   if (all_full) broadcasts.clear();
-  launch.kernel =
-      [count, broadcasts = std::move(broadcasts),
-       program = kernels::ElementwiseProgram(static_cast<int>(inputs.size()), code, outputs)](const Operands& at) {
-        program.run(count, reinterpret_cast<const float* const*>(at.inputs),
-                    broadcasts.empty() ? nullptr : broadcasts.data(), reinterpret_cast<float* const*>(at.outputs));
-      };
+  launch.kernel = [count, broadcasts = std::move(broadcasts),
+                   program = kernels::ElementwiseProgram(dtypes, code, outputs)](const Operands& at) {
+    program.run(count, at.inputs, broadcasts.empty() ? nullptr : broadcasts.data(), at.outputs);
+  };
   return launch;
 }
 

@@ -19,7 +19,7 @@ struct Launch {
 /// For a node whose type rule has just run, completely.
 Launch prepare_launch(const Node& node, const Inference& inference);
 
-/// For a FusedChain, or a single node that has a vector kernel.
+/// For a FusedChain, or a single node that runs on tiles. All results have the shape of `result_type`.
 Launch prepare_chain(std::span<const Node* const> members, ValueList inputs, ValueList results,
                      std::span<const Type* const> input_types, const Type& result_type);
 

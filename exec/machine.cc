@@ -258,7 +258,7 @@ void Machine::run_dynamic(const Step& step) {
   const Inference inference = evaluator_.infer(*step.node, gather(step, false));
   // Once the bounds of a slice have outrun the cache, a kernel for each would cost more than the copy.
   const bool keeps_moving = primitive.has(kPicks) && inference.read_value(1) && caches_[step.cache].oldest > 0;
-  const bool may_be_fast = (primitive.prepare != nullptr || primitive.vector != nullptr) && !keeps_moving;
+  const bool may_be_fast = (primitive.prepare != nullptr || primitive.runs_on_tiles()) && !keeps_moving;
   const Launch* launch = may_be_fast ? &cached_launch(step, inference) : nullptr;
   evaluator_.forget();
   for (size_t i = 0; i < step.inputs.size(); ++i) Access::take(inputs_[i]);

@@ -158,6 +158,7 @@ class Backward {
 
 struct Primitive {
   bool has(Trait trait) const { return (traits & trait) != 0; }
+  bool runs_on_tiles() const { return vector != nullptr || loop != nullptr; }
   bool differentiates(size_t input) const { return gradient != nullptr && input < size_t(differentiable); }
 
   std::string_view name;
@@ -178,10 +179,13 @@ struct Primitive {
   Kernel (*prepare)(const Inference&) = nullptr;
   /// The input, if any, on whose memory the fast kernel can also write output 0.
   int (*reusable_input)(const Node&) = nullptr;
-  /// Does the same on float32, alone or in a fused chain. ops/vectorized/define-inl.h makes it from a formula.
-  kernels::VectorFunction (*vector)() = nullptr;
-  /// The numbers that the formula takes from the node's arguments.
-  std::array<float, 2> (*vector_constants)(Args) = nullptr;
+  /// Does the same on a tile of floats, alone or in a fused chain. It is told the element types of input 0 and of the
+  /// output, and may decline them. ops/vectorized/define-inl.h makes it from a formula.
+  kernels::VectorFunction (*vector)(DType from, DType to) = nullptr;
+  /// The same as a plain loop, for what `vector` declines. kernels/elementwise_loops.h makes it from a formula.
+  kernels::VectorFunction (*loop)(DType from, DType to) = nullptr;
+  /// The numbers that either formula takes from the node's arguments.
+  std::array<double, 2> (*vector_constants)(Args) = nullptr;
 
   int differentiable = kMany;  ///< How many leading inputs have a gradient.
   void (*gradient)(Backward&) = nullptr;

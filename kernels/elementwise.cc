@@ -1,5 +1,8 @@
 #include "kernels/elementwise.h"
 
+#include <cstring>
+
+#include "kernels/elementwise_loops.h"
 #include "kernels/targets.h"
 #include "kernels/work.h"
 
@@ -7,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "kernels/elementwise.cc"
 #include <hwy/foreach_target.h>
 
-#include "kernels/elementwise-inl.h"
+#include "kernels/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
@@ -15,18 +18,47 @@ namespace {
 
 using Code = ElementwiseProgram::Code;
 
-constexpr int64_t kTile = 512;
+constexpr int64_t kLineBytes = kLineFloats * sizeof(float);
 constexpr int64_t kDistantElements = 32 * 1024;
 
 // The slack takes stores that overshoot, and keeps the buffers out of one another's cache sets.
-constexpr int64_t kBufferStride = kTile + kLineFloats;
+constexpr int64_t kBufferStride = ElementwiseProgram::kTileBytes + kLineBytes;
 
-HWY_INLINE void fill_vectors(int64_t count, float value, float* out) {
-  for (int64_t i = 0; i < count; i += kLanes) store(splat(value), out + i);
+/// Calls `f(T{})` with the unsigned type of that size. Moving elements needs no more.
+template <class F>
+HWY_INLINE void with_size(int size, const F& f) {
+  if (size == 4) return f(uint32_t{});
+  if (size == 8) return f(uint64_t{});
+  if (size == 1) return f(uint8_t{});
+  f(uint16_t{});
+}
+
+/// These two write up to a vector more than `count` elements.
+template <class T>
+HWY_INLINE void fill_vectors(int64_t count, T value, T* out) {
+  for (int64_t i = 0; i < count; i += kLanesOf<T>) store(splat<T>(value), out + i);
+}
+template <class T>
+HWY_INLINE void copy_vectors(int64_t count, const T* x, T* out) {
+  if constexpr (sizeof(T) < sizeof(float)) {
+    std::memcpy(out, x, count * sizeof(T));  // AVX2 has no masked load of these.
+  } else {
+    for (int64_t i = 0; i < count; i += kLanesOf<T>) store(load_up_to(x + i, count - i), out + i);
+  }
+}
+
+template <class T>
+HWY_INLINE void copy_exactly(int64_t count, const T* x, T* out) {
+  if constexpr (sizeof(T) < sizeof(float)) {
+    std::memmove(out, x, count * sizeof(T));
+  } else {
+    for (int64_t i = 0; i < count; i += kLanesOf<T>) store_up_to(load(x + i), out + i, count - i);
+  }
 }
 
 /// Writes elements `begin` to `begin + count` of the broadcast input, and up to a vector more.
-HWY_NOINLINE void expand(const Broadcast& shape, const float* x, int64_t begin, int64_t count, float* out) {
+template <class T>
+HWY_NOINLINE void expand(const Broadcast& shape, const T* x, int64_t begin, int64_t count, T* out) {
   int64_t position[Broadcast::kMaxRank] = {}, stride[Broadcast::kMaxRank] = {};
   int64_t size = 1;
   for (int axis = 0; axis < shape.rank; ++axis) {
@@ -42,7 +74,7 @@ HWY_NOINLINE void expand(const Broadcast& shape, const float* x, int64_t begin, 
     if (shape.innermost_repeats) {
       fill_vectors(run, *x, out);
     } else {
-      for (int64_t i = 0; i < run; i += kLanes) store(load_up_to(x + start + i, run - i), out + i);
+      copy_vectors(run, x + start, out);
     }
     out += run;
     count -= run;
@@ -55,83 +87,119 @@ HWY_NOINLINE void expand(const Broadcast& shape, const float* x, int64_t begin, 
   }
 }
 
-HWY_INLINE bool repeats_each_tile(const Broadcast& shape) {
-  return shape.is_scalar() || (shape.rank == 2 && !shape.innermost_repeats && kTile % shape.extents[0] == 0);
+HWY_INLINE bool repeats_after(const Broadcast& shape, int64_t elements) {
+  return shape.is_scalar() || (shape.rank == 2 && !shape.innermost_repeats && elements % shape.extents[0] == 0);
 }
 
 /// Whether writing an output straight to its place would destroy an input that a later step reads.
-HWY_INLINE bool overwrites_live_input(const Code& code, const float* const* inputs, const float* output,
-                                      int written_at) {
+HWY_INLINE bool overwrites_live_input(const Code& code, const void* const* inputs, const void* output, int written_at) {
   for (int i = 0; i < code.inputs; ++i) {
-    if (inputs[i] == output && code.last_step[i] > written_at) return true;
+    if (inputs[i] == output && code.ports[i].last_step > written_at) return true;
   }
   return false;
 }
 
-BACKFLOW_KERNEL void run_range(const Code& code, Range range, const float* const* inputs, const Broadcast* broadcasts,
-                               float* const* outputs) {
+BACKFLOW_KERNEL void run_range(const Code& code, Range range, const void* const* inputs, const Broadcast* broadcasts,
+                               void* const* outputs) {
   thread_local struct {
-    Scratch<float> buffers;
-    Scratch<float*> slots;
+    Scratch<char> buffers;
+    Scratch<void*> slots;
   } scratch;
-  float* const buffers = scratch.buffers.reserve(code.slots * kBufferStride);
-  float** const slots = scratch.slots.reserve(code.slots);
-  for (int slot = code.inputs + code.outputs; slot < code.slots; ++slot) slots[slot] = buffers + slot * kBufferStride;
+  char* const buffers = scratch.buffers.reserve(code.slots * kBufferStride);
+  void** const slots = scratch.slots.reserve(code.slots);
+  const int ports = code.inputs + code.outputs;
+  const int64_t tile = code.tile, granule = code.granule;
+  for (int slot = ports; slot < code.slots; ++slot) slots[slot] = buffers + slot * kBufferStride;
+  const auto is_full = [&](int input) { return broadcasts == nullptr || broadcasts[input].is_full(); };
+  // No step writes the slot of an input.
+  const auto place = [&](int port, int64_t element) {
+    void* array = port < code.inputs ? const_cast<void*>(inputs[port]) : outputs[port - code.inputs];
+    return static_cast<char*>(array) + element * code.ports[port].size;
+  };
 
   for (int64_t begin = range.begin, count = 0; begin < range.end; begin += count) {
-    // What is left after the whole vectors is a tile of its own, and goes through the buffers.
-    const bool partial = range.end - begin < kLanes;
-    count = partial ? range.end - begin : std::min(kTile, (range.end - begin) & -kLanes);
+    const int64_t previous = count;
+    // What is left after the whole granules is a tile of its own, and goes through the buffers.
+    const bool partial = range.end - begin < granule;
+    count = partial ? range.end - begin : std::min(tile, (range.end - begin) & -granule);
     for (int i = 0; i < code.inputs; ++i) {
-      if (code.last_step[i] < 0) continue;
-      float* buffer = slots[i] = buffers + i * kBufferStride;
-      if (broadcasts == nullptr || broadcasts[i].is_full()) {
-        if (partial) {
-          store(load_first(kFloats, inputs[i] + begin, count), buffer);
-        } else {
-          slots[i] = const_cast<float*>(inputs[i] + begin);  // No step writes the slot of an input.
-        }
-      } else if (begin != range.begin && count == kTile && repeats_each_tile(broadcasts[i])) {
-        continue;  // The buffer is as the last tile left it.
-      } else if (broadcasts[i].is_scalar()) {
-        fill_vectors(count, *inputs[i], buffer);
-      } else {
-        expand(broadcasts[i], inputs[i], begin, count, buffer);
+      if (code.ports[i].last_step < 0) continue;
+      if (is_full(i) && !partial) {
+        slots[i] = place(i, begin);
+        continue;
       }
+      // The buffer may be right as the last tile, which was no shorter, left it.
+      if (!is_full(i) && previous > 0 && repeats_after(broadcasts[i], previous)) continue;
+      slots[i] = buffers + i * kBufferStride;
+      with_size(code.ports[i].size, [&]<class T>(T) HWY_ATTR {
+        const auto* x = static_cast<const T*>(inputs[i]);
+        auto* buffer = static_cast<T*>(slots[i]);
+        if (is_full(i)) return copy_vectors(count, x + begin, buffer);
+        if (broadcasts[i].is_scalar()) return fill_vectors(count, *x, buffer);
+        expand(broadcasts[i], x, begin, count, buffer);
+      });
     }
     bool any_buffered = false;
-    for (int o = 0, slot = code.inputs; o < code.outputs; ++o, ++slot) {
-      const bool buffered = partial || overwrites_live_input(code, inputs, outputs[o], code.last_step[slot]);
-      slots[slot] = buffered ? buffers + slot * kBufferStride : outputs[o] + begin;
+    for (int slot = code.inputs; slot < ports; ++slot) {
+      const bool buffered = partial || overwrites_live_input(code, inputs, place(slot, 0), code.ports[slot].last_step);
+      slots[slot] = buffered ? buffers + slot * kBufferStride : place(slot, begin);
       any_buffered |= buffered;
     }
     // Each step streams one tile of an array, too little for the processor to run ahead by itself.
-    int fetched = range.size() >= kDistantElements && begin + 2 * kTile <= range.end ? 0 : code.inputs + code.outputs;
+    int fetched = range.size() >= kDistantElements && begin + 2 * tile <= range.end ? 0 : ports;
     const auto fetch_next_tile = [&] {
-      while (fetched < code.inputs &&
-             (code.last_step[fetched] < 0 || (broadcasts != nullptr && !broadcasts[fetched].is_full())))
-        ++fetched;
-      if (fetched == code.inputs + code.outputs) return;
-      const float* tile = (fetched < code.inputs ? inputs[fetched] : outputs[fetched - code.inputs]) + begin + kTile;
-      for (int64_t i = 0; i < kTile; i += kLineFloats) __builtin_prefetch(tile + i);
+      while (fetched < code.inputs && (code.ports[fetched].last_step < 0 || !is_full(fetched))) ++fetched;
+      if (fetched == ports) return;
+      const char *line = place(fetched, begin + tile), *end = place(fetched, begin + 2 * tile);
+      for (; line < end; line += kLineBytes) __builtin_prefetch(line);
       ++fetched;
     };
-    for (const ElementwiseProgram::Step& step : code.steps) {
+    for (const Instruction& step : code.steps) {
       fetch_next_tile();
-      step.run(step, slots, count);
+      step.function.run(step, slots, count);
     }
-    for (int o = 0; any_buffered && o < code.outputs; ++o) {
-      const float* result = slots[code.inputs + o];
-      if (result == outputs[o] + begin) continue;
-      for (int64_t i = 0; i < count; i += kLanes) store_up_to(load(result + i), outputs[o] + begin + i, count - i);
+    for (int slot = code.inputs; any_buffered && slot < ports; ++slot) {
+      void* const home = place(slot, begin);
+      if (slots[slot] == home) continue;
+      with_size(code.ports[slot].size, [&]<class T>(T) HWY_ATTR {
+        copy_exactly(count, static_cast<const T*>(slots[slot]), static_cast<T*>(home));
+      });
     }
   }
 }
 
 ElementwiseProgram::Interpreter interpreter() { return run_range; }
 
-VectorFunction copier() {
-  return on_vectors([](auto x) HWY_ATTR { return x; });
+template <class T>
+void copy_tile(const Instruction& step, void* const* slots, int64_t count) {
+  const auto* x = static_cast<const T*>(slots[step.sources[0]]);
+  auto* out = static_cast<T*>(slots[step.destination]);
+  if constexpr (sizeof(T) < sizeof(float)) return copy_exactly(count, x, out);
+  for (int64_t i = 0; i < count; i += kLanesOf<T>) store(load(x + i), out + i);
+}
+
+VectorFunction copier(DType dtype) {
+  VectorFunction function{.sources = 1};
+  with_size(static_cast<int>(size_of(dtype)), [&]<class T>(T) {
+    function.run = copy_tile<T>;
+    if (sizeof(T) >= sizeof(float)) function.granule = kLanesOf<T>;
+  });
+  return function;
+}
+
+template <class To, class From>
+BACKFLOW_KERNEL void cast_tile(const Instruction& step, void* const* slots, int64_t count) {
+  loop_in_blocks<kConverted<To, From>, To, From>(step, slots, count);
+}
+
+/// The casts that chains of floats hold are compiled for each instruction set.
+VectorFunction float_caster(DType from, DType to) {
+  VectorFunction function{.sources = 1, .granule = kLoopBlock};
+  if (from == DType::kFloat32 && to == DType::kFloat64) function.run = cast_tile<double, float>;
+  if (from == DType::kFloat64 && to == DType::kFloat32) function.run = cast_tile<float, double>;
+  if (from == DType::kBool && to == DType::kFloat32) function.run = cast_tile<float, bool>;
+  if (from == DType::kBool && to == DType::kFloat64) function.run = cast_tile<double, bool>;
+  return function;
 }
 
 }  // namespace
@@ -143,15 +211,25 @@ namespace backflow::kernels {
 
 HWY_EXPORT(interpreter);
 HWY_EXPORT(copier);
+HWY_EXPORT(float_caster);
 
-VectorFunction copy_function() { return HWY_DYNAMIC_DISPATCH(copier)(); }
+VectorFunction copy_function(DType from, DType /*to*/) { return HWY_DYNAMIC_DISPATCH(copier)(from); }
+
+VectorFunction cast_function(DType from, DType to) {
+  if (from == to) return copy_function(from, to);
+  if (const VectorFunction function = HWY_DYNAMIC_DISPATCH(float_caster)(from, to)) return function;
+  return dispatch(from, [to]<class From>(From) {
+    return dispatch(to, []<class To>(To) { return in_blocks<kConverted<To, From>, To, From>(); });
+  });
+}
 
 ElementwiseProgram::Interpreter ElementwiseProgram::choose_interpreter() { return HWY_DYNAMIC_DISPATCH(interpreter)(); }
 
-void ElementwiseProgram::run(int64_t count, const float* const* inputs, const Broadcast* broadcasts,
-                             float* const* outputs) const {
-  for_ranges(count, count * (code_.cost + code_.inputs) / 2, kLineFloats,
-             [&](Range range) { interpreter_(code_, range, inputs, broadcasts, outputs); });
+void ElementwiseProgram::run(int64_t count, const void* const* inputs, const Broadcast* broadcasts,
+                             void* const* outputs) const {
+  // A tile of floats has 512 elements.
+  const int64_t work = count * (code_.cost + code_.inputs) * 256 / code_.tile;
+  for_ranges(count, work, kLineFloats, [&](Range range) { interpreter_(code_, range, inputs, broadcasts, outputs); });
 }
 
 }  // namespace backflow::kernels

@@ -1,6 +1,8 @@
 // Fused elementwise chains: a small register program, interpreted over tiles that stay in the first-level cache.
 #pragma once
 
+#include <backflow/tensor.h>
+
 #include <array>
 #include <cstdint>
 #include <span>
@@ -12,21 +14,30 @@ namespace backflow::kernels {
 
 struct Instruction;
 
-/// A function of single elements, compiled for the instruction set in use. kernels/elementwise-inl.h makes them.
+/// What an element costs, in additions. It decides how many threads a chain gets.
+constexpr int kLikeAddition = 1, kLikeDivision = 3, kLikePolynomial = 8;
+
+/// A function of single elements of certain types, compiled for the instruction set in use. elementwise-inl.h and
+/// elementwise_loops.h make them.
 struct VectorFunction {
-  /// Runs over the whole vectors of a tile, which may reach beyond `count`.
-  void (*run)(const Instruction&, float* const* slots, int64_t count);
-  int sources;
-  int cost;  ///< For one element, in additions.
+  explicit operator bool() const { return run != nullptr; }
+
+  void (*run)(const Instruction&, void* const* slots, int64_t count) = nullptr;
+  int sources = 0;
+  int cost = kLikeAddition;
+  int granule = 1;  ///< It rounds `count` up to a multiple of this power of two.
 };
 
-VectorFunction copy_function();
+VectorFunction copy_function(DType from, DType to);
+/// Converts as Tensor::cast() does, between any two types.
+VectorFunction cast_function(DType from, DType to);
 
 struct Instruction {
-  VectorFunction (*function)() = copy_function;
+  VectorFunction function;
   int destination = 0;
-  std::array<int, 2> sources{};
-  float a = 0, b = 0;  ///< Constants, for a function that takes them.
+  std::array<int, 3> sources{};
+  double a = 0, b = 0;            ///< Constants, for a function that takes them.
+  DType dtype = DType::kFloat32;  ///< Of the result.
 };
 
 /// How an input spreads over the output. Making one allocates nothing.
@@ -49,34 +60,41 @@ struct Broadcast {
 
 class ElementwiseProgram {
  public:
-  /// Registers 0 to `inputs` - 1 start as the inputs. Any register may be written, and more than once; there is no
-  /// gain in reusing them. `outputs` names the registers whose last values are the results.
-  ElementwiseProgram(int inputs, std::span<const Instruction> instructions, std::span<const int> outputs);
+  /// The first registers start as the inputs. Any register may be written, and more than once; there is no gain in
+  /// reusing them. `outputs` names the registers whose last values are the results.
+  ElementwiseProgram(std::span<const DType> inputs, std::span<const Instruction> instructions,
+                     std::span<const int> outputs);
 
   /// Computes `count` elements of each output. `broadcasts` has an entry for each input, or is null if all are full.
-  /// An output may be the same memory as a full input: the result is as if all inputs were read first.
-  /// An input that no instruction reads is not touched.
-  void run(int64_t count, const float* const* inputs, const Broadcast* broadcasts, float* const* outputs) const;
+  /// An output may be the same memory as a full input whose elements have its size: the result is as if all inputs
+  /// were read first. An input that no instruction reads is not touched.
+  void run(int64_t count, const void* const* inputs, const Broadcast* broadcasts, void* const* outputs) const;
 
-  struct Step : Instruction {
-    decltype(VectorFunction::run) run;
+  /// The size of a tile of the widest elements.
+  static constexpr int kTileBytes = 2048;
+
+  /// An input or an output.
+  struct Port {
+    int size;       ///< Of an element, in bytes.
+    int last_step;  ///< The last step that reads the input, or the step that writes the output.
   };
 
   /// The program over slots: first the inputs, then the outputs, each written once, then the temporaries.
   struct Code {
     int inputs = 0, outputs = 0, slots = 0;
-    std::vector<Step> steps;
-    std::vector<int> last_step;  ///< The last step that reads each input, then the step that writes each output.
-    int64_t cost = 0;            ///< For one element, in additions.
+    int tile = kTileBytes, granule = 1;  ///< In elements.
+    std::vector<Instruction> steps;
+    std::vector<Port> ports;
+    int64_t cost = 0;  ///< For one element, in additions.
   };
 
-  using Interpreter = void (*)(const Code&, Range, const float* const* inputs, const Broadcast*, float* const* outputs);
+  using Interpreter = void (*)(const Code&, Range, const void* const* inputs, const Broadcast*, void* const* outputs);
 
  private:
   static Interpreter choose_interpreter();
 
   Code code_;
-  Interpreter interpreter_ = choose_interpreter();  // Chosen with the steps, so that their vectors have one width.
+  Interpreter interpreter_ = choose_interpreter();
 };
 
 }  // namespace backflow::kernels

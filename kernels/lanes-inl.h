@@ -14,19 +14,22 @@
 HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
 
-/// From `arrays` arrays of `size` floats that lie `stride` apart, to `size` vectors. Spare lanes are zero.
-inline void to_lanes(int64_t arrays, int64_t size, const float* x, int64_t stride, float* vectors) {
-  if (arrays < kLanes) fill_floats(size * kLanes, 0, vectors);
-  transpose_strided(arrays, size, x, stride, vectors, kLanes);
+/// From `arrays` arrays of `size` elements that lie `stride` apart, to `size` vectors. Spare lanes are zero.
+template <class T>
+void to_lanes(int64_t arrays, int64_t size, const T* x, int64_t stride, T* vectors) {
+  if (arrays < kLanesOf<T>) fill_floats(size * kLanesOf<T>, 0, vectors);
+  transpose_strided(arrays, size, x, stride, vectors, kLanesOf<T>);
 }
 
-inline void from_lanes(int64_t arrays, int64_t size, const float* vectors, float* y, int64_t stride) {
-  transpose_strided(size, arrays, vectors, kLanes, y, stride);
+template <class T>
+void from_lanes(int64_t arrays, int64_t size, const T* vectors, T* y, int64_t stride) {
+  transpose_strided(size, arrays, vectors, kLanesOf<T>, y, stride);
 }
 
 /// Adds `count` vectors that lie `stride` apart to the one at `total`.
-inline void add_rows(const float* x, int64_t count, int64_t stride, float* total) {
-  Vector even = zero(), odd = zero();
+template <class T>
+void add_rows(const T* x, int64_t count, int64_t stride, T* total) {
+  VectorOf<T> even = zero<T>(), odd = zero<T>();
   for (int64_t i = 0; i + 1 < count; i += 2) {
     even += load(x + i * stride);
     odd += load(x + (i + 1) * stride);

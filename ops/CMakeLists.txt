@@ -11,7 +11,6 @@ target_sources(backflow PRIVATE
 
   primitives/adjoint.cc
   primitives/bags.cc
-  primitives/binary.cc
   primitives/channels.cc
   primitives/convolution.cc
   primitives/fitting.cc
@@ -92,7 +91,8 @@ target_sources(backflow PRIVATE
 target_link_libraries(backflow PRIVATE Eigen3::Eigen)
 
 # Highway includes each of these again for each instruction set. Unoptimised SIMD code is too slow even for tests.
-set(vectorized vectorized/activations.cc vectorized/arithmetic.cc)
+set(vectorized vectorized/activations.cc vectorized/arithmetic.cc vectorized/exponentials.cc vectorized/logic.cc
+               vectorized/trigonometry.cc)
 target_sources(backflow PRIVATE ${vectorized})
 set_source_files_properties(${vectorized} TARGET_DIRECTORY backflow PROPERTIES
                             SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
@@ -104,6 +104,3 @@ set_source_files_properties(${native} TARGET_DIRECTORY backflow PROPERTIES COMPI
 
 # After a precompiled header, an unoptimised g++ 12 misreads the intrinsics that Eigen uses.
 set_source_files_properties(primitives/matrix.cc TARGET_DIRECTORY backflow PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-# At -O2, g++ would leave the loops of comparisons and Select scalar.
-set_source_files_properties(primitives/binary.cc TARGET_DIRECTORY backflow PROPERTIES
-                            COMPILE_OPTIONS -ftree-vectorize)

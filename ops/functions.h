@@ -1,4 +1,4 @@
-// The less common elementwise functions: trigonometry, rounding and bits.
+// The less common elementwise functions: trigonometry and bits.
 #pragma once
 
 #include "ops/primitives.h"
@@ -6,7 +6,7 @@
 namespace backflow {
 
 PrimitiveTable function_primitives();
-extern const Primitive kTan, kAsin, kAcos, kAtan, kSinh, kCosh, kAsinh, kAcosh, kAtanh, kRound, kBitwiseAnd, kBitwiseOr,
+extern const Primitive kTan, kAsin, kAcos, kAtan, kSinh, kCosh, kAsinh, kAcosh, kAtanh, kBitwiseAnd, kBitwiseOr,
     kBitwiseXor, kShiftLeft, kShiftRight, kBitCast, kWiden;
 
 /// x, but as float64 if it holds integers and `other` holds floats.

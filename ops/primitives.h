@@ -12,18 +12,24 @@ namespace backflow {
 using PrimitiveTable = std::span<const Primitive* const>;
 
 PrimitiveTable arithmetic_primitives();
-extern const Primitive kNeg, kAbs, kAffine, kAdd, kSub, kMul, kDiv, kMax, kMin, kSqrt, kExp, kExpm1, kLog, kSin, kCos,
-    kErf;
+extern const Primitive kNeg, kAbs, kSign, kAffine, kAdd, kSub, kMul, kDiv, kMod, kMax, kMin, kSqrt, kFloor, kCeil,
+    kRound;
+
+PrimitiveTable exponential_primitives();
+extern const Primitive kExp, kExpm1, kLog, kPow, kErf;
+
+PrimitiveTable trigonometric_primitives();
+extern const Primitive kSin, kCos;
 
 PrimitiveTable activation_primitives();
-extern const Primitive kRelu, kReluGradient, kTanh, kTanhGradient, kSigmoid, kSigmoidGradient, kNormalCdf, kSoftsign,
-    kSaturate;
+extern const Primitive kRelu, kReluGradient, kTanh, kTanhGradient, kSigmoid, kSigmoidGradient, kSoftplus, kNormalCdf,
+    kSoftsign, kSaturate;
+
+PrimitiveTable logic_primitives();
+extern const Primitive kEqual, kLess, kLessEqual, kNot, kAnd, kOr, kSelect;
 
 PrimitiveTable unary_primitives();
-extern const Primitive kIdentity, kStopGradient, kSign, kFloor, kCeil, kSoftplus, kNot, kCast, kCastLike, kCastGradient;
-
-PrimitiveTable binary_primitives();
-extern const Primitive kMod, kPow, kEqual, kLess, kLessEqual, kAnd, kOr, kSelect;
+extern const Primitive kIdentity, kStopGradient, kCast, kCastLike, kCastGradient;
 
 PrimitiveTable shape_primitives();
 extern const Primitive kConstant, kScalarLike, kShape, kReshape, kFlatten, kSqueeze, kUnsqueeze, kBroadcast, kTranspose,

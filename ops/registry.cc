@@ -33,14 +33,15 @@ namespace {
 
 // Explicit lists, because a static library drops objects that only register themselves.
 constexpr std::array kPrimitiveTables{
-    unary_primitives,       binary_primitives,     shape_primitives,         slicing_primitives,
-    reduction_primitives,   indexing_primitives,   matrix_primitives,        softmax_primitives,
-    random_primitives,      adjoint_primitives,    update_primitives,        fitting_primitives,
-    bag_primitives,         searching_primitives,  softmax_loss_primitives,  convolution_primitives,
-    pooling_primitives,     channel_primitives,    normalization_primitives, sparse_update_primitives,
-    function_primitives,    placing_primitives,    transform_primitives,     sequence_primitives,
-    recurrent_primitives,   packing_primitives,    layer_norm_primitives,    resize_primitives,
-    suppression_primitives, activation_primitives, arithmetic_primitives,
+    unary_primitives,         logic_primitives,      shape_primitives,         slicing_primitives,
+    reduction_primitives,     indexing_primitives,   matrix_primitives,        softmax_primitives,
+    random_primitives,        adjoint_primitives,    update_primitives,        fitting_primitives,
+    bag_primitives,           searching_primitives,  softmax_loss_primitives,  convolution_primitives,
+    pooling_primitives,       channel_primitives,    normalization_primitives, sparse_update_primitives,
+    function_primitives,      placing_primitives,    transform_primitives,     sequence_primitives,
+    recurrent_primitives,     packing_primitives,    layer_norm_primitives,    resize_primitives,
+    suppression_primitives,   activation_primitives, arithmetic_primitives,    exponential_primitives,
+    trigonometric_primitives,
 };
 
 using Domain = std::unordered_map<std::string_view, OperatorType>;

@@ -1,11 +1,13 @@
-// Groups float32 elementwise nodes of one shape into chains, which run tile by tile while their values are in the
-// cache.
+// Groups elementwise nodes of one shape into chains, which run tile by tile while their values are in the cache.
 //
 //   a = Sin(x)                b = FusedChain(x) { Sin(x) * x }
 //   b = a * x           =>
 //   c = MatMul(b, b)          c = MatMul(b, b)
 //
-// Only the values that are read outside a chain reach memory. Any primitive with a vector kernel can be a member.
+// Only the values that are read outside a chain reach memory. Members may have any element types. A node that can fail
+// stays out, so that its error names it.
+#include "passes/fuse_elementwise.h"
+
 #include <algorithm>
 #include <unordered_map>
 
@@ -30,8 +32,7 @@ class ChainFuser {
     const std::vector<Node*> old(block.nodes.begin(), block.nodes.end());
     block.nodes.clear();
     for (Node* node : old) {
-      if (types_.is_static(*node) && !node->inputs.empty() &&
-          is_vectorized(*node, types_[node->inputs[0]], types_[node->output()])) {
+      if (can_be_member(*node)) {
         extend(block, *node);
         continue;
       }
@@ -45,7 +46,14 @@ class ChainFuser {
   }
 
  private:
+  bool can_be_member(const Node& node) const {
+    return node.primitive->runs_on_tiles() && types_.cannot_fail(node) &&
+           tile_function(node, types_[node.inputs[0]].dtype, types_[node.output()].dtype);
+  }
+
   void extend(Block& block, Node& node) {
+    // A launch needs the value of a shape, which it has only for inputs of the chain.
+    if (node.primitive->shape_input >= 0) close(block, chain_of_[node.inputs[node.primitive->shape_input]->id]);
     int joined = -1;
     for (const Value input : node.inputs) {
       const int chain = chain_of_[input->id];
@@ -129,6 +137,16 @@ class ChainFuser {
 };
 
 }  // namespace
+
+kernels::VectorFunction tile_function(const Node& node, DType from, DType to) {
+  const Primitive& primitive = *node.primitive;
+  kernels::VectorFunction function;
+  if (primitive.vector != nullptr) function = primitive.vector(from, to);
+  if (!function && primitive.loop != nullptr) function = primitive.loop(from, to);
+  // Other primitives may leave an input unread, which gives only a type or a shape.
+  const bool reads_all = primitive.inputs.most == kMany;
+  return reads_all && function.sources != std::ssize(node.inputs) ? kernels::VectorFunction{} : function;
+}
 
 void fuse_elementwise(Graph& graph, Types& types) { ChainFuser(graph, types).fuse(graph.top()); }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/elementwise.h"
 #include "kernels/optimizers.h"
 #include "kernels/rows.h"
 #include "ops/bags.h"
@@ -240,11 +239,5 @@ constinit const Primitive kFusedChain{
           return node.regions.size() == 1 && node.regions[0]->results.size() == node.outputs.size();
         },
 };
-
-bool is_vectorized(const Node& node, const Type& input, const Type& output) {
-  const Primitive& primitive = *node.primitive;
-  return primitive.vector != nullptr && input.dtype == kFloat && output.dtype == kFloat &&
-         primitive.vector().sources == std::ssize(node.inputs) - (primitive.shape_input < 0 ? 0 : 1);
-}
 
 }  // namespace backflow

@@ -53,7 +53,4 @@ extern const Primitive kStackRecords;
 /// Runs its region, which holds elementwise nodes of one shape that read the node's inputs.
 extern const Primitive kFusedChain;
 
-/// Whether a node with inputs and an output of these types can be an instruction of an elementwise program.
-bool is_vectorized(const Node& node, const Type& input, const Type& output);
-
 }  // namespace backflow

@@ -2,7 +2,22 @@
 
 #include <backflow/tensor.h>
 
+#include <cmath>
+#include <limits>
+
 namespace backflow {
+
+/// One element of a cast. The plain conversion is undefined for floats outside the integer's range.
+template <class To, class From>
+To convert(From value) {
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
+    using Limits = std::numeric_limits<To>;
+    if (std::isnan(value)) return 0;
+    if (value <= static_cast<From>(Limits::min())) return Limits::min();
+    if (value >= static_cast<From>(Limits::max())) return Limits::max();
+  }
+  return static_cast<To>(value);  // NOLINT(bugprone-signed-char-misuse): int8 is a number here.
+}
 
 /// Calls `function(T{})`, where T is the C++ type of `dtype`.
 template <class Function>

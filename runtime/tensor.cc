@@ -2,29 +2,12 @@
 
 #include <cmath>
 #include <cstring>
-#include <limits>
 
 #include "runtime/access.h"
 #include "runtime/dispatch.h"
 #include "runtime/fail.h"
 
 namespace backflow {
-namespace {
-
-// The plain conversion is undefined for floats outside the integer's range.
-template <class To, class From>
-To convert(From value) {
-  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
-    using Limits = std::numeric_limits<To>;
-    if (std::isnan(value)) return 0;
-    if (value <= static_cast<From>(Limits::min())) return Limits::min();
-    if (value >= static_cast<From>(Limits::max())) return Limits::max();
-  }
-  return static_cast<To>(value);  // NOLINT(bugprone-signed-char-misuse): int8 is a number here.
-}
-
-}  // namespace
-
 std::string_view to_string(DType dtype) {
   constexpr std::array<std::string_view, 11> kNames{"float32", "float64", "int8",   "int16",  "int32", "int64",
                                                     "uint8",   "uint16",  "uint32", "uint64", "bool"};

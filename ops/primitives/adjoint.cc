@@ -217,7 +217,8 @@ constinit const Primitive kSum{
           out[0] = std::move(in[0]);
           for (const Blob& term : in.subspan(1)) out[0] = add_blobs(out[0], term);
         },
-    .vector = [] { return kAdd.vector(); },
+    .vector = [](DType from, DType to) { return kAdd.vector(from, to); },
+    .loop = [](DType from, DType to) { return kAdd.loop(from, to); },
     .gradient =
         [](Backward& back) {
           for (size_t i = 0; i < back.input_count(); ++i) back.give(i, back.grad());

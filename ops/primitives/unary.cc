@@ -1,6 +1,5 @@
-// Casts, and elementwise functions of one tensor that have no vector kernel.
-#include <cmath>
-
+// Casts, and the primitives that pass a blob on.
+#include "kernels/elementwise.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -8,8 +7,6 @@
 
 namespace backflow {
 namespace {
-
-double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
 
 void cast_back(Backward& back) { back.give(0, emit(kCastGradient, {back.grad(), scalar_like(back.input(0), 0)})); }
 
@@ -44,56 +41,6 @@ constinit const Primitive kStopGradient{
     .reference = pass_on,
 };
 
-constinit const Primitive kSign{
-    .name = "Sign",
-    .doc = "-1, 0 or 1.",
-    .traits = kElementwise,
-    .infer = infer_same,
-    .reference = [](Evaluation& node) { map_reals(node, [](double x) { return x > 0   ? 1
-                                                                              : x < 0 ? -1
-                                                                                      : x; }); },
-};
-
-constinit const Primitive kFloor{
-    .name = "Floor",
-    .doc = "Rounds down.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = of_reals<std::floor>,
-    .onnx = "Floor",
-};
-
-constinit const Primitive kCeil{
-    .name = "Ceil",
-    .doc = "Rounds up.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = of_reals<std::ceil>,
-    .onnx = "Ceil",
-};
-
-constinit const Primitive kSoftplus{
-    .name = "Softplus",
-    .doc = "log(1 + exp(x)), without overflow.",
-    .traits = kElementwise,
-    .infer = infer_same_float,
-    .reference = of_reals<softplus>,
-    .gradient = [](Backward& back) { back.give(0, back.grad() * emit(kSigmoid, {back.input(0)})); },
-};
-
-constinit const Primitive kNot{
-    .name = "Not",
-    .doc = "Logical negation.",
-    .traits = kElementwise,
-    .infer =
-        [](Inference& node) {
-          if (node.dtype(0) != DType::kBool) fail("it takes bool, not {}", to_string(node.input(0)));
-          infer_same(node);
-        },
-    .reference = [](Evaluation& node) { map_reals(node, [](double x) { return 1 - x; }); },
-    .onnx = "Not",
-};
-
 constinit const Primitive kCast{
     .name = "Cast",
     .doc = "Converts to the element type named by `to`. Floats are truncated, and saturate.",
@@ -101,6 +48,7 @@ constinit const Primitive kCast{
     .traits = kElementwise | kKeepsOrder,
     .infer = [](Inference& node) { node.set(node.args.dtype("to"), node.shape(0)); },
     .reference = pass_on,
+    .vector = kernels::cast_function,
     .gradient =
         [](Backward& back) {
           if (is_float(back.args.dtype("to"))) cast_back(back);
@@ -114,6 +62,7 @@ constinit const Primitive kCastLike{
     .traits = kKeepsOrder,
     .infer = [](Inference& node) { node.set(node.dtype(1), node.shape(0)); },
     .reference = pass_on,
+    .vector = kernels::cast_function,
     .differentiable = 1,
     .gradient = cast_back,
 };
@@ -130,13 +79,13 @@ constinit const Primitive kCastGradient{
           const bool exists = !is_absent(in[0]) && !is_absent(in[1]) && is_float(in[1].tensor().dtype());
           out[0] = exists ? in[0].tensor().cast(in[1].tensor().dtype()) : absent_blob();
         },
+    .vector = kernels::cast_function,
     .differentiable = 1,
     .gradient = cast_back,
 };
 
 PrimitiveTable unary_primitives() {
-  static constexpr std::array kTable{&kIdentity, &kStopGradient, &kSign, &kFloor,    &kCeil,
-                                     &kSoftplus, &kNot,          &kCast, &kCastLike, &kCastGradient};
+  static constexpr std::array kTable{&kIdentity, &kStopGradient, &kCast, &kCastLike, &kCastGradient};
   return kTable;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/elementwise_loops.h"
 #include "kernels/targets.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
@@ -17,8 +18,11 @@ constexpr double kNormalPeak = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
 Value saturated(Value x, double bound) { return emit(kSaturate, {x, scalar_like(x, bound)}); }
 
 double sigmoid(double x) { return x >= 0 ? 1 / (1 + std::exp(-x)) : std::exp(x) / (1 + std::exp(x)); }
+double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
 double normal_cdf(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 double softsign(double x) { return std::isinf(x) ? std::copysign(1, x) : x / (1 + std::abs(x)); }
+
+constexpr auto kRectified = []<class T>(T x) { return kLarger(x, T{0}); };
 
 void infer_saturate(Inference& node) {
   require_same_dtype(node, 2);
@@ -39,6 +43,7 @@ void infer_activation_gradient(Inference& node) {
 #include <hwy/foreach_target.h>
 #endif
 
+#include "kernels/erf-inl.h"
 #include "ops/vectorized/define-inl.h"
 
 namespace backflow {
@@ -48,11 +53,12 @@ BACKFLOW_ELEMENTWISE(kRelu, on_vectors([](auto x) HWY_ATTR { return relu(x); }))
     .doc = "max(x, 0). The gradient at 0 is 0.",
     .infer = infer_same,
     .reference = [](Evaluation& node) { node.set(combine(node.input(0), Tensor::scalar(0), node.shape(), kLarger)); },
+    .loop = kernels::on_integers<kRectified>,
     .gradient = [](Backward& back) { back.give(0, emit(kReluGradient, {back.grad(), back.output()})); },
 };
 
 BACKFLOW_ELEMENTWISE(kReluGradient,
-                     on_vectors([](auto g, auto y) HWY_ATTR { return hn::IfThenElseZero(hn::Gt(y, zero()), g); })){
+                     on_vectors([](auto g, auto y) HWY_ATTR { return hn::IfThenElseZero(hn::Gt(y, like(y, 0)), g); })){
     .name = "ReluGradient",
     .doc = "(g, y): g where y > 0, and 0 elsewhere.",
     .inputs = 2,
@@ -62,7 +68,7 @@ BACKFLOW_ELEMENTWISE(kReluGradient,
     .gradient = [](Backward& back) { back.give(0, emit(kReluGradient, {back.grad(), back.input(1)})); },
 };
 
-BACKFLOW_ELEMENTWISE(kTanh, on_bundles<tanh>()){
+BACKFLOW_ELEMENTWISE(kTanh, on_bundles([](const auto& x) HWY_ATTR { return tanh(x); })){
     .name = "Tanh",
     .doc = "The hyperbolic tangent.",
     .infer = infer_same_float,
@@ -72,7 +78,7 @@ BACKFLOW_ELEMENTWISE(kTanh, on_bundles<tanh>()){
 };
 
 BACKFLOW_ELEMENTWISE(kTanhGradient,
-                     on_vectors([](auto g, auto y) HWY_ATTR { return g * hn::NegMulAdd(y, y, splat(1)); })){
+                     on_vectors([](auto g, auto y) HWY_ATTR { return g * hn::NegMulAdd(y, y, like(y, 1)); })){
     .name = "TanhGradient",
     .doc = "(g, y): g * (1 - y * y)",
     .inputs = 2,
@@ -86,7 +92,7 @@ BACKFLOW_ELEMENTWISE(kTanhGradient,
         },
 };
 
-BACKFLOW_ELEMENTWISE(kSigmoid, on_bundles<sigmoid>()){
+BACKFLOW_ELEMENTWISE(kSigmoid, on_bundles([](const auto& x) HWY_ATTR { return sigmoid(x); })){
     .name = "Sigmoid",
     .doc = "1 / (1 + exp(-x))",
     .infer = infer_same_float,
@@ -94,7 +100,7 @@ BACKFLOW_ELEMENTWISE(kSigmoid, on_bundles<sigmoid>()){
     .gradient = [](Backward& back) { back.give(0, emit(kSigmoidGradient, {back.grad(), back.output()})); },
 };
 
-BACKFLOW_ELEMENTWISE(kSigmoidGradient, on_vectors([](auto g, auto y) HWY_ATTR { return g * y * (splat(1) - y); })){
+BACKFLOW_ELEMENTWISE(kSigmoidGradient, on_vectors([](auto g, auto y) HWY_ATTR { return g * y * (like(y, 1) - y); })){
     .name = "SigmoidGradient",
     .doc = "(g, y): g * y * (1 - y)",
     .inputs = 2,
@@ -108,7 +114,15 @@ BACKFLOW_ELEMENTWISE(kSigmoidGradient, on_vectors([](auto g, auto y) HWY_ATTR { 
         },
 };
 
-BACKFLOW_ELEMENTWISE(kNormalCdf, on_bundles<normal_cdf>()){
+BACKFLOW_ELEMENTWISE(kSoftplus, on_bundles([](const auto& x) HWY_ATTR { return softplus(x); })){
+    .name = "Softplus",
+    .doc = "log(1 + exp(x)), without overflow.",
+    .infer = infer_same_float,
+    .reference = of_reals<softplus>,
+    .gradient = [](Backward& back) { back.give(0, back.grad() * emit(kSigmoid, {back.input(0)})); },
+};
+
+BACKFLOW_ELEMENTWISE(kNormalCdf, on_bundles([](const auto& x) HWY_ATTR { return normal_cdf(x); })){
     .name = "NormalCdf",
     .doc = "The normal distribution function, with all its digits in the lower tail.",
     .infer = infer_same_float,
@@ -163,9 +177,9 @@ BACKFLOW_ELEMENTWISE(kSaturate, on_vectors([](auto x, auto bound) HWY_ATTR { ret
 
 #if HWY_ONCE
 PrimitiveTable activation_primitives() {
-  static constexpr std::array kTable{&kRelu,         &kReluGradient, &kTanh,
-                                     &kTanhGradient, &kSigmoid,      &kSigmoidGradient,
-                                     &kNormalCdf,    &kSoftsign,     &kSaturate};
+  static constexpr std::array kTable{&kRelu,     &kReluGradient,    &kTanh,     &kTanhGradient,
+                                     &kSigmoid,  &kSigmoidGradient, &kSoftplus, &kNormalCdf,
+                                     &kSoftsign, &kSaturate};
   return kTable;
 }
 

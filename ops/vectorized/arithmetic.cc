@@ -1,8 +1,9 @@
-// Arithmetic and the elementary functions, with their vector kernels.
+// Arithmetic and rounding, with their vector kernels.
 #ifndef HWY_TARGET_INCLUDE  // What comes before the first round.
 #include <cmath>
-#include <numbers>
+#include <utility>
 
+#include "kernels/elementwise_loops.h"
 #include "kernels/targets.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
@@ -17,6 +18,27 @@ void map_numbers(Evaluation& node, const BinaryFunction& of_first) {
 }
 
 constexpr auto kNegated = []<class T>(T x, T) { return T(-Wrapping<T>(x)); };
+
+constexpr auto kOpposite = [](auto x) { return kNegated(x, x); };
+constexpr auto kMagnitude = [](auto x) { return std::cmp_less(x, 0) ? kOpposite(x) : x; };
+constexpr auto kSignum = [](auto x) { return int{x > 0} - int{std::cmp_less(x, 0)}; };
+
+constexpr auto kTruncatedRemainder = []<class T>(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    return kWrappingSub(a, kWrappingMul(kQuotient(a, b), b));
+  } else {
+    return std::fmod(a, b);
+  }
+};
+
+constexpr auto kFlooredRemainder = []<class T>(T a, T b) {
+  const T remainder = kTruncatedRemainder(a, b);
+  return remainder != 0 && std::signbit(remainder) != std::signbit(b) ? remainder + b : remainder;
+};
+
+constexpr auto kRemainder = []<class T>(T a, T b, double floored) {
+  return floored != 0 ? kFlooredRemainder(a, b) : kTruncatedRemainder(a, b);
+};
 
 void extremum_gradient(Backward& back) {
   const auto [x, y] = back.inputs<2>();
@@ -43,11 +65,12 @@ BACKFLOW_ELEMENTWISE(kNeg, on_vectors([](auto x) HWY_ATTR { return hn::Neg(x); }
     .doc = "-x",
     .infer = infer_same,
     .reference = [](Evaluation& node) { map_numbers(node, kNegated); },
+    .loop = kernels::on_integers<kOpposite>,
     .gradient = [](Backward& back) { back.give(0, -back.grad()); },
     .onnx = "Neg",
 };
 
-BACKFLOW_ELEMENTWISE(kAbs, on_vectors([](auto x) HWY_ATTR { return hn::AndNot(splat(-0.0F), x); })){
+BACKFLOW_ELEMENTWISE(kAbs, on_vectors([](auto x) HWY_ATTR { return hn::AndNot(like(x, -0.0), x); })){
     .name = "Abs",
     .doc = "|x|. The gradient at 0 is 0.",
     .infer = infer_same,
@@ -55,12 +78,26 @@ BACKFLOW_ELEMENTWISE(kAbs, on_vectors([](auto x) HWY_ATTR { return hn::AndNot(sp
         [](Evaluation& node) {
           map_numbers(node, []<class T>(T x, T) { return std::signbit(x) ? kNegated(x, x) : x; });
         },
+    .loop = kernels::on_integers<kMagnitude>,
     .gradient = [](Backward& back) { back.give(0, back.grad() * emit(kSign, {back.input(0)})); },
     .onnx = "Abs",
 };
 
-BACKFLOW_ELEMENTWISE(kAffine,
-                     on_vectors([](auto x, float a, float b) HWY_ATTR { return hn::MulAdd(x, splat(a), splat(b)); })){
+BACKFLOW_ELEMENTWISE(kSign, on_vectors([](auto x) HWY_ATTR {
+                       return hn::IfThenElse(hn::Gt(hn::Abs(x), like(x, 0)), hn::CopySign(like(x, 1), x), x);
+                     })){
+    .name = "Sign",
+    .doc = "-1, 0 or 1.",
+    .infer = infer_same,
+    .reference = [](Evaluation& node) { map_reals(node, [](double x) { return x > 0   ? 1
+                                                                              : x < 0 ? -1
+                                                                                      : x; }); },
+    .loop = kernels::on_integers<kSignum>,
+};
+
+BACKFLOW_ELEMENTWISE(kAffine, in_form<Form::kWithConstants>([](auto x, double a, double b) HWY_ATTR {
+                       return hn::MulAdd(x, like(x, a), like(x, b));
+                     })){
     .name = "Affine",
     .doc = "x * scale + shift",
     .arguments = "scale shift",
@@ -76,7 +113,7 @@ BACKFLOW_ELEMENTWISE(kAffine,
     .vector_constants =
         [](Args args) {
           const auto [scale, shift] = AffineSettings::of(args);
-          return std::array{static_cast<float>(scale), static_cast<float>(shift)};
+          return std::array{scale, shift};
         },
     .gradient =
         [](Backward& back) {
@@ -92,6 +129,7 @@ BACKFLOW_ELEMENTWISE(kAdd, on_vectors([](auto x, auto y) HWY_ATTR { return x + y
     .traits = kBroadcasts,
     .infer = infer_broadcast,
     .reference = [](Evaluation& node) { map_pairs(node, kWrappingAdd); },
+    .loop = kernels::on_integers<kWrappingAdd>,
     .gradient =
         [](Backward& back) {
           if (back.wants(0)) give_summed(back, 0, back.grad());
@@ -107,6 +145,7 @@ BACKFLOW_ELEMENTWISE(kSub, on_vectors([](auto x, auto y) HWY_ATTR { return x - y
     .traits = kBroadcasts,
     .infer = infer_broadcast,
     .reference = [](Evaluation& node) { map_pairs(node, kWrappingSub); },
+    .loop = kernels::on_integers<kWrappingSub>,
     .gradient =
         [](Backward& back) {
           if (back.wants(0)) give_summed(back, 0, back.grad());
@@ -122,6 +161,7 @@ BACKFLOW_ELEMENTWISE(kMul, on_vectors([](auto x, auto y) HWY_ATTR { return x * y
     .traits = kBroadcasts,
     .infer = infer_broadcast,
     .reference = [](Evaluation& node) { map_pairs(node, kWrappingMul); },
+    .loop = kernels::on_integers<kWrappingMul>,
     .gradient =
         [](Backward& back) {
           const auto [x, y] = back.inputs<2>();
@@ -138,6 +178,7 @@ BACKFLOW_ELEMENTWISE(kDiv, on_vectors([](auto x, auto y) HWY_ATTR { return x / y
     .traits = kFallible | kBroadcasts,
     .infer = infer_broadcast,
     .reference = [](Evaluation& node) { map_pairs(node, kQuotient); },
+    .loop = kernels::one_by_one<kQuotient>,
     .gradient =
         [](Backward& back) {
           const Value scaled = back.grad() / back.input(1);
@@ -154,6 +195,7 @@ BACKFLOW_ELEMENTWISE(kMax, on_vectors([](auto x, auto y) HWY_ATTR { return maxim
     .traits = kBroadcasts,
     .infer = infer_broadcast,
     .reference = [](Evaluation& node) { map_pairs(node, kLarger); },
+    .loop = kernels::on_integers<kLarger>,
     .gradient = extremum_gradient,
 };
 
@@ -164,6 +206,7 @@ BACKFLOW_ELEMENTWISE(kMin, on_vectors([](auto x, auto y) HWY_ATTR { return minim
     .traits = kBroadcasts,
     .infer = infer_broadcast,
     .reference = [](Evaluation& node) { map_pairs(node, kSmaller); },
+    .loop = kernels::on_integers<kSmaller>,
     .gradient = extremum_gradient,
 };
 
@@ -176,71 +219,56 @@ BACKFLOW_ELEMENTWISE(kSqrt, on_vectors([](auto x) HWY_ATTR { return hn::Sqrt(x);
     .onnx = "Sqrt",
 };
 
-BACKFLOW_ELEMENTWISE(kExp, on_bundles<exp>()){
-    .name = "Exp",
-    .doc = "e to the power of x.",
+// Each has the sign of x, which Highway's portable code does not always give to a zero.
+BACKFLOW_ELEMENTWISE(kFloor, on_vectors([](auto x) HWY_ATTR { return hn::CopySign(hn::Floor(x), x); })){
+    .name = "Floor",
+    .doc = "Rounds down.",
     .infer = infer_same_float,
-    .reference = of_reals<std::exp>,
-    .gradient = [](Backward& back) { back.give(0, back.grad() * back.output()); },
-    .onnx = "Exp",
+    .reference = of_reals<std::floor>,
+    .onnx = "Floor",
 };
 
-BACKFLOW_ELEMENTWISE(kExpm1, on_bundles<expm1>()){
-    .name = "Expm1",
-    .doc = "exp(x) - 1, with all its digits near 0.",
+BACKFLOW_ELEMENTWISE(kCeil, on_vectors([](auto x) HWY_ATTR { return hn::CopySign(hn::Ceil(x), x); })){
+    .name = "Ceil",
+    .doc = "Rounds up.",
     .infer = infer_same_float,
-    .reference = of_reals<std::expm1>,
-    .gradient = [](Backward& back) { back.give(0, back.grad() * emit(kExp, {back.input(0)})); },
-    .decompose =
-        [](const Node& node, const Inference&) {
-          const Value half = emit(kTanh, {node.inputs[0] * 0.5});
-          return std::vector{half * (emit(kExp, {node.inputs[0]}) + 1.0)};
-        },
+    .reference = of_reals<std::ceil>,
+    .onnx = "Ceil",
 };
 
-BACKFLOW_ELEMENTWISE(kLog, on_vectors([](auto x) HWY_ATTR { return log(x); }, kLikePolynomial)){
-    .name = "Log",
-    .doc = "The natural logarithm.",
+BACKFLOW_ELEMENTWISE(kRound, on_vectors([](auto x) HWY_ATTR { return nearest_even(x); })){
+    .name = "Round",
+    .doc = "The nearest whole number; of two, the even one.",
     .infer = infer_same_float,
-    .reference = of_reals<std::log>,
-    .gradient = [](Backward& back) { back.give(0, back.grad() / back.input(0)); },
-    .onnx = "Log",
-};
-
-BACKFLOW_ELEMENTWISE(kSin, on_vectors([](auto x) HWY_ATTR { return sine(x, 0); }, kLikePolynomial)){
-    .name = "Sin",
-    .doc = "The sine.",
-    .infer = infer_same_float,
-    .reference = of_reals<std::sin>,
-    .gradient = [](Backward& back) { back.give(0, back.grad() * emit(kCos, {back.input(0)})); },
-    .onnx = "Sin",
-};
-
-BACKFLOW_ELEMENTWISE(kCos, on_vectors([](auto x) HWY_ATTR { return sine(x, 1); }, kLikePolynomial)){
-    .name = "Cos",
-    .doc = "The cosine.",
-    .infer = infer_same_float,
-    .reference = of_reals<std::cos>,
-    .gradient = [](Backward& back) { back.give(0, -(back.grad() * emit(kSin, {back.input(0)}))); },
-};
-
-BACKFLOW_ELEMENTWISE(kErf, on_bundles<erf>()){
-    .name = "Erf",
-    .doc = "The error function.",
-    .infer = infer_same_float,
-    .reference = of_reals<std::erf>,
-    .gradient =
-        [](Backward& back) {
-          const Value x = back.input(0);
-          back.give(0, back.grad() * (emit(kExp, {-(x * x)}) * (2 * std::numbers::inv_sqrtpi)));
-        },
-    .onnx = "Erf",
+    .reference = of_reals<std::nearbyint>,
+    .onnx = "Round",
 };
 
 #if HWY_ONCE
+constinit const Primitive kMod{
+    .name = "Mod",
+    .doc = "The remainder of x / y. It has the sign of x or, with `floored`, of y.",
+    .inputs = 2,
+    .arguments = "floored",
+    .traits = kElementwise | kFallible | kBroadcasts,
+    .infer = infer_broadcast,
+    .reference =
+        [](Evaluation& node) {
+          map_pairs(node, node.args.flag("floored") ? BinaryFunction(kFlooredRemainder) : kTruncatedRemainder);
+        },
+    .loop = kernels::one_by_one<kRemainder>,
+    .vector_constants = [](Args args) { return std::array{args.flag("floored") ? 1.0 : 0.0, 0.0}; },
+    .gradient =
+        [](Backward& back) {
+          const auto [x, y] = back.inputs<2>();
+          if (back.wants(0)) give_summed(back, 0, back.grad());
+          if (back.wants(1)) give_summed(back, 1, -(back.grad() * emit(kFloor, {(x - back.output()) / y + 0.5})));
+        },
+};
+
 PrimitiveTable arithmetic_primitives() {
-  static constexpr std::array kTable{&kNeg, &kAbs,  &kAffine, &kAdd,   &kSub, &kMul, &kDiv, &kMax,
-                                     &kMin, &kSqrt, &kExp,    &kExpm1, &kLog, &kSin, &kCos, &kErf};
+  static constexpr std::array kTable{&kNeg, &kAbs, &kSign, &kAffine, &kAdd,   &kSub,  &kMul,  &kDiv,
+                                     &kMod, &kMax, &kMin,  &kSqrt,   &kFloor, &kCeil, &kRound};
   return kTable;
 }
 #endif

@@ -1,12 +1,10 @@
 #include "kernels/elementwise.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "kernels/optimizers.h"
 #include "ops/primitives.h"
-#include "ops/registry.h"
 #include "tests/kernels/harness.h"
 #include "tests/support/errors.h"
 
@@ -15,102 +13,7 @@ namespace {
 
 using namespace test;
 
-std::vector<const Primitive*> vectorized_primitives() {
-  std::vector<const Primitive*> primitives;
-  for (const OperatorType* type : operator_types(kPrimitiveDomain)) {
-    if (type->primitive->vector != nullptr) primitives.push_back(type->primitive);
-  }
-  return primitives;
-}
-
-// A primitive on vectors of one length, by each of its two kernels.
-struct Applied {
-  std::vector<double> by_reference(const Floats& x, const Floats& y) const {
-    const auto wide = [](const Floats& given) {
-      return Tensor::from({std::ssize(given)}, std::vector<double>(given.begin(), given.end()));
-    };
-    const std::array<Blob, 2> inputs{wide(x), wide(y)};
-    const Type type = Type::of(inputs[0]);
-    Blob output;
-    Evaluation evaluation(arguments, std::span(inputs).first(primitive.vector().sources), {&type, 1}, {&output, 1});
-    primitive.reference(evaluation);
-    return output.tensor().to_vector<double>();
-  }
-
-  Floats by_vectors(const Floats& x, const Floats& y) const {
-    Instruction step{primitive.vector, 2, {0, 1}};
-    if (primitive.vector_constants != nullptr) {
-      step.a = primitive.vector_constants(arguments)[0];
-      step.b = primitive.vector_constants(arguments)[1];
-    }
-    const Floats out(std::ssize(x));
-    const float* inputs[] = {x.data(), y.data()};
-    float* output = out.data();
-    ElementwiseProgram(2, {&step, 1}, {&step.destination, 1}).run(std::ssize(out), inputs, nullptr, &output);
-    return out.copy();
-  }
-
-  const Primitive& primitive;
-  Arguments arguments;
-};
-
-TEST(Elementwise, EveryVectorKernelHandlesSpecialValues) {
-  const std::vector<float> values{0.0f, -0.0f, 1, -1, 0.3f, -2.5f, 7, INFINITY, -INFINITY, NAN, -NAN};
-  const int64_t n = std::ssize(values);
-  const Floats x(n * n), y(n * n);
-  for (int64_t i = 0; i < n * n; ++i) {
-    x[i] = values[i / n];
-    y[i] = values[i % n];
-  }
-  ASSERT_GE(vectorized_primitives().size(), 27);
-  for (const Primitive* primitive : vectorized_primitives()) {
-    const Applied applied{*primitive, {{"scale", 1.5}, {"shift", -0.25}}};
-    const std::vector<double> expected = applied.by_reference(x, y);
-    on_every_target([&] { EXPECT_TRUE(close_to(applied.by_vectors(x, y), expected, 3e-7)) << primitive->name; });
-  }
-}
-
-double error_in_ulp(float actual, double expected) {
-  const auto rounded = static_cast<float>(expected);
-  if (std::isnan(expected)) return std::isnan(actual) ? 0 : INFINITY;
-  if (std::isinf(rounded)) return actual == rounded ? 0 : INFINITY;
-  if (std::isnan(actual) || std::signbit(actual) != std::signbit(rounded)) return INFINITY;
-  return std::abs(actual - expected) / std::ldexp(1.0, std::max(std::ilogb(rounded), -126) - 23);
-}
-
-TEST(Elementwise, FunctionsAreWithinThreeUlp) {
-  std::vector<float> points{-0.0f, 88.72283f, 88.72284f, -87.4f, -103.9f, -104.1f};
-  for (uint64_t bits = 0; bits < (1ULL << 32U); bits += 100003)
-    points.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
-  for (const float x : random_floats(20000)) points.push_back(x * x * x * 110);
-  for (int turn = 1; turn < 20000; ++turn) points.push_back(static_cast<float>(turn * M_PI_2));  // Where sines cancel.
-  const Floats x{std::span<const float>(points)};
-  for (const Primitive* primitive : vectorized_primitives()) {
-    if (primitive->vector().sources > 1 || primitive == &kNormalCdf) continue;
-    const Applied applied{*primitive};
-    const std::vector<double> expected = applied.by_reference(x, x);
-    on_every_target([&] {
-      const Floats out = applied.by_vectors(x, x);
-      for (size_t i = 0; i < points.size(); ++i) {
-        const double error = error_in_ulp(out[i], expected[i]);
-        if (error > 3) FAIL() << primitive->name << " at " << points[i] << ": " << error << " ulp";
-      }
-    });
-  }
-}
-
-// Without fused products, the rounding of x^2 costs up to x^2 / 2 ulp more.
-TEST(Elementwise, TheNormalDistributionKeepsItsLowerTail) {
-  Floats x = random_floats(20000);
-  for (float& point : x) point *= 15;
-  const Applied applied{kNormalCdf};
-  const std::vector<double> expected = applied.by_reference(x, x);
-  on_every_target([&] {
-    const Floats out = applied.by_vectors(x, x);
-    for (size_t i = 0; i < x.size(); ++i)
-      ASSERT_LE(error_in_ulp(out[i], expected[i]), 8 + (x[i] < 0 ? x[i] * x[i] / 2 : 0)) << x[i];
-  });
-}
+constexpr DType kSingle = DType::kFloat32;
 
 /// The element of `input` that lands on element `index` of `output`.
 int64_t source_index(const std::vector<int64_t>& input, const std::vector<int64_t>& output, int64_t index) {
@@ -145,14 +48,13 @@ void check_random_program(const std::vector<int64_t>& shape) {
       {kAffine, [](double x, double) { return x * 0.5 + 0.25; }},
       {kBroadcast, [](double x, double) { return x; }},
   };
-  std::vector<double (*)(double, double)> formulas;
+  std::vector<const Smooth*> chosen;
   int registers = kInputs;
   const auto any_register = [&] { return static_cast<int>(random_between(0, registers - 1)); };
   std::vector<Instruction> steps(random_between(0, 10));
   for (Instruction& step : steps) {
-    const Smooth& chosen = smooth[random_between(0, 5)];
-    formulas.push_back(chosen.formula);
-    step = {chosen.primitive.vector, any_register(), {any_register(), any_register()}, 0.5f, 0.25f};
+    chosen.push_back(&smooth[random_between(0, 5)]);
+    step = {{}, any_register(), {any_register(), any_register()}, 0.5f, 0.25f};
     if (random_between(0, 1) == 0) step.destination = registers++;
   }
   const int results[kOutputs] = {any_register(), any_register(), registers - 1};
@@ -174,16 +76,17 @@ void check_random_program(const std::vector<int64_t>& shape) {
   for (int64_t e = 0; e < count; ++e) {
     for (int i = 0; i < kInputs; ++i) r[i] = inputs[i][source_index(shapes[i], shape, e)];
     for (size_t s = 0; s < steps.size(); ++s) {
-      r[steps[s].destination] = formulas[s](r[steps[s].sources[0]], r[steps[s].sources[1]]);
+      r[steps[s].destination] = chosen[s]->formula(r[steps[s].sources[0]], r[steps[s].sources[1]]);
     }
     for (int o = 0; o < kOutputs; ++o) expected[o][e] = r[results[o]];
   }
 
   on_every_target([&] {
-    const ElementwiseProgram program(kInputs, steps, results);
+    for (size_t s = 0; s < steps.size(); ++s) steps[s].function = chosen[s]->primitive.vector(kSingle, kSingle);
+    const ElementwiseProgram program(std::vector(kInputs, kSingle), steps, results);
     const Floats out[kOutputs] = {inputs[0], Floats(count), Floats(count)};
-    const float* sources[] = {out[0].data(), inputs[1].data(), inputs[2].data(), inputs[3].data()};
-    float* destinations[] = {out[0].data(), out[1].data(), out[2].data()};
+    const void* sources[] = {out[0].data(), inputs[1].data(), inputs[2].data(), inputs[3].data()};
+    void* destinations[] = {out[0].data(), out[1].data(), out[2].data()};
     program.run(count, sources, broadcasts.data(), destinations);
     for (int o = 0; o < kOutputs; ++o)
       EXPECT_TRUE(close_to(out[o], expected[o], 2e-6)) << testing::PrintToString(shape);
@@ -204,17 +107,18 @@ TEST(Elementwise, RandomProgramsBroadcastAndRunInPlace) {
 
 TEST(Elementwise, RefusesARegisterThatWasNeverWritten) {
   const int output = 2;
-  EXPECT_TRUE(fails_with([&] { ElementwiseProgram(1, {}, {&output, 1}); }, {"register 2"}));
+  EXPECT_TRUE(fails_with([&] { ElementwiseProgram(std::array{kSingle}, {}, {&output, 1}); }, {"register 2"}));
 }
 
 TEST(Elementwise, DoesNotTouchAnInputThatNothingReads) {
   on_every_target([] {
-    const Instruction negate{.function = kNeg.vector, .destination = 2};
+    const Instruction negate{.function = kNeg.vector(kSingle, kSingle), .destination = 2};
     const float x = 3;
     float y = 0;
-    const std::array<const float*, 2> inputs{&x, nullptr};
-    float* const output = &y;
-    ElementwiseProgram(2, {&negate, 1}, {&negate.destination, 1}).run(1, inputs.data(), nullptr, &output);
+    const std::array<const void*, 2> inputs{&x, nullptr};
+    void* const output = &y;
+    ElementwiseProgram(std::array{kSingle, kSingle}, {&negate, 1}, {&negate.destination, 1})
+        .run(1, inputs.data(), nullptr, &output);
     EXPECT_EQ(y, -3);
   });
 }

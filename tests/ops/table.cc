@@ -19,17 +19,17 @@ std::vector<Case> core_cases() {
   const std::vector matrix{any({3, 7})}, pair{any({3, 5}), any({3, 5})};
   add(kNoKernel, {"Identity", "StopGradient", "Alias", "Shape", "AbsentIfUnset"}, matrix);
   add(kNoKernel, {"Seed", "GradientOf", "ZerosIfUnset"}, pair);
-  add(kFloat32, {"Neg", "Abs", "Exp", "Sin", "Cos", "Tanh", "Sigmoid", "Erf", "Relu", "Expm1", "NormalCdf", "Softsign"},
+  add(kFast, {"Neg", "Abs", "Exp", "Sin", "Cos", "Tanh", "Sigmoid", "Erf", "Relu", "Expm1", "NormalCdf", "Softsign"},
       matrix);
-  add(kReference, {"Sign", "Floor", "Ceil", "Softplus"}, matrix);
+  add(kFast, {"Sign", "Floor", "Ceil", "Softplus"}, matrix);
   add(kFloat32, {"Softmax", "LogSoftmax", "Transpose"}, matrix);
-  add(kFloat32, {"Log", "Sqrt"}, {positive({19})});
-  add(kFloat32, {"ReluGradient", "TanhGradient", "SigmoidGradient", "SoftmaxGradient", "LogSoftmaxGradient", "Sum"},
-      pair);
+  add(kFast, {"Log", "Sqrt"}, {positive({19})});
+  add(kFast, {"ReluGradient", "TanhGradient", "SigmoidGradient", "Sum"}, pair);
+  add(kFloat32, {"SoftmaxGradient", "LogSoftmaxGradient"}, pair);
   for (const std::vector<Tensor>& operands :
        {std::vector{any({2, 1, 5}), positive({3, 1})}, {any({}), positive({2, 9})}}) {
-    add(kFloat32, {"Add", "Sub", "Mul", "Div", "Max", "Min"}, operands);
-    add(kReference, {"Mod", "Equal", "Less", "LessEqual"}, operands);
+    add(kFast, {"Add", "Sub", "Mul", "Div", "Max", "Min"}, operands);
+    add(kFast, {"Mod", "Equal", "Less", "LessEqual"}, operands);
   }
   const auto add_reductions = [&](const std::vector<Tensor>& inputs, const Arguments& arguments) {
     add(kFloat32, {"ReduceSum", "ReduceMean", "ReduceNorm"}, inputs, arguments);
@@ -50,21 +50,21 @@ std::vector<Case> core_cases() {
     }
   }
   const std::vector<Case> others{
-      {"Affine", kFloat32, {floats({2}, {1, 2})}, {{"scale", 3}, {"shift", -1}}, 1, floats({2}, {2, 5})},
-      {"Saturate", kFloat32, {any({5}), one(3)}},
+      {"Affine", kFast, {floats({2}, {1, 2})}, {{"scale", 3}, {"shift", -1}}, 1, floats({2}, {2, 5})},
+      {"Saturate", kFast, {any({5}), one(3)}},
       {"ReduceNorm", kReference, {floats({3}, {3, -4, 5})}, {{"p", 3}}, 1, one(6)},
-      {"Not", kReference, {bools({true, false})}, {}, 1, bools({false, true})},
+      {"Not", kFast, {bools({true, false})}, {}, 1, bools({false, true})},
       {"And", kFast, {bools({true, true, false}), bools({true, false, false})}, {}, 1, bools({true, false, false})},
       {"Or", kFast, {bools({true, true, false}), bools({true, false, false})}, {}, 1, bools({true, true, false})},
-      {"Cast", kReference, {any({5})}, {{"to", "float64"}}},
-      {"CastLike", kReference, {any({5}), Tensor::scalar(1.0)}},
+      {"Cast", kFast, {any({5})}, {{"to", "float64"}}},
+      {"CastLike", kFast, {any({5}), Tensor::scalar(1.0)}},
       {"CastGradient", kNoKernel, {any({5}), Tensor::scalar(1.0)}},
-      {"Pow", kReference, {positive({2, 3}), any({3})}},
-      {"Pow", kReference, {ints({2, -3, 2}), ints({10, 3, -1})}, {}, 1, ints({1024, -27, 0})},
-      {"Div", kReference, {ints({7, -7, INT64_MIN}), ints({2, 2, -1})}, {}, 1, ints({3, -3, INT64_MIN})},
-      {"Mod", kReference, {ints({7, -7, 7}), ints({3, 3, -3})}, {{"floored", 1}}, 1, ints({1, 2, -2})},
-      {"Select", kFloat32, {any({2, 3}), any({}), bools({true, false, true})}},
-      {"Select", kFloat32, {counting({3}), one(9), bools({true, false, true})}, {}, 1, floats({3}, {1, 9, 3})},
+      {"Pow", kFast, {positive({2, 3}), any({3})}},
+      {"Pow", kFast, {ints({2, -3, 2}), ints({10, 3, -1})}, {}, 1, ints({1024, -27, 0})},
+      {"Div", kFast, {ints({7, -7, INT64_MIN}), ints({2, 2, -1})}, {}, 1, ints({3, -3, INT64_MIN})},
+      {"Mod", kFast, {ints({7, -7, 7}), ints({3, 3, -3})}, {{"floored", 1}}, 1, ints({1, 2, -2})},
+      {"Select", kFast, {any({2, 3}), any({}), bools({true, false, true})}},
+      {"Select", kFast, {counting({3}), one(9), bools({true, false, true})}, {}, 1, floats({3}, {1, 9, 3})},
       {"Constant", kReference, {}, {{"value", ints({4})}}, 1, ints({4})},
       {"ScalarLike", kNoKernel, {ints({1})}, {{"value", 3}}, 1, Tensor::scalar<int64_t>(3)},
       {"Reshape", kNoKernel, {counting({2, 6}), ints({0, -1, 2})}, {{"copy_zeros", 1}}, 1, counting({2, 3, 2})},
@@ -243,15 +243,15 @@ std::vector<Case> bag_and_search_cases() {
 std::vector<Case> function_and_placing_cases() {
   const auto bytes = [](const std::vector<int64_t>& values) { return ints(values).cast(DType::kUint8); };
   std::vector<Case> cases{
-      {"Acosh", kReference, {random_tensor({5}, 1, 1.5, 3)}},
-      {"Round", kReference, {floats({3}, {0.5, 1.5, -2.6F})}, {}, 1, floats({3}, {0, 2, -3})},
-      {"BitwiseAnd", kReference, {ints({12, -1}), ints({10})}, {}, 1, ints({8, 10})},
-      {"BitwiseOr", kReference, {ints({12, -1}), ints({10})}, {}, 1, ints({14, -1})},
-      {"BitwiseXor", kReference, {ints({12, -1}), ints({10})}, {}, 1, ints({6, -11})},
-      {"ShiftLeft", kReference, {bytes({129}), bytes({1, 64})}, {}, 1, bytes({2, 0})},
-      {"ShiftRight", kReference, {bytes({129}), bytes({1, 64})}, {}, 1, bytes({64, 0})},
-      {"BitCast", kReference, {one(1)}, {{"to", "int32"}}, 1, Tensor::scalar<int32_t>(0x3f800000)},
-      {"Widen", kReference, {Tensor::scalar<int32_t>(3), Tensor::scalar(true)}, {}, 1, Tensor::scalar<int32_t>(3)},
+      {"Acosh", kFast, {random_tensor({5}, 1, 1.5, 3)}},
+      {"Round", kFast, {floats({3}, {0.5, 1.5, -2.6F})}, {}, 1, floats({3}, {0, 2, -3})},
+      {"BitwiseAnd", kFast, {ints({12, -1}), ints({10})}, {}, 1, ints({8, 10})},
+      {"BitwiseOr", kFast, {ints({12, -1}), ints({10})}, {}, 1, ints({14, -1})},
+      {"BitwiseXor", kFast, {ints({12, -1}), ints({10})}, {}, 1, ints({6, -11})},
+      {"ShiftLeft", kFast, {bytes({129}), bytes({1, 64})}, {}, 1, bytes({2, 0})},
+      {"ShiftRight", kFast, {bytes({129}), bytes({1, 64})}, {}, 1, bytes({64, 0})},
+      {"BitCast", kFast, {one(1)}, {{"to", "int32"}}, 1, Tensor::scalar<int32_t>(0x3f800000)},
+      {"Widen", kFast, {Tensor::scalar<int32_t>(3), Tensor::scalar(true)}, {}, 1, Tensor::scalar<int32_t>(3)},
       {"Dimension", kNoKernel, {any({2, 3})}, {{"axis", -1}}, 1, ints({3})},
       {"Pad", kFast, {counting({3}), ints({2, -1}), one(9)}, {}, 1, floats({4}, {9, 9, 1, 2})},
       {"Pad", kFast, {any({3, 2}), ints({-1, 1, 1, 0}), one(0)}, {{"mode", "reflect"}}},
@@ -273,7 +273,7 @@ std::vector<Case> function_and_placing_cases() {
       {"RankRows", kReference, {floats({3, 2}, {2, 1, 1, 5, 2, 1})}, {}, 1, ints({1, 0, 1})},
   };
   for (const char* name : {"Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh"}) {
-    cases.push_back({name, kReference, {random_tensor({5}, 1, -0.8, 0.8)}});
+    cases.push_back({name, kFast, {random_tensor({5}, 1, -0.8, 0.8)}});
   }
   return cases;
 }

@@ -158,17 +158,17 @@ TEST_F(Passes, AConvolutionAndAPoolsGradientTakeInARelu) {
   EXPECT_EQ(compiled(net, volumes, {"dy"})["dy"], floats({1, 1, 1, 1, 4}, {1, 0, 0, 4}));
 }
 
-TEST_F(Passes, OnlyAVectorKernelTakesInABroadcast) {
+TEST_F(Passes, OnlyAPrimitiveThatBroadcastsTakesInABroadcast) {
   net.add("Shape", {"x"}, {"shape"});
   net.add("Broadcast", {"row", "shape"}, {"rows"});
   net.add("Max", {"x", "rows"}, {"larger"});
   net.add("TanhGradient", {"x", "rows"}, {"same_shapes"});
-  net.add("Mod", {"x", "rows"}, {"plain"});
+  net.add("Mod", {"x", "rows"}, {"rest"});
   for (Operator& op : net.operators) op.domain = "backflow";
-  for (const std::string result : {"larger", "same_shapes", "plain"}) {
+  for (const std::string result : {"larger", "same_shapes", "rest"}) {
     lift({"x", "row"}, {matrix(2, 3), matrix(1, 3)}, {result});
     simplify(graph(), *types);
-    EXPECT_EQ(live_text().find("Broadcast") == std::string::npos, result == "larger") << text();
+    EXPECT_EQ(live_text().find("Broadcast") == std::string::npos, result != "same_shapes") << text();
   }
 }
 
