@@ -266,8 +266,8 @@ void add_all() {
   add_chain("blend", {{on_floats(kSub), 2, {1, 0}}, {on_floats(kMul), 2, {2, 1}}, {on_floats(kAdd), 2, {0, 2}}});
 
   constexpr int64_t kSize = 4096 * 64;
-  add("softmax/4096x64", 0, {kSize, kSize}, [](Arrays& x) { softmax(4096, 64, x.a, x.b); });
-  add("softmax/64x10", 0, {kSize, kSize}, [](Arrays& x) { softmax(64, 10, x.a, x.b); }, false);
+  add("softmax/4096x64", 0, {kSize, kSize}, [](Arrays& x) { softmax(4096, 64, 1, x.a, x.b); });
+  add("softmax/64x10", 0, {kSize, kSize}, [](Arrays& x) { softmax(64, 10, 1, x.a, x.b); }, false);
   add("sum/1024", 0, {kSize, kSize}, [](Arrays& x) { sum_middle(1, 1024, 1, 1, x.a, x.b); }, false);
   add("sum/columns_1024x256", 0, {kSize, kSize}, [](Arrays& x) { sum_middle(1, 1024, 256, 1, x.a, x.b); });
   add("transpose/512x512", 0, {kSize, kSize}, [](Arrays& x) { transpose(1, 512, 512, x.a, x.b); });

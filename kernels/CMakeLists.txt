@@ -4,6 +4,7 @@ add_library(backflow_kernels OBJECT
   conv_layout.cc
   elementwise.cc
   elementwise_program.cc
+  extremes.cc
   gemm.cc
   normalize.cc
   optimizers.cc

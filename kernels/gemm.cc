@@ -3,6 +3,7 @@
 #include <cstring>
 #include <tuple>
 
+#include "kernels/both_floats.h"
 #include "kernels/targets.h"
 #include "kernels/transpose.h"
 #include "kernels/work.h"
@@ -21,21 +22,27 @@ namespace {
 // A strip of A stays in the first-level cache while a block of B streams by from the second. C is thus written
 // along its rows, and A needs no packing unless it is transposed.
 constexpr int64_t kBlockDepth = 256;
-constexpr int64_t kBlockFloats = 48 * 1024;
-constexpr int64_t kFirstLevelFloats = 6 * 1024;
-/// An operand of more floats is unlikely to be in the second-level cache.
-constexpr int64_t kDistantFloats = 64 * 1024;
+template <class T>
+constexpr int64_t kBlockSize = 192 * 1024 / sizeof(T);
+template <class T>
+constexpr int64_t kFirstLevelSize = 24 * 1024 / sizeof(T);
+/// An operand of more elements is unlikely to be in the second-level cache.
+template <class T>
+constexpr int64_t kDistantSize = 256 * 1024 / sizeof(T);
+/// Rows that the prefetcher can follow at once.
+constexpr int64_t kStreams = 32;
 
 /// A product with nothing left implicit.
+template <class T>
 struct Product {
   int64_t m, n, k;
-  Strip a;
+  Strip<T> a;
   /// Element (p, j) of B is b[p * b_depth_stride + j * b_column_stride]. If B is packed, that holds for the first
   /// column of each panel.
-  const float* b;
+  const T* b;
   int64_t b_depth_stride, b_column_stride;
   bool packed;
-  Destination to;
+  Destination<T> to;
   Activation activation;
 
   [[nodiscard]] Product part(Range rows, Range columns) const {
@@ -49,34 +56,37 @@ struct Product {
   }
 };
 
-HWY_INLINE Product resolve(const Gemm& g, const GemmOperands& operands, bool packed) {
+template <class T>
+HWY_INLINE Product<T> resolve(const Gemm& g, const GemmOperands<T>& operands, bool packed) {
   const auto given_or = [](int64_t given, int64_t dense) { return given != 0 ? given : dense; };
   return {.m = g.m,
           .n = g.n,
           .k = g.k,
-          .a = g.transpose_a ? Strip{operands.a, 1, given_or(g.lda, g.m)} : Strip{operands.a, given_or(g.lda, g.k), 1},
+          .a = g.transpose_a ? Strip<T>{operands.a, 1, given_or(g.lda, g.m)}
+                             : Strip<T>{operands.a, given_or(g.lda, g.k), 1},
           .b = operands.b,
-          .b_depth_stride = packed          ? kPanelWidth
+          .b_depth_stride = packed          ? kPanelWidthOf<T>
                             : g.transpose_b ? 1
                                             : given_or(g.ldb, g.n),
           .b_column_stride = packed          ? g.k
                              : g.transpose_b ? given_or(g.ldb, g.k)
                                              : 1,
           .packed = packed,
-          .to = {operands.c, operands.addend, operands.bias, given_or(g.ldc, g.n), given_or(g.ld_addend, g.n), g.alpha,
-                 g.activation == Activation::kRelu},
+          .to = {operands.c, operands.addend, operands.bias, given_or(g.ldc, g.n), given_or(g.ld_addend, g.n),
+                 static_cast<T>(g.alpha), g.activation == Activation::kRelu},
           .activation = g.activation};
 }
 
-/// Copies a block of B into panels that lie end to end, with zeros after the last column.
-void pack_panels(const Product& p, Range depths, Range columns, float* out) {
-  const int64_t depth = depths.size(), n = columns.size(), whole = n / kPanelWidth * kPanelWidth;
-  const float* b = p.b + depths.begin * p.b_depth_stride + columns.begin * p.b_column_stride;
-  if (whole < n) std::fill_n(out + whole * depth, depth * kPanelWidth, 0.0f);
+/// Copies a block of B into panels that lie end to end, with zeros after the last column, to the end of its vector.
+template <class T>
+void pack_panels(const Product<T>& p, Range depths, Range columns, T* out) {
+  const int64_t depth = depths.size(), n = columns.size(), whole = n / kPanelWidthOf<T> * kPanelWidthOf<T>;
+  const T* b = p.b + depths.begin * p.b_depth_stride + columns.begin * p.b_column_stride;
   if (p.b_column_stride != 1) {
-    for (int64_t j = 0; j < n; j += kPanelWidth) {
-      transpose_strided(std::min(kPanelWidth, n - j), depth, b + j * p.b_column_stride, p.b_column_stride,
-                        out + j * depth, kPanelWidth);
+    if (whole < n) std::fill_n(out + whole * depth, depth * kPanelWidthOf<T>, T{0});
+    for (int64_t j = 0; j < n; j += kPanelWidthOf<T>) {
+      transpose_strided(std::min(kPanelWidthOf<T>, n - j), depth, b + j * p.b_column_stride, p.b_column_stride,
+                        out + j * depth, kPanelWidthOf<T>);
     }
     return;
   }
@@ -85,55 +95,59 @@ void pack_panels(const Product& p, Range depths, Range columns, float* out) {
   const int64_t ldb = p.b_depth_stride;
   for (int64_t first = 0; first < depth; first += kRowsAtOnce) {
     const int64_t last = std::min(depth, first + kRowsAtOnce);
-    for (int64_t j = 0; j < whole; j += kPanelWidth) {
+    for (int64_t j = 0; j < whole; j += kPanelWidthOf<T>) {
       for (int64_t row = first; row < last; ++row) {
         BACKFLOW_UNROLL
-        for (int64_t v = 0; v < kPanelWidth; v += kLanes)
-          store(load(b + row * ldb + j + v), out + j * depth + row * kPanelWidth + v);
+        for (int64_t v = 0; v < kPanelWidthOf<T>; v += kLanesOf<T>)
+          store(load(b + row * ldb + j + v), out + j * depth + row * kPanelWidthOf<T> + v);
       }
     }
-    for (int64_t j = whole; j < n; j += kLanes) {
+    for (int64_t j = whole; j < n; j += kLanesOf<T>) {
       for (int64_t row = first; row < last; ++row) {
-        store(load_up_to(b + row * ldb + j, n - j), out + whole * depth + row * kPanelWidth + j - whole);
+        store(load_up_to(b + row * ldb + j, n - j), out + whole * depth + row * kPanelWidthOf<T> + j - whole);
       }
     }
   }
 }
 
 /// Room for the subtotals of so many rows and columns of C: there, unless it holds the addend.
-Subtotals subtotals_for(const Destination& to, int64_t rows, int64_t columns) {
+template <class T>
+Subtotals<T> subtotals_for(const Destination<T>& to, int64_t rows, int64_t columns) {
   if (to.addend != to.c) return {to.c, to.ldc};
-  thread_local Scratch<float> scratch;
-  const int64_t stride = round_up(columns, kLineFloats);
+  thread_local Scratch<T> scratch;
+  const int64_t stride = round_up(columns, kLineOf<T>);
   return {scratch.reserve(rows * stride), stride};
 }
 
 /// All rows of one block of C, which starts at `to`. `ahead` is for the next block of B, unless A has more need of it.
-void multiply_block(const Product& p, Range depths, Range columns, Panels b, const Destination& to, Lookahead ahead) {
+template <class T>
+void multiply_block(const Product<T>& p, Range depths, Range columns, Panels<T> b, const Destination<T>& to,
+                    Lookahead ahead) {
   constexpr int64_t kGathered = 8;
   static_assert(kTileRows <= kGathered);
-  HWY_ALIGN float gathered[kBlockDepth * kGathered];
+  HWY_ALIGN T gathered[kBlockDepth * kGathered];
   const int64_t depth = depths.size();
   // The elements of a transposed strip lie a row apart, where they would evict one another.
   const bool gather =
-      p.a.row_stride == 1 && depth * p.a.depth_stride > kFirstLevelFloats && columns.size() > 2 * kPanelWidth;
-  const bool fetches_a = p.a.depth_stride == 1 && p.m * p.k >= kDistantFloats;
+      p.a.row_stride == 1 && depth * p.a.depth_stride > kFirstLevelSize<T> && columns.size() > 2 * kPanelWidthOf<T>;
+  const bool fetches_a = p.a.depth_stride == 1 && p.m * p.k >= kDistantSize<T>;
   for (int64_t i = 0, height = 0; i < p.m; i += height) {
     height = next_height(p.m - i, kTileRows);
-    Strip a = p.a;
+    Strip<T> a = p.a;
     a.data += i * a.row_stride + depths.begin * a.depth_stride;
     if (gather) {
       for (int64_t d = 0; d < depth; ++d) {
-        const float* from = a.data + d * a.depth_stride;
+        const T* from = a.data + d * a.depth_stride;
         if (i + kGathered <= p.m) {
-          std::memcpy(gathered + d * kGathered, from, kGathered * sizeof(float));
+          std::memcpy(gathered + d * kGathered, from, kGathered * sizeof(T));
         } else {
           copy_floats(height, from, gathered + d * kGathered);
         }
       }
       a = {gathered, 1, kGathered};
     } else if (fetches_a && i + 2 * height <= p.m) {
-      ahead = {a.data + height * a.row_stride, height, depth, a.row_stride, divide_up(columns.size(), kPanelWidth)};
+      ahead = {a.data + height * a.row_stride, height, depth, a.row_stride,
+               divide_up(columns.size(), kPanelWidthOf<T>)};
     }
     with_constant<kTileRows>(
         height, [&](auto rows) HWY_ATTR { outer_strip<rows>(a, b, depth, to.at(i, 0), columns.size(), ahead); });
@@ -141,35 +155,65 @@ void multiply_block(const Product& p, Range depths, Range columns, Panels b, con
 }
 
 /// `in_place` reads B where it lies, which needs rows of whole vectors.
-void multiply_blocks(const Product& p, Range columns, int64_t depth_limit, bool in_place) {
-  thread_local Scratch<float> scratch;
+template <class T>
+void multiply_blocks(const Product<T>& p, Range columns, int64_t depth_limit, bool in_place) {
+  thread_local Scratch<T> scratch;
   const int64_t depth = even_block(p.k, depth_limit);
-  const int64_t width = depth * columns.size() <= kBlockFloats
+  const int64_t width = depth * columns.size() <= kBlockSize<T>
                             ? columns.size()
-                            : even_block(columns.size(), kBlockFloats / depth, kPanelWidth);
+                            : even_block(columns.size(), kBlockSize<T> / depth, kPanelWidthOf<T>);
   for (int64_t j = columns.begin; j < columns.end; j += width) {
     const Range block{j, std::min(columns.end, j + width)};
-    const Destination to = p.to.at(0, j);
-    const Subtotals subtotals = depth < p.k ? subtotals_for(to, p.m, width) : Subtotals();
+    const Destination<T> to = p.to.at(0, j);
+    const Subtotals<T> subtotals = depth < p.k ? subtotals_for(to, p.m, width) : Subtotals<T>();
     for (int64_t d = 0; d < p.k; d += depth) {
       if (d > 0 || j > columns.begin) stop_if_cancelled();
       const Range depths{d, std::min(p.k, d + depth)};
-      Panels b{p.b + d * p.b_depth_stride + j * p.b_column_stride, p.b_depth_stride, kPanelWidth * p.b_column_stride};
+      Panels<T> b{p.b + d * p.b_depth_stride + j * p.b_column_stride, p.b_depth_stride,
+                  kPanelWidthOf<T> * p.b_column_stride};
       Lookahead ahead;
       if (!in_place) {
-        float* panels = scratch.reserve(depth * round_up(width, kPanelWidth));
+        T* panels = scratch.reserve(depth * round_up(width, kPanelWidthOf<T>));
         pack_panels(p, depths, block, panels);
-        b = {panels, kPanelWidth, kPanelWidth * depths.size()};
-      } else if (!p.packed && p.k * p.b_depth_stride >= kDistantFloats) {
+        b = {panels, kPanelWidthOf<T>, kPanelWidthOf<T> * depths.size()};
+      } else if (!p.packed && p.k * p.b_depth_stride >= kDistantSize<T>) {
         ahead = {b.data + depths.size() * b.row_stride, std::min(depth, p.k - depths.end), block.size(), b.row_stride,
-                 divide_up(p.m, kTileRows) * divide_up(block.size(), kPanelWidth)};
+                 divide_up(p.m, kTileRows) * divide_up(block.size(), kPanelWidthOf<T>)};
       }
       multiply_block(p, depths, block, b, to.for_block(d == 0, depths.end == p.k, subtotals), ahead);
     }
   }
 }
 
-void multiply_by_outer_products(const Product& p) {
+/// For one row of A, and a B whose rows are read where they lie, whatever their length.
+template <class T>
+void multiply_by_scaled_rows(const Product<T>& p) {
+  constexpr int64_t kBand = 8192 / sizeof(T), kWidth = kRowVectors * kLanesOf<T>;
+  HWY_ALIGN T sums[kBand], subtotals[kBand];
+  const int64_t depth = even_block(p.k, kBlockDepth);
+  for (int64_t left = 0; left < p.n; left += kBand) {
+    const int64_t columns = std::min(kBand, p.n - left), streams = columns <= kWidth ? depth : kStreams;
+    for (int64_t first = 0; first < p.k; first += depth) {
+      if (left + first > 0) stop_if_cancelled();
+      const int64_t end = std::min(p.k, first + depth);
+      std::fill_n(sums, round_up(columns, kLanesOf<T>), T{0});
+      for (int64_t d = first; d < end; d += streams) {
+        const Strip<T> a{p.a.data + d * p.a.depth_stride, 0, p.a.depth_stride};
+        for (int64_t j = 0; j < columns; j += kWidth) {
+          const int64_t width = std::min(kWidth, columns - j);
+          with_constant<kRowVectors>(divide_up(width, kLanesOf<T>), [&](auto vectors) HWY_ATTR {
+            add_scaled_rows<vectors>(a, p.b + d * p.b_depth_stride + left + j, p.b_depth_stride,
+                                     std::min(streams, end - d), width, sums + j);
+          });
+        }
+      }
+      write_sums(p.to.at(0, left).for_block(first == 0, end == p.k, {subtotals, 0}), 0, 0, sums, 0, 1, columns);
+    }
+  }
+}
+
+template <class T>
+void multiply_by_outer_products(const Product<T>& p) {
   // Bounds the memory for subtotals. B is packed again for each part, which at this height costs little.
   constexpr int64_t kTallestInPlace = 1536;
   if (p.m > kTallestInPlace && p.k > kBlockDepth && p.to.addend == p.to.c) {
@@ -179,32 +223,34 @@ void multiply_by_outer_products(const Product& p) {
   }
   if (p.packed) return multiply_blocks(p, {0, p.n}, kBlockDepth, true);
   // Packing pays only if B is large enough to leave the cache and is read often.
-  const bool small = p.k * p.b_depth_stride <= kFirstLevelFloats;
+  const bool small = p.k * p.b_depth_stride <= kFirstLevelSize<T>;
   int64_t in_place = 0;
   if (p.b_column_stride == 1 && (small || p.m <= 3 * kTileRows)) {
-    in_place = p.n % kLanes == 0 ? p.n : p.n / kPanelWidth * kPanelWidth;
-    constexpr int64_t kStreams = 32;  // Rows that the prefetcher can follow at once.
+    in_place = p.n % kLanesOf<T> == 0 ? p.n : p.n / kPanelWidthOf<T> * kPanelWidthOf<T>;
     multiply_blocks(p, {0, in_place}, small ? kBlockDepth : kStreams, true);
   }
-  if (in_place < p.n) multiply_blocks(p, {in_place, p.n}, kBlockDepth, false);
+  if (in_place == p.n) return;
+  if (p.m == 1 && p.b_column_stride == 1) return multiply_by_scaled_rows(p.part({0, 1}, {in_place, p.n}));
+  multiply_blocks(p, {in_place, p.n}, kBlockDepth, false);
 }
 
 /// For A and B that both run along k. Nothing is packed, but each result costs a sum across lanes.
-void multiply_by_dot_products(const Product& p) {
+template <class T>
+void multiply_by_dot_products(const Product<T>& p) {
   constexpr int64_t kDepth = 1024, kRows = 64, kColumns = 64;
-  HWY_ALIGN float sums[kRows * kColumns + kLanes];
-  const int64_t depth = even_block(p.k, kDepth, kLineFloats), lda = p.a.row_stride, ldb = p.b_column_stride;
+  HWY_ALIGN T sums[kRows * kColumns + kLanesOf<T>];
+  const int64_t depth = even_block(p.k, kDepth, kLineOf<T>), lda = p.a.row_stride, ldb = p.b_column_stride;
   const int64_t height = even_block(p.m, kRows);
   // These rows of B stay in the first-level cache while A streams by.
-  const int64_t group = p.m <= kDotRows || depth * kColumns <= kFirstLevelFloats
+  const int64_t group = p.m <= kDotRows || depth * kColumns <= kFirstLevelSize<T>
                             ? kColumns
-                            : std::max<int64_t>(1, kFirstLevelFloats * 2 / 3 / kDotColumns / depth) * kDotColumns;
+                            : std::max<int64_t>(1, kFirstLevelSize<T> * 2 / 3 / kDotColumns / depth) * kDotColumns;
   for (int64_t top = 0; top < p.m; top += height) {
     const int64_t rows = std::min(height, p.m - top);
-    const Destination band = p.to.at(top, 0);
-    const Subtotals subtotals = depth < p.k ? subtotals_for(band, rows, p.n) : Subtotals();
+    const Destination<T> band = p.to.at(top, 0);
+    const Subtotals<T> subtotals = depth < p.k ? subtotals_for(band, rows, p.n) : Subtotals<T>();
     for (int64_t d = 0; d < p.k; d += depth) {
-      const Destination to = band.for_block(d == 0, d + depth >= p.k, subtotals);
+      const Destination<T> to = band.for_block(d == 0, d + depth >= p.k, subtotals);
       for (int64_t left = 0; left < p.n; left += kColumns) {
         if (top + d + left > 0) stop_if_cancelled();
         const int64_t columns = std::min(kColumns, p.n - left);
@@ -225,18 +271,20 @@ void multiply_by_dot_products(const Product& p) {
 }
 
 /// Compares the two forms by a rough count of vector operations.
-bool prefers_dot_products(const Product& p) {
+template <class T>
+bool prefers_dot_products(const Product<T>& p) {
   if (p.packed || p.a.depth_stride != 1 || p.b_depth_stride != 1) return false;
-  const int64_t dot = p.m * round_up(p.n, kDotColumns) * (divide_up(p.k, kLanes) * 17 / 16 + 4);
-  const int64_t outer = divide_up(p.n, kLanes) * p.k * (p.m + 6);
+  const int64_t dot = p.m * round_up(p.n, kDotColumns) * (divide_up(p.k, kLanesOf<T>) * 17 / 16 + 4);
+  const int64_t outer = divide_up(p.n, kLanesOf<T>) * p.k * (p.m + 6);
   return dot <= outer;
 }
 
-void activate(const Product& p) {
+template <class T>
+void activate(const Product<T>& p) {
   const bool dense = p.to.ldc == p.n;
   const int64_t rows = dense ? 1 : p.m, count = dense ? p.m * p.n : p.n;
   for (int64_t i = 0; i < rows; ++i) {
-    float* c = p.to.c + i * p.to.ldc;
+    T* c = p.to.c + i * p.to.ldc;
     if (p.activation == Activation::kTanh) {
       map_bundles<tanh>(count, c, c);
     } else {
@@ -246,21 +294,60 @@ void activate(const Product& p) {
 }
 
 /// Each row of C is a multiple of the one row of B, as when a weight is updated for one example.
-BACKFLOW_KERNEL void multiply_rank_one(const Product& p) {
-  const Destination to = p.to;
+template <class T>
+BACKFLOW_KERNEL void multiply_rank_one(const Product<T>& p) {
+  const Destination<T> to = p.to;
   for (int64_t i = 0; i < p.m; ++i) {
-    const Vector factor = splat(p.a.data[i * p.a.row_stride] * to.alpha);
-    const auto add = [factor](Vector b, Vector addend) HWY_ATTR { return hn::MulAdd(factor, b, addend); };
+    const VectorOf<T> factor = splat<T>(p.a.data[i * p.a.row_stride] * to.alpha);
+    const auto add = [factor](VectorOf<T> b, VectorOf<T> addend) HWY_ATTR { return hn::MulAdd(factor, b, addend); };
     map(p.n, to.c + i * to.ldc, add, p.b, to.addend + i * to.ld_addend);
   }
 }
 
-void multiply_alone(const Product& p) {
+template <class T>
+bool is_dense_column(const Product<T>& p) {
+  return p.n == 1 && p.m > 1 && p.to.ldc == 1 && (p.to.addend == nullptr || p.to.ld_addend == 1);
+}
+
+/// A matrix times a vector would use one lane, or one column of a tile. Its transpose has the same elements, and uses
+/// them all.
+template <class T>
+void multiply_column_as_row(const Product<T>& p) {
+  constexpr int64_t kBand = 8192 / sizeof(T);
+  T bias[kBand];
+  if (p.to.bias != nullptr) std::fill_n(bias, std::min(kBand, p.m), *p.to.bias);
+  for (int64_t top = 0; top < p.m; top += kBand) {
+    if (top > 0) stop_if_cancelled();
+    Product<T> row{.m = 1,
+                   .n = std::min(kBand, p.m - top),
+                   .k = p.k,
+                   .a = {p.b, 0, p.b_depth_stride},
+                   .b = p.a.data + top * p.a.row_stride,
+                   .b_depth_stride = p.a.depth_stride,
+                   .b_column_stride = p.a.row_stride,
+                   .to = p.to.at(top, 0)};
+    if (p.to.bias != nullptr) row.to.bias = bias;
+    // Outer products would have to transpose the matrix, which for doubles costs twice as much.
+    if (prefers_dot_products(std::is_same_v<T, double> ? row : p)) {
+      multiply_by_dot_products(row);
+    } else if (row.b_column_stride == 1) {
+      multiply_by_scaled_rows(row);
+    } else {
+      multiply_by_outer_products(row);
+    }
+  }
+}
+
+template <class T>
+void multiply_alone(const Product<T>& p) {
   if (p.k == 0) {
-    const float zeros[kLanes] = {};
-    for (int64_t j = 0; j < p.n; j += kLanes) write_sums(p.to, 0, j, zeros, 0, p.m, std::min(kLanes, p.n - j));
+    const T zeros[kLanesOf<T>] = {};
+    for (int64_t j = 0; j < p.n; j += kLanesOf<T>)
+      write_sums(p.to, 0, j, zeros, 0, p.m, std::min(kLanesOf<T>, p.n - j));
   } else if (p.k == 1 && p.b_column_stride == 1 && p.to.addend != nullptr && p.to.bias == nullptr && !p.to.relu) {
     multiply_rank_one(p);
+  } else if (is_dense_column(p)) {
+    multiply_column_as_row(p);
   } else if (prefers_dot_products(p)) {
     multiply_by_dot_products(p);
   } else {
@@ -270,17 +357,21 @@ void multiply_alone(const Product& p) {
 }
 
 /// In the unit of kTaskWork. A thin product is bound by reading B or writing C.
-int64_t work_of(int64_t m, int64_t n, int64_t k) { return (m + 4) * n * (k + 4) / kLanes; }
+template <class T>
+int64_t work_of(int64_t m, int64_t n, int64_t k) {
+  return (m + 4) * n * (k + 4) / kLanesOf<T>;
+}
 
 /// For a product that is much deeper than its result is large, as is the gradient of a weight over a batch. Nothing is
 /// packed twice, and each thread reads the rows that it has just made.
-void multiply_in_slices(const Product& p, int64_t tasks) {
-  thread_local Scratch<float> scratch;
-  const int64_t size = round_up(p.m * p.n, kLineFloats);
-  float* const sums = scratch.reserve(tasks * size);
+template <class T>
+void multiply_in_slices(const Product<T>& p, int64_t tasks) {
+  thread_local Scratch<T> scratch;
+  const int64_t size = round_up(p.m * p.n, kLineOf<T>);
+  T* const sums = scratch.reserve(tasks * size);
   parallel_for(tasks, [&](int64_t task) HWY_ATTR {
     const Range depths = piece(p.k, tasks, task);
-    Product slice = p;
+    Product<T> slice = p;
     slice.k = depths.size();
     slice.a.data += depths.begin * p.a.depth_stride;
     slice.b += depths.begin * p.b_depth_stride;
@@ -289,8 +380,8 @@ void multiply_in_slices(const Product& p, int64_t tasks) {
   });
   for_ranges(p.m, 2 * tasks * size, 1, [&](Range rows) HWY_ATTR {
     for (int64_t i = rows.begin; i < rows.end; ++i) {
-      for (int64_t j = 0; j < p.n; j += kLanes) {
-        Vector sum = zero();
+      for (int64_t j = 0; j < p.n; j += kLanesOf<T>) {
+        VectorOf<T> sum = zero<T>();
         for (int64_t task = 0; task < tasks; ++task) sum += load_up_to(sums + task * size + i * p.n + j, p.n - j);
         p.to.write(sum, i, j, p.n - j);
       }
@@ -298,11 +389,12 @@ void multiply_in_slices(const Product& p, int64_t tasks) {
   });
 }
 
-void multiply(const Gemm& g, const GemmOperands& operands, bool packed) {
+template <class T>
+void multiply(const Gemm& g, const GemmOperands<T>& operands, bool packed) {
   if (g.m == 0 || g.n == 0) return;
-  const Product p = resolve(g, operands, packed);
-  const int64_t panels = divide_up(p.n, kPanelWidth), strips = divide_up(p.m, kTileRows);
-  const int64_t tasks = task_count(work_of(p.m, p.n, p.k), panels * strips);
+  const Product<T> p = resolve(g, operands, packed);
+  const int64_t panels = divide_up(p.n, kPanelWidthOf<T>), strips = divide_up(p.m, kTileRows);
+  const int64_t tasks = task_count(work_of<T>(p.m, p.n, p.k), panels * strips);
   if (tasks == 1) return multiply_alone(p);
   if (g.transpose_a && g.activation == Activation::kNone && p.k >= tasks * std::max(p.m, p.n))
     return multiply_in_slices(p, tasks);
@@ -312,18 +404,19 @@ void multiply(const Gemm& g, const GemmOperands& operands, bool packed) {
   int64_t row_parts = 1, column_parts = 1, least = INT64_MAX;
   for (int64_t across = 1; across <= std::min(tasks, panels); ++across) {
     const int64_t down = std::min(tasks / across, strips);
-    const int64_t cost = (divide_up(p.m, down) + (packed ? 2 : 4)) * (divide_up(panels, across) * kPanelWidth + 8) *
-                         (across > 1 ? 33 : 32);
+    const int64_t cost = (divide_up(p.m, down) + (packed ? 2 : 4)) *
+                         (divide_up(panels, across) * kPanelWidthOf<T> + 8) * (across > 1 ? 33 : 32);
     if (cost < least) std::tie(least, row_parts, column_parts) = std::tuple(cost, down, across);
   }
   parallel_for(row_parts * column_parts, [&](int64_t task) HWY_ATTR {
-    multiply_alone(
-        p.part(piece(p.m, row_parts, task / column_parts), piece(p.n, column_parts, task % column_parts, kPanelWidth)));
+    multiply_alone(p.part(piece(p.m, row_parts, task / column_parts),
+                          piece(p.n, column_parts, task % column_parts, kPanelWidthOf<T>)));
   });
 }
 
-void fetch_operands(const Product& p) {
-  const auto fetch = [](const float* data, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride)
+template <class T>
+void fetch_operands(const Product<T>& p) {
+  const auto fetch = [](const T* data, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride)
                          HWY_ATTR {
                            (column_stride == 1 ? Lookahead(data, rows, columns, row_stride, 1)
                                                : Lookahead(data, columns, rows, column_stride, 1))
@@ -334,13 +427,14 @@ void fetch_operands(const Product& p) {
   fetch(p.to.c, p.m, p.n, p.to.ldc, 1);
 }
 
-void multiply_batch(const Gemm& g, const GemmOperands& operands, const BatchAxis& outer, const BatchAxis& inner) {
+template <class T>
+void multiply_batch(const Gemm& g, const GemmOperands<T>& operands, const BatchAxis& outer, const BatchAxis& inner) {
   const int64_t count = outer.count * inner.count;
 
-  const int64_t each = work_of(g.m, g.n, g.k);
+  const int64_t each = work_of<T>(g.m, g.n, g.k);
   const auto operands_at = [&](int64_t index) {
     const int64_t i = index / inner.count, j = index % inner.count;
-    GemmOperands one = operands;
+    GemmOperands<T> one = operands;
     one.a += i * outer.a + j * inner.a;
     one.b += i * outer.b + j * inner.b;
     one.c += i * outer.c + j * inner.c;
@@ -348,8 +442,8 @@ void multiply_batch(const Gemm& g, const GemmOperands& operands, const BatchAxis
     return one;
   };
   // A small product ends before the processor has learned where its rows lie.
-  const int64_t floats = g.m * g.k + g.k * g.n + g.m * g.n;
-  const bool fetches = floats < kDistantFloats / 2 && count * floats >= kDistantFloats;
+  const int64_t size = g.m * g.k + g.k * g.n + g.m * g.n;
+  const bool fetches = size < kDistantSize<T> / 2 && count * size >= kDistantSize<T>;
   for_ranges(count, is_even_split(count) || each < 2 * kTaskWork ? count * each : 0, 1, [&](Range range) HWY_ATTR {
     for (int64_t index = range.begin; index < range.end; ++index) {
       stop_if_cancelled();
@@ -359,13 +453,22 @@ void multiply_batch(const Gemm& g, const GemmOperands& operands, const BatchAxis
   });
 }
 
-int64_t packed_size(const Gemm& g) { return round_up(g.n, kPanelWidth) * g.k; }
+template <class T>
+int64_t packed_size(const Gemm& g) {
+  return round_up(g.n, kPanelWidthOf<T>) * g.k;
+}
 
-void pack(const Gemm& g, const float* b, float* packed) {
-  const Product p = resolve(g, {.b = b}, false);
-  for_ranges(p.n, p.n * p.k, kPanelWidth,
+template <class T>
+void pack(const Gemm& g, const T* b, T* packed) {
+  const Product<T> p = resolve<T>(g, {.b = b}, false);
+  for_ranges(p.n, p.n * p.k, kPanelWidthOf<T>,
              [&](Range columns) HWY_ATTR { pack_panels(p, {0, p.k}, columns, packed + columns.begin * p.k); });
 }
+
+BACKFLOW_FOR_BOTH_FLOATS(multiply);
+BACKFLOW_FOR_BOTH_FLOATS(multiply_batch);
+BACKFLOW_FOR_BOTH_FLOATS(packed_size);
+BACKFLOW_FOR_BOTH_FLOATS(pack);
 
 }  // namespace
 }  // namespace backflow::kernels::HWY_NAMESPACE
@@ -374,26 +477,42 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace backflow::kernels {
 
-HWY_EXPORT(multiply);
-HWY_EXPORT(multiply_batch);
-HWY_EXPORT(packed_size);
-HWY_EXPORT(pack);
+BACKFLOW_EXPORT_BOTH_FLOATS(multiply);
+BACKFLOW_EXPORT_BOTH_FLOATS(multiply_batch);
+BACKFLOW_EXPORT_BOTH_FLOATS(packed_size);
+BACKFLOW_EXPORT_BOTH_FLOATS(pack);
 
-void gemm(const Gemm& product, const GemmOperands& operands) {
-  HWY_DYNAMIC_DISPATCH(multiply)(product, operands, false);
+template <class T>
+void gemm(const Gemm& product, const GemmOperands<T>& operands) {
+  BACKFLOW_DISPATCH(T, multiply)(product, operands, false);
 }
 
-int64_t packed_b_size(const Gemm& product) { return HWY_DYNAMIC_DISPATCH(packed_size)(product); }
-
-void pack_b(const Gemm& product, const float* b, float* packed) { HWY_DYNAMIC_DISPATCH(pack)(product, b, packed); }
-
-void gemm_packed(const Gemm& product, const GemmOperands& operands) {
-  HWY_DYNAMIC_DISPATCH(multiply)(product, operands, true);
+template <class T>
+int64_t packed_b_size(const Gemm& product) {
+  return BACKFLOW_DISPATCH(T, packed_size)(product);
 }
 
-void gemm_batched(const Gemm& product, const GemmOperands& operands, const BatchAxis& outer, const BatchAxis& inner) {
-  HWY_DYNAMIC_DISPATCH(multiply_batch)(product, operands, outer, inner);
+template <class T>
+void pack_b(const Gemm& product, const T* b, T* packed) {
+  BACKFLOW_DISPATCH(T, pack)(product, b, packed);
 }
+
+template <class T>
+void gemm_packed(const Gemm& product, const GemmOperands<T>& operands) {
+  BACKFLOW_DISPATCH(T, multiply)(product, operands, true);
+}
+
+template <class T>
+void gemm_batched(const Gemm& product, const GemmOperands<T>& operands, const BatchAxis& outer,
+                  const BatchAxis& inner) {
+  BACKFLOW_DISPATCH(T, multiply_batch)(product, operands, outer, inner);
+}
+
+BACKFLOW_INSTANTIATE(gemm);
+BACKFLOW_INSTANTIATE(packed_b_size);
+BACKFLOW_INSTANTIATE(pack_b);
+BACKFLOW_INSTANTIATE(gemm_packed);
+BACKFLOW_INSTANTIATE(gemm_batched);
 
 }  // namespace backflow::kernels
 #endif

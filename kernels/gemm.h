@@ -1,4 +1,4 @@
-// Matrix products. All matrices are row-major.
+// Matrix products of float or double. All matrices are row-major.
 #pragma once
 
 #include <cstdint>
@@ -12,32 +12,37 @@ struct Gemm {
   int64_t m = 0, n = 0, k = 0;
   bool transpose_a = false;  ///< A is stored as [k, m].
   bool transpose_b = false;  ///< B is stored as [n, k].
-  float alpha = 1;
+  double alpha = 1;
   Activation activation = Activation::kNone;
-  /// Floats from one stored row to the next. 0 means that the rows lie end to end.
+  /// Elements from one stored row to the next. 0 means that the rows lie end to end.
   int64_t lda = 0, ldb = 0, ldc = 0, ld_addend = 0;
 };
 
 /// `addend` may be `c` itself, with the same leading dimension. Nothing else may overlap `c`. It is added once, to the
 /// whole product.
+template <class T = float>
 struct GemmOperands {
-  const float* a = nullptr;
-  const float* b = nullptr;
-  float* c = nullptr;
-  const float* bias = nullptr;    ///< Optional.
-  const float* addend = nullptr;  ///< Optional.
+  const T* a = nullptr;
+  const T* b = nullptr;
+  T* c = nullptr;
+  const T* bias = nullptr;    ///< Optional.
+  const T* addend = nullptr;  ///< Optional.
 };
 
-void gemm(const Gemm& product, const GemmOperands& operands);
+template <class T = float>
+void gemm(const Gemm& product, const GemmOperands<T>& operands);
 
-/// How many floats pack_b() writes. They are read fastest when aligned to 64 bytes.
+/// How many elements pack_b() writes. They are read fastest when aligned to 64 bytes.
+template <class T = float>
 int64_t packed_b_size(const Gemm& product);
 /// Lays B out for gemm_packed(). Only n, k, transpose_b and ldb matter, so one packing serves any m.
-void pack_b(const Gemm& product, const float* b, float* packed);
+template <class T = float>
+void pack_b(const Gemm& product, const T* b, T* packed);
 /// As gemm(), where `operands.b` was written by pack_b().
-void gemm_packed(const Gemm& product, const GemmOperands& operands);
+template <class T = float>
+void gemm_packed(const Gemm& product, const GemmOperands<T>& operands);
 
-/// One axis of a batch: its length, and the floats from one matrix to the next. A stride of 0 repeats an input.
+/// One axis of a batch: its length, and the elements from one matrix to the next. A stride of 0 repeats an input.
 struct BatchAxis {
   int64_t count = 1;
   int64_t a = 0, b = 0, c = 0, addend = 0;
@@ -45,7 +50,8 @@ struct BatchAxis {
 
 /// A product for each point of `outer` by `inner`, all with the same bias. The second axis reaches the heads of a
 /// [batch, token, head, width] tensor where they lie.
-void gemm_batched(const Gemm& product, const GemmOperands& operands, const BatchAxis& outer,
+template <class T = float>
+void gemm_batched(const Gemm& product, const GemmOperands<T>& operands, const BatchAxis& outer,
                   const BatchAxis& inner = {});
 
 }  // namespace backflow::kernels

@@ -1,4 +1,4 @@
-// The two inner forms of a matrix product: tiles of outer products, and tiles of dot products.
+// The inner forms of a matrix product: tiles of outer products, tiles of dot products, and sums of scaled rows.
 #if defined(BACKFLOW_KERNELS_GEMM_BLOCKS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef BACKFLOW_KERNELS_GEMM_BLOCKS_INL_H
 #undef BACKFLOW_KERNELS_GEMM_BLOCKS_INL_H
@@ -15,20 +15,22 @@ HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
 
 /// Where the blocks of a product that is cut along k add up.
+template <class T>
 struct Subtotals {
-  float* data = nullptr;
+  T* data = nullptr;
   int64_t stride = 0;
 };
 
 /// Where sums go, and what is done to them on the way.
+template <class T>
 struct Destination {
-  float* c;
-  const float* addend;
-  const float* bias;
+  T* c;
+  const T* addend;
+  const T* bias;
   int64_t ldc, ld_addend;
-  float alpha;
+  T alpha;
   bool relu;
-  Subtotals earlier;  ///< If any, they are added first of all.
+  Subtotals<T> earlier;  ///< If any, they are added first of all.
 
   [[nodiscard]] HWY_INLINE Destination at(int64_t row, int64_t column) const {
     Destination moved = *this;
@@ -41,28 +43,33 @@ struct Destination {
 
   /// For one block of a product that is cut along k. Only the last meets the addend, which may be a weight so large
   /// that it would round each block away.
-  [[nodiscard]] HWY_INLINE Destination for_block(bool first, bool last, Subtotals subtotals) const {
+  [[nodiscard]] HWY_INLINE Destination for_block(bool first, bool last, Subtotals<T> subtotals) const {
     Destination to = last ? *this : Destination{.c = subtotals.data, .ldc = subtotals.stride, .alpha = 1};
     if (!first) to.earlier = subtotals;
     return to;
   }
 
+  [[nodiscard]] HWY_INLINE bool only_stores() const {
+    return earlier.data == nullptr && addend == nullptr && bias == nullptr && alpha == 1 && !relu;
+  }
+
   /// Finishes up to a vector of one row.
-  HWY_INLINE void write(Vector sum, int64_t row, int64_t column, int64_t count) const {
+  HWY_INLINE void write(VectorOf<T> sum, int64_t row, int64_t column, int64_t count) const {
     if (earlier.data != nullptr) sum += load_up_to(earlier.data + row * earlier.stride + column, count);
-    sum = hn::MulAdd(sum, splat(alpha),
-                     addend != nullptr ? load_up_to(addend + row * ld_addend + column, count) : zero());
+    sum = hn::MulAdd(sum, splat<T>(alpha),
+                     addend != nullptr ? load_up_to(addend + row * ld_addend + column, count) : zero<T>());
     if (bias != nullptr) sum += load_up_to(bias + column, count);
     store_up_to(relu ? HWY_NAMESPACE::relu(sum) : sum, c + row * ldc + column, count);
   }
 };
 
 /// Finishes sums that were left in memory.
-HWY_NOINLINE inline void write_sums(const Destination& destination, int64_t row, int64_t column, const float* sums,
-                                    int64_t stride, int64_t rows, int64_t columns) {
-  const Destination to = destination.at(row, column);
+template <class T>
+HWY_NOINLINE void write_sums(const Destination<T>& destination, int64_t row, int64_t column, const T* sums,
+                             int64_t stride, int64_t rows, int64_t columns) {
+  const Destination<T> to = destination.at(row, column);
   for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; j += kLanes) to.write(load(sums + i * stride + j), i, j, columns - j);
+    for (int64_t j = 0; j < columns; j += kLanesOf<T>) to.write(load(sums + i * stride + j), i, j, columns - j);
   }
 }
 
@@ -71,21 +78,22 @@ HWY_NOINLINE inline void write_sums(const Destination& destination, int64_t row,
 class Lookahead {
  public:
   Lookahead() = default;
-  Lookahead(const float* data, int64_t rows, int64_t width, int64_t stride, int64_t tiles)
-      : row_(data),
-        width_(width),
-        stride_(stride),
-        left_(rows * divide_up(width, kLineFloats)),
+  template <class T>
+  Lookahead(const T* data, int64_t rows, int64_t width, int64_t stride, int64_t tiles)
+      : row_(reinterpret_cast<const char*>(data)),
+        width_(width * int64_t{sizeof(T)}),
+        stride_(stride * int64_t{sizeof(T)}),
+        left_(rows * divide_up(width, kLineOf<T>)),
         each_(divide_up(left_, tiles)) {}
 
   HWY_INLINE void fetch_some() {
     if (left_ == 0) return;
     const int64_t count = std::min(each_, left_);
-    const float* row = row_;
+    const char* row = row_;
     int64_t at = at_;
     for (int64_t i = 0; i < count; ++i) {
       __builtin_prefetch(row + at, 0, 2);
-      at += kLineFloats;
+      at += kLineOf<char>;
       if (at < width_) continue;
       at = 0;
       row += stride_;
@@ -96,83 +104,90 @@ class Lookahead {
   }
 
  private:
-  const float* row_ = nullptr;
+  const char* row_ = nullptr;
   int64_t width_ = 0, stride_ = 0, left_ = 0, each_ = 0, at_ = 0;
 };
 
 /// A few rows of A, where element (i, p) is data[i * row_stride + p * depth_stride].
+template <class T>
 struct Strip {
-  const float* data;
+  const T* data;
   int64_t row_stride, depth_stride;
 };
 
-template <int kRows, int kVectors>
-HWY_INLINE void outer_tile(const Strip& a, Panels b, int64_t depth, const Destination& to, int64_t column,
+template <int kRows, int kVectors, class T>
+HWY_INLINE void outer_tile(const Strip<T>& a, Panels<T> b, int64_t depth, const Destination<T>& to, int64_t column,
                            int64_t columns) {
-  const float* rows[kRows];
+  const T* rows[kRows];
   BACKFLOW_UNROLL
   for (int i = 0; i < kRows; ++i) rows[i] = a.data + i * a.row_stride;
-  Vector sums[kRows][kVectors];
-  for_cells(sums, [](Vector& sum, int, int) HWY_ATTR { sum = zero(); });
+  VectorOf<T> sums[kRows][kVectors];
+  for_cells(sums, [](VectorOf<T>& sum, int, int) HWY_ATTR { sum = zero<T>(); });
   multiply_tile(rows, Strided{a.depth_stride}, b, depth, sums);
 
-  if (HWY_UNLIKELY(columns < kVectors * kLanes)) {
-    HWY_ALIGN float spilled[kRows][kVectors * kLanes];
-    for_cells(sums, [&](Vector& sum, int i, int j) HWY_ATTR { store(sum, &spilled[i][j * kLanes]); });
-    return write_sums(to, 0, column, spilled[0], kVectors * kLanes, kRows, columns);
+  if (HWY_UNLIKELY(columns < kVectors * kLanesOf<T>)) {
+    if (kHasFastMaskedStore && to.only_stores()) {
+      return for_cells(sums, [&, c = to.c + column, ldc = to.ldc](VectorOf<T>& sum, int i, int j) HWY_ATTR {
+        if (j < kVectors - 1) return store(sum, c + i * ldc + j * kLanesOf<T>);
+        store_first(sum, Tag<T>(), c + i * ldc + j * kLanesOf<T>, columns - j * kLanesOf<T>);
+      });
+    }
+    HWY_ALIGN T spilled[kRows][kVectors * kLanesOf<T>];
+    for_cells(sums, [&](VectorOf<T>& sum, int i, int j) HWY_ATTR { store(sum, &spilled[i][j * kLanesOf<T>]); });
+    return write_sums(to, 0, column, spilled[0], kVectors * kLanesOf<T>, kRows, columns);
   }
   if (to.earlier.data != nullptr) {
-    const float* earlier = to.earlier.data + column;
-    for_cells(sums,
-              [&](Vector& sum, int i, int j) HWY_ATTR { sum += load(earlier + i * to.earlier.stride + j * kLanes); });
+    const T* earlier = to.earlier.data + column;
+    for_cells(sums, [&](VectorOf<T>& sum, int i, int j)
+                        HWY_ATTR { sum += load(earlier + i * to.earlier.stride + j * kLanesOf<T>); });
   }
-  const Vector alpha = splat(to.alpha);
+  const VectorOf<T> alpha = splat<T>(to.alpha);
   if (to.addend != nullptr) {
-    const float* addend = to.addend + column;
-    for_cells(sums, [&](Vector& sum, int i, int j)
-                        HWY_ATTR { sum = hn::MulAdd(sum, alpha, load(addend + i * to.ld_addend + j * kLanes)); });
+    const T* addend = to.addend + column;
+    for_cells(sums, [&](VectorOf<T>& sum, int i, int j)
+                        HWY_ATTR { sum = hn::MulAdd(sum, alpha, load(addend + i * to.ld_addend + j * kLanesOf<T>)); });
   } else if (to.alpha != 1) {
-    for_cells(sums, [&](Vector& sum, int, int) HWY_ATTR { sum *= alpha; });
+    for_cells(sums, [&](VectorOf<T>& sum, int, int) HWY_ATTR { sum *= alpha; });
   }
   if (to.bias != nullptr) {
-    for_cells(sums, [&](Vector& sum, int, int j) HWY_ATTR { sum += load(to.bias + column + j * kLanes); });
+    for_cells(sums, [&](VectorOf<T>& sum, int, int j) HWY_ATTR { sum += load(to.bias + column + j * kLanesOf<T>); });
   }
-  if (to.relu) for_cells(sums, [](Vector& sum, int, int) HWY_ATTR { sum = relu(sum); });
-  float* c = to.c + column;
+  if (to.relu) for_cells(sums, [](VectorOf<T>& sum, int, int) HWY_ATTR { sum = relu(sum); });
+  T* c = to.c + column;
   const int64_t ldc = to.ldc;
-  for_cells(sums, [&](Vector& sum, int i, int j) HWY_ATTR { store(sum, c + i * ldc + j * kLanes); });
+  for_cells(sums, [&](VectorOf<T>& sum, int i, int j) HWY_ATTR { store(sum, c + i * ldc + j * kLanesOf<T>); });
 }
 
 /// kRows whole rows of a block of C.
-template <int kRows>
-BACKFLOW_KERNEL void outer_strip(const Strip& a, const Panels& panels, int64_t depth, const Destination& to,
+template <int kRows, class T>
+BACKFLOW_KERNEL void outer_strip(const Strip<T>& a, const Panels<T>& panels, int64_t depth, const Destination<T>& to,
                                  int64_t columns, Lookahead& ahead) {
-  Panels b = panels;
+  Panels<T> b = panels;
   int64_t j = 0;
   if constexpr (!kIsEmulated && kRows * kTileVectors <= 4) {  // Too few sums to hide latency: take two panels.
-    for (; j + 2 * kPanelWidth <= columns; j += 2 * kPanelWidth, b.data += 2 * b.panel_stride) {
+    for (; j + 2 * kPanelWidthOf<T> <= columns; j += 2 * kPanelWidthOf<T>, b.data += 2 * b.panel_stride) {
       ahead.fetch_some();
-      outer_tile<kRows, 2 * kTileVectors>(a, b, depth, to, j, 2 * kPanelWidth);
+      outer_tile<kRows, 2 * kTileVectors>(a, b, depth, to, j, 2 * kPanelWidthOf<T>);
     }
   }
-  for (; columns - j > kPanelWidth - kLanes; j += kPanelWidth, b.data += b.panel_stride) {
+  for (; columns - j > kPanelWidthOf<T> - kLanesOf<T>; j += kPanelWidthOf<T>, b.data += b.panel_stride) {
     ahead.fetch_some();
     outer_tile<kRows, kTileVectors>(a, b, depth, to, j, columns - j);
   }
   if (j >= columns) return;
   ahead.fetch_some();
-  with_constant<kTileVectors - 1>((columns - j + kLanes - 1) / kLanes, [&](auto vectors) HWY_ATTR {
+  with_constant<kTileVectors - 1>((columns - j + kLanesOf<T> - 1) / kLanesOf<T>, [&](auto vectors) HWY_ATTR {
     outer_tile<kRows, vectors>(a, b, depth, to, j, columns - j);
   });
 }
 
 constexpr int kDotRows = kIsEmulated ? 1 : kHas32Registers ? 5 : 3;
 constexpr int kDotColumns = 4;
-using Quad = hn::FixedTag<float, kDotColumns>;
 
+/// The sum of the 128-bit blocks of `v`.
 template <class D>
-HWY_INLINE hn::Vec<Quad> add_blocks(D /*tag*/, hn::Vec<D> v) {
-  if constexpr (hn::MaxLanes(D()) == kDotColumns) {
+HWY_INLINE auto add_blocks(D /*tag*/, hn::Vec<D> v) {
+  if constexpr (hn::MaxLanes(D()) * sizeof(hn::TFromD<D>) == 16) {
     return v;
   } else {
     const hn::Half<D> half;
@@ -180,40 +195,67 @@ HWY_INLINE hn::Vec<Quad> add_blocks(D /*tag*/, hn::Vec<D> v) {
   }
 }
 
-/// Lane j is the sum of the lanes of v[j].
-HWY_INLINE hn::Vec<Quad> sum_each(const Vector (&v)[kDotColumns]) {
-  const Vector left = hn::InterleaveLower(kFloats, v[0], v[1]) + hn::InterleaveUpper(kFloats, v[0], v[1]);
-  const Vector right = hn::InterleaveLower(kFloats, v[2], v[3]) + hn::InterleaveUpper(kFloats, v[2], v[3]);
-  return add_blocks(kFloats, lower_pairs(kFloats, left, right) + upper_pairs(kFloats, left, right));
+/// out[j] = the sum of the lanes of v[j].
+template <class T>
+HWY_INLINE void sum_each(const VectorOf<T> (&v)[kDotColumns], T* out) {
+  const Tag<T> d;
+  const hn::Full128<T> block;
+  const VectorOf<T> left = hn::InterleaveLower(d, v[0], v[1]) + hn::InterleaveUpper(d, v[0], v[1]);
+  const VectorOf<T> right = hn::InterleaveLower(d, v[2], v[3]) + hn::InterleaveUpper(d, v[2], v[3]);
+  if constexpr (hn::MaxLanes(block) == kDotColumns) {
+    hn::StoreU(add_blocks(d, lower_pairs(d, left, right) + upper_pairs(d, left, right)), block, out);
+  } else {
+    hn::StoreU(add_blocks(d, left), block, out);
+    hn::StoreU(add_blocks(d, right), block, out + 2);
+  }
 }
 
 /// The dot products of kRows rows of A with `columns` rows of B, rounded up to a multiple of kDotColumns.
-template <int kRows>
-BACKFLOW_KERNEL void dot_strip(const float* a, int64_t lda, const float* b, int64_t ldb, int64_t depth, int64_t columns,
-                               float* out, int64_t out_stride) {
+template <int kRows, class T>
+BACKFLOW_KERNEL void dot_strip(const T* a, int64_t lda, const T* b, int64_t ldb, int64_t depth, int64_t columns, T* out,
+                               int64_t out_stride) {
   for (int64_t column = 0; column < columns; column += kDotColumns) {
-    const float* b_rows[kDotColumns];
+    const T* b_rows[kDotColumns];
     BACKFLOW_UNROLL
     for (int j = 0; j < kDotColumns; ++j) b_rows[j] = b + std::min(column + j, columns - 1) * ldb;
-    Vector sums[kRows][kDotColumns];
-    for_cells(sums, [](Vector& sum, int, int) HWY_ATTR { sum = zero(); });
+    VectorOf<T> sums[kRows][kDotColumns];
+    for_cells(sums, [](VectorOf<T>& sum, int, int) HWY_ATTR { sum = zero<T>(); });
     const auto step = [&](const auto& read) HWY_ATTR {
-      Vector left[kRows];
+      VectorOf<T> left[kRows];
       BACKFLOW_UNROLL
       for (int i = 0; i < kRows; ++i) left[i] = read(a + i * lda);
       BACKFLOW_UNROLL
       for (int j = 0; j < kDotColumns; ++j) {
-        const Vector right = read(b_rows[j]);
+        const VectorOf<T> right = read(b_rows[j]);
         BACKFLOW_UNROLL
         for (int i = 0; i < kRows; ++i) sums[i][j] = hn::MulAdd(left[i], right, sums[i][j]);
       }
     };
-    const int64_t whole = depth / kLanes * kLanes;
-    if (whole < depth) step([&](const float* row) HWY_ATTR { return load_first(kFloats, row + whole, depth - whole); });
-    for (int64_t p = 0; p < whole; p += kLanes) step([&](const float* row) HWY_ATTR { return load(row + p); });
+    const int64_t whole = depth / kLanesOf<T> * kLanesOf<T>;
+    if (whole < depth) step([&](const T* row) HWY_ATTR { return load_first(Tag<T>(), row + whole, depth - whole); });
+    for (int64_t p = 0; p < whole; p += kLanesOf<T>) step([&](const T* row) HWY_ATTR { return load(row + p); });
     BACKFLOW_UNROLL
-    for (int i = 0; i < kRows; ++i) hn::StoreU(sum_each(sums[i]), Quad(), out + i * out_stride + column);
+    for (int i = 0; i < kRows; ++i) sum_each(sums[i], out + i * out_stride + column);
   }
+}
+
+constexpr int kRowVectors = kIsEmulated ? 2 : 8;
+
+/// Adds the product of one row of A with `columns` of B, which fill more than kVectors - 1 vectors, to `totals`.
+template <int kVectors, class T>
+BACKFLOW_KERNEL void add_scaled_rows(const Strip<T>& a, const T* b, int64_t ldb, int64_t depth, int64_t columns,
+                                     T* totals) {
+  constexpr int64_t kLast = (kVectors - 1) * kLanesOf<T>;
+  VectorOf<T> sums[1][kVectors];
+  for_cells(sums, [&](VectorOf<T>& sum, int, int j) HWY_ATTR { sum = load(totals + j * kLanesOf<T>); });
+  for (int64_t p = 0; p < depth; ++p, b += ldb) {
+    const VectorOf<T> factor = splat<T>(a.data[p * a.depth_stride]);
+    for_cells(sums, [&](VectorOf<T>& sum, int, int j) HWY_ATTR {
+      sum = hn::MulAdd(factor, j < kVectors - 1 ? load(b + j * kLanesOf<T>) : load_up_to(b + kLast, columns - kLast),
+                       sum);
+    });
+  }
+  for_cells(sums, [&](VectorOf<T>& sum, int, int j) HWY_ATTR { store(sum, totals + j * kLanesOf<T>); });
 }
 
 }  // namespace backflow::kernels::HWY_NAMESPACE

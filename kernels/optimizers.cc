@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "kernels/both_floats.h"
 #include "kernels/targets.h"
 #include "kernels/work.h"
 
@@ -16,61 +17,73 @@ namespace backflow::kernels::HWY_NAMESPACE {
 namespace {
 
 /// Zero in place of anything that one more decay, or a small rate, could make denormal.
-HWY_INLINE Vector flush(Vector moment, float least) {
-  return hn::IfThenZeroElse(hn::Lt(hn::Abs(moment), splat(least)), moment);
+template <class T>
+HWY_INLINE VectorOf<T> flush(VectorOf<T> moment, T least) {
+  return hn::IfThenZeroElse(hn::Lt(hn::Abs(moment), splat<T>(least)), moment);
 }
 
-constexpr float kLeastVelocity = 0x1p-100f;
-constexpr float kLeastSquare = 4 * std::numeric_limits<float>::min();
+template <class T>
+constexpr T kLeastVelocity = 0x1p26F * std::numeric_limits<T>::min();
+template <class T>
+constexpr T kLeastSquare = 4 * std::numeric_limits<T>::min();
 
 /// Without decay an infinite weight, such as a mask, must not turn its gradient into NaN.
-HWY_INLINE Vector decayed(Vector gradient, float l2, Vector weight) {
-  return l2 == 0 ? gradient : hn::MulAdd(splat(l2), weight, gradient);
+template <class T>
+HWY_INLINE VectorOf<T> decayed(VectorOf<T> gradient, T l2, VectorOf<T> weight) {
+  return l2 == 0 ? gradient : hn::MulAdd(splat<T>(l2), weight, gradient);
 }
 
-void sgd_range(int64_t count, float rate, float l2, const float* g, float* w) {
+template <class T>
+void sgd_range(int64_t count, T rate, T l2, const T* g, T* w) {
   map(
       count, w,
-      [rate, l2](Vector gradient, Vector weight)
-          HWY_ATTR { return hn::NegMulAdd(splat(rate), decayed(gradient, l2, weight), weight); },
+      [rate, l2](VectorOf<T> gradient, VectorOf<T> weight)
+          HWY_ATTR { return hn::NegMulAdd(splat<T>(rate), decayed(gradient, l2, weight), weight); },
       g, w);
 }
 
-void momentum_range(int64_t count, float rate, float momentum, float l2, const float* g, float* v, float* w) {
-  for (int64_t i = 0; i < count; i += kLanes) {
+template <class T>
+void momentum_range(int64_t count, T rate, T momentum, T l2, const T* g, T* v, T* w) {
+  for (int64_t i = 0; i < count; i += kLanesOf<T>) {
     const int64_t left = count - i;
-    const Vector weight = load_up_to(w + i, left);
-    const Vector gradient = decayed(load_up_to(g + i, left), l2, weight);
-    const Vector velocity = flush(hn::MulAdd(splat(momentum), load_up_to(v + i, left), gradient), kLeastVelocity);
+    const VectorOf<T> weight = load_up_to(w + i, left);
+    const VectorOf<T> gradient = decayed(load_up_to(g + i, left), l2, weight);
+    const VectorOf<T> velocity =
+        flush(hn::MulAdd(splat<T>(momentum), load_up_to(v + i, left), gradient), kLeastVelocity<T>);
     store_up_to(velocity, v + i, left);
-    store_up_to(hn::NegMulAdd(splat(rate), velocity, weight), w + i, left);
+    store_up_to(hn::NegMulAdd(splat<T>(rate), velocity, weight), w + i, left);
   }
 }
 
-void adagrad_range(int64_t count, float rate, float epsilon, float l2, const float* g, float* s, float* w) {
-  for (int64_t i = 0; i < count; i += kLanes) {
+template <class T>
+void adagrad_range(int64_t count, T rate, T epsilon, T l2, const T* g, T* s, T* w) {
+  for (int64_t i = 0; i < count; i += kLanesOf<T>) {
     const int64_t left = count - i;
-    const Vector weight = load_up_to(w + i, left);
-    const Vector gradient = decayed(load_up_to(g + i, left), l2, weight);
-    const Vector squares = hn::MulAdd(gradient, gradient, load_up_to(s + i, left));
+    const VectorOf<T> weight = load_up_to(w + i, left);
+    const VectorOf<T> gradient = decayed(load_up_to(g + i, left), l2, weight);
+    const VectorOf<T> squares = hn::MulAdd(gradient, gradient, load_up_to(s + i, left));
     store_up_to(squares, s + i, left);
-    store_up_to(hn::NegMulAdd(splat(rate), gradient / (hn::Sqrt(squares) + splat(epsilon)), weight), w + i, left);
+    store_up_to(hn::NegMulAdd(splat<T>(rate), gradient / (hn::Sqrt(squares) + splat<T>(epsilon)), weight), w + i, left);
   }
 }
 
-HWY_INLINE Vector clamp(Vector x, float limit) { return at_most(at_least(x, splat(-limit)), splat(limit)); }
+template <class T>
+HWY_INLINE VectorOf<T> clamp(VectorOf<T> x, T limit) {
+  return at_most(at_least(x, splat<T>(-limit)), splat<T>(limit));
+}
 
-double squares_range(int64_t count, float limit, const float* g) {
+template <class T>
+double squares_range(int64_t count, T limit, const T* g) {
   constexpr int64_t kBlock = 1024;  // Short enough for sums in float32.
   double total = 0;
   for (int64_t first = 0; first < count; first += kBlock) {
     const int64_t end = std::min(first + kBlock, count);
-    Vector sums = zero();
-    for (int64_t i = first; i < end; i += kLanes) {
-      const Vector x = clamp(load_up_to(g + i, end - i), limit);
+    VectorOf<T> sums = zero<T>();
+    for (int64_t i = first; i < end; i += kLanesOf<T>) {
+      const VectorOf<T> x = clamp(load_up_to(g + i, end - i), limit);
       sums = hn::MulAdd(x, x, sums);
     }
-    if (const float sum = sum_lanes(sums); sum <= std::numeric_limits<float>::max()) {
+    if (const T sum = sum_lanes(sums); sum <= std::numeric_limits<T>::max()) {
       total += sum;
       continue;
     }
@@ -82,28 +95,38 @@ double squares_range(int64_t count, float limit, const float* g) {
   return total;
 }
 
-void scale_range(int64_t count, float limit, float factor, float* g) {
-  map(count, g, [limit, factor](Vector x) HWY_ATTR { return clamp(x, limit) * splat(factor); }, g);
+template <class T>
+void scale_range(int64_t count, T limit, T factor, T* g) {
+  map(count, g, [limit, factor](VectorOf<T> x) HWY_ATTR { return clamp(x, limit) * splat<T>(factor); }, g);
 }
 
-void adam_range(int64_t count, const AdamStep& step, float l2, const float* g, float* m, float* v, float* w) {
-  const Vector beta1 = splat(step.beta1), beta2 = splat(step.beta2), epsilon = splat(step.epsilon);
-  const Vector rate = splat(step.rate / step.correction1), unbias = splat(1 / step.correction2);
-  const Vector kept = splat(1 - step.rate * step.weight_decay);
-  for (int64_t i = 0; i < count; i += kLanes) {
+template <class T>
+void adam_range(int64_t count, const AdamStep& step, T l2, const T* g, T* m, T* v, T* w) {
+  const VectorOf<T> beta1 = splat<T>(T(step.beta1)), beta2 = splat<T>(T(step.beta2)),
+                    epsilon = splat<T>(T(step.epsilon));
+  const VectorOf<T> rate = splat<T>(T(step.rate) / T(step.correction1)), unbias = splat<T>(1 / T(step.correction2));
+  const VectorOf<T> kept = splat<T>(1 - T(step.rate) * T(step.weight_decay));
+  for (int64_t i = 0; i < count; i += kLanesOf<T>) {
     const int64_t left = count - i;
-    const Vector weight = load_up_to(w + i, left);
-    const Vector gradient = decayed(load_up_to(g + i, left), l2, weight);
-    const Vector mean =
-        flush(hn::MulAdd(beta1, load_up_to(m + i, left), (splat(1) - beta1) * gradient), kLeastVelocity);
-    const Vector square =
-        flush(hn::MulAdd(beta2, load_up_to(v + i, left), (splat(1) - beta2) * gradient * gradient), kLeastSquare);
+    const VectorOf<T> weight = load_up_to(w + i, left);
+    const VectorOf<T> gradient = decayed(load_up_to(g + i, left), l2, weight);
+    const VectorOf<T> mean =
+        flush(hn::MulAdd(beta1, load_up_to(m + i, left), (splat<T>(1) - beta1) * gradient), kLeastVelocity<T>);
+    const VectorOf<T> square =
+        flush(hn::MulAdd(beta2, load_up_to(v + i, left), (splat<T>(1) - beta2) * gradient * gradient), kLeastSquare<T>);
     store_up_to(mean, m + i, left);
     store_up_to(square, v + i, left);
-    const Vector direction = mean / (hn::Sqrt(square * unbias) + epsilon);
+    const VectorOf<T> direction = mean / (hn::Sqrt(square * unbias) + epsilon);
     store_up_to(hn::NegMulAdd(rate, direction, weight * kept), w + i, left);
   }
 }
+
+BACKFLOW_FOR_BOTH_FLOATS(sgd_range);
+BACKFLOW_FOR_BOTH_FLOATS(momentum_range);
+BACKFLOW_FOR_BOTH_FLOATS(adagrad_range);
+BACKFLOW_FOR_BOTH_FLOATS(adam_range);
+BACKFLOW_FOR_BOTH_FLOATS(squares_range);
+BACKFLOW_FOR_BOTH_FLOATS(scale_range);
 
 }  // namespace
 }  // namespace backflow::kernels::HWY_NAMESPACE
@@ -112,44 +135,57 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace backflow::kernels {
 
-HWY_EXPORT(sgd_range);
-HWY_EXPORT(momentum_range);
-HWY_EXPORT(adagrad_range);
-HWY_EXPORT(adam_range);
-HWY_EXPORT(squares_range);
-HWY_EXPORT(scale_range);
+BACKFLOW_EXPORT_BOTH_FLOATS(sgd_range);
+BACKFLOW_EXPORT_BOTH_FLOATS(momentum_range);
+BACKFLOW_EXPORT_BOTH_FLOATS(adagrad_range);
+BACKFLOW_EXPORT_BOTH_FLOATS(adam_range);
+BACKFLOW_EXPORT_BOTH_FLOATS(squares_range);
+BACKFLOW_EXPORT_BOTH_FLOATS(scale_range);
 
-void sgd_update(int64_t count, float rate, const float* g, float* w, float l2) {
-  for_ranges(count, count, kLineFloats,
-             [&](Range r) { HWY_DYNAMIC_DISPATCH(sgd_range)(r.size(), rate, l2, g + r.begin, w + r.begin); });
+template <class T>
+void sgd_update(int64_t count, double rate, const T* g, T* w, double l2) {
+  for_ranges(count, count, kLineOf<T>,
+             [&](Range r) { BACKFLOW_DISPATCH(T, sgd_range)(r.size(), T(rate), T(l2), g + r.begin, w + r.begin); });
 }
 
-void momentum_update(int64_t count, float rate, float momentum, const float* g, float* v, float* w, float l2) {
-  for_ranges(count, 2 * count, kLineFloats, [&](Range r) {
-    HWY_DYNAMIC_DISPATCH(momentum_range)(r.size(), rate, momentum, l2, g + r.begin, v + r.begin, w + r.begin);
+template <class T>
+void momentum_update(int64_t count, double rate, double momentum, const T* g, T* v, T* w, double l2) {
+  for_ranges(count, 2 * count, kLineOf<T>, [&](Range r) {
+    BACKFLOW_DISPATCH(T, momentum_range)(r.size(), T(rate), T(momentum), T(l2), g + r.begin, v + r.begin, w + r.begin);
   });
 }
 
-void adagrad_update(int64_t count, float rate, float epsilon, const float* g, float* s, float* w, float l2) {
-  for_ranges(count, 4 * count, kLineFloats, [&](Range r) {
-    HWY_DYNAMIC_DISPATCH(adagrad_range)(r.size(), rate, epsilon, l2, g + r.begin, s + r.begin, w + r.begin);
+template <class T>
+void adagrad_update(int64_t count, double rate, double epsilon, const T* g, T* s, T* w, double l2) {
+  for_ranges(count, 4 * count, kLineOf<T>, [&](Range r) {
+    BACKFLOW_DISPATCH(T, adagrad_range)(r.size(), T(rate), T(epsilon), T(l2), g + r.begin, s + r.begin, w + r.begin);
   });
 }
 
-void adam_update(int64_t count, const AdamStep& step, const float* g, float* m, float* v, float* w, float l2) {
-  for_ranges(count, 6 * count, kLineFloats, [&](Range r) {
-    HWY_DYNAMIC_DISPATCH(adam_range)(r.size(), step, l2, g + r.begin, m + r.begin, v + r.begin, w + r.begin);
+template <class T>
+void adam_update(int64_t count, const AdamStep& step, const T* g, T* m, T* v, T* w, double l2) {
+  for_ranges(count, 6 * count, kLineOf<T>, [&](Range r) {
+    BACKFLOW_DISPATCH(T, adam_range)(r.size(), step, T(l2), g + r.begin, m + r.begin, v + r.begin, w + r.begin);
   });
 }
 
-double clamped_squares(int64_t count, float limit, const float* g) {
-  return HWY_DYNAMIC_DISPATCH(squares_range)(count, limit, g);
+template <class T>
+double clamped_squares(int64_t count, double limit, const T* g) {
+  return BACKFLOW_DISPATCH(T, squares_range)(count, T(limit), g);
 }
 
-void clamp_and_scale(int64_t count, float limit, float factor, float* g) {
-  for_ranges(count, count, kLineFloats,
-             [&](Range r) { HWY_DYNAMIC_DISPATCH(scale_range)(r.size(), limit, factor, g + r.begin); });
+template <class T>
+void clamp_and_scale(int64_t count, double limit, double factor, T* g) {
+  for_ranges(count, count, kLineOf<T>,
+             [&](Range r) { BACKFLOW_DISPATCH(T, scale_range)(r.size(), T(limit), T(factor), g + r.begin); });
 }
+
+BACKFLOW_INSTANTIATE(sgd_update);
+BACKFLOW_INSTANTIATE(momentum_update);
+BACKFLOW_INSTANTIATE(adagrad_update);
+BACKFLOW_INSTANTIATE(adam_update);
+BACKFLOW_INSTANTIATE(clamped_squares);
+BACKFLOW_INSTANTIATE(clamp_and_scale);
 
 }  // namespace backflow::kernels
 #endif

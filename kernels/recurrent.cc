@@ -41,7 +41,8 @@ class StepProduct {
     product.m = rows;
     product.lda = lda;
     product.ldc = product.ld_addend = ldc;
-    (is_packed_ ? gemm_packed : gemm)(product, {.a = a, .b = r_, .c = c, .bias = bias, .addend = adds ? c : nullptr});
+    (is_packed_ ? gemm_packed<float>
+                : gemm<float>)(product, {.a = a, .b = r_, .c = c, .bias = bias, .addend = adds ? c : nullptr});
   }
 
  private:

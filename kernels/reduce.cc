@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/both_floats.h"
 #include "kernels/targets.h"
 #include "kernels/work.h"
 
@@ -9,71 +10,51 @@
 #define HWY_TARGET_INCLUDE "kernels/reduce.cc"
 #include <hwy/foreach_target.h>
 
-#include "kernels/simd-inl.h"
+#include "kernels/reduce-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
 namespace {
 
-/// How many terms one accumulator takes before sums are added in pairs.
-constexpr int64_t kRun = 32;
-
-HWY_INLINE Vector sum_short_row(const float* x, int64_t n) {
-  Vector sums[4] = {zero(), zero(), zero(), zero()};
+template <template <class> class Source, class T>
+HWY_INLINE T sum_short_row(Source<T> x, int64_t n) {
+  constexpr int64_t kStep = kLanesOf<T>;
+  VectorOf<T> sums[4] = {zero<T>(), zero<T>(), zero<T>(), zero<T>()};
   int64_t i = 0;
-  for (; i + 4 * kLanes <= n; i += 4 * kLanes) {
+  for (; i + 4 * kStep <= n; i += 4 * kStep) {
     BACKFLOW_UNROLL
-    for (int j = 0; j < 4; ++j) sums[j] += load(x + i + j * kLanes);
+    for (int j = 0; j < 4; ++j) sums[j] += x.at(i + j * kStep);
   }
-  for (; i < n; i += kLanes) sums[0] += load_up_to(x + i, n - i);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  for (; i < n; i += kStep) sums[0] += x.at(i, n - i);
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-float sum_row(const float* x, int64_t n) {
-  if (n <= kRun * 4 * kLanes) return sum_lanes(sum_short_row(x, n));
-  const int64_t half = round_up(n / 2, 4 * kLanes);
+template <template <class> class Source, class T>
+T sum_row(Source<T> x, int64_t n) {
+  if (n <= kRun * 4 * kLanesOf<T>) return sum_short_row(x, n);
+  const int64_t half = round_up(n / 2, 4 * kLanesOf<T>);
   return sum_row(x, half) + sum_row(x + half, n - half);
 }
 
-/// The widest band of columns that is summed at once.
-constexpr int64_t kBand = 512;
-
-/// y[0, width) = scale * the sum of n rows.
-void sum_band(const float* x, int64_t n, int64_t stride, int64_t width, float scale, float* y) {
-  if (n > kRun) {
-    HWY_ALIGN float rest[kBand];
-    const int64_t half = round_up(n / 2, kRun);
-    sum_band(x, half, stride, width, 1, y);
-    sum_band(x + half * stride, n - half, stride, width, 1, rest);
-    return map(width, y, [scale](Vector a, Vector b) HWY_ATTR { return (a + b) * splat(scale); }, y, rest);
-  }
-  int64_t j = 0;
-  for (; j + 4 * kLanes <= width; j += 4 * kLanes) {
-    Vector sums[4] = {zero(), zero(), zero(), zero()};
-    for (int64_t i = 0; i < n; ++i) {
-      BACKFLOW_UNROLL
-      for (int v = 0; v < 4; ++v) sums[v] += load(x + i * stride + j + v * kLanes);
-    }
-    BACKFLOW_UNROLL
-    for (int v = 0; v < 4; ++v) store(sums[v] * splat(scale), y + j + v * kLanes);
-  }
-  for (; j < width; j += kLanes) {
-    Vector sum = zero();
-    for (int64_t i = 0; i < n; ++i) sum += load_up_to(x + i * stride + j, width - j);
-    store_up_to(sum * splat(scale), y + j, width - j);
-  }
-}
-
-void sum_alone(int64_t outer, int64_t n, int64_t inner, float scale, const float* x, float* y) {
-  for (int64_t o = 0; o < outer; ++o, x += n * inner, y += inner) {
+template <template <class> class Source, class T>
+void sum_lines(int64_t outer, int64_t n, int64_t inner, T scale, Source<T> x, T* y) {
+  for (int64_t o = 0; o < outer; ++o, x = x + n * inner, y += inner) {
     if (inner == 1) {
-      *y = scale * sum_row(x, n);
+      *y = scale * (n <= 4 * kLanesOf<T> ? sum_short_row(x, n) : sum_row(x, n));
       continue;
     }
     for (int64_t j = 0; j < inner; j += kBand) sum_band(x + j, n, inner, std::min(kBand, inner - j), scale, y + j);
   }
 }
 
+/// Of a * b, unless `b` is null.
+template <class T>
+void sum_alone(int64_t outer, int64_t n, int64_t inner, T scale, const T* a, const T* b, T* y) {
+  if (b == nullptr) return sum_lines(outer, n, inner, scale, Terms<T>{a}, y);
+  sum_lines(outer, n, inner, scale, ProductTerms<T>{a, b}, y);
+}
+
+// The squares of floats are summed as doubles, where none overflows or vanishes.
 constexpr hn::ScalableTag<double> kDoubles;
 constexpr int64_t kDoubleLanes = hn::MaxLanes(kDoubles);
 using DoubleVector = hn::Vec<decltype(kDoubles)>;
@@ -96,7 +77,7 @@ HWY_INLINE double row_squares(const float* x, int64_t n) {
   return total;
 }
 
-void norm_band(const float* x, int64_t n, int64_t stride, int64_t width, float scale, float* y) {
+void norm_band(const float* x, int64_t n, int64_t stride, int64_t width, float* y) {
   HWY_ALIGN double sums[kBand];
   std::fill_n(sums, width, 0.0);
   for (int64_t i = 0; i < n; ++i, x += stride) {
@@ -105,18 +86,46 @@ void norm_band(const float* x, int64_t n, int64_t stride, int64_t width, float s
       hn::Store(add_squares(x + j, hn::Load(kDoubles, sums + j)), kDoubles, sums + j);
     for (; j < width; ++j) sums[j] += static_cast<double>(x[j]) * x[j];
   }
-  for (int64_t j = 0; j < width; ++j) y[j] = static_cast<float>(scale * std::sqrt(sums[j]));
+  for (int64_t j = 0; j < width; ++j) y[j] = static_cast<float>(std::sqrt(sums[j]));
 }
 
-void norm_alone(int64_t outer, int64_t n, int64_t inner, float scale, const float* x, float* y) {
+void norm_lines(int64_t outer, int64_t n, int64_t inner, const float* x, float* y) {
   for (int64_t o = 0; o < outer; ++o, x += n * inner, y += inner) {
     if (inner == 1) {
-      *y = static_cast<float>(scale * std::sqrt(row_squares(x, n)));
+      *y = static_cast<float>(std::sqrt(row_squares(x, n)));
       continue;
     }
-    for (int64_t j = 0; j < inner; j += kBand) norm_band(x + j, n, inner, std::min(kBand, inner - j), scale, y + j);
+    for (int64_t j = 0; j < inner; j += kBand) norm_band(x + j, n, inner, std::min(kBand, inner - j), y + j);
   }
 }
+
+/// In a unit near the largest element. A power of two leaves whole norms exact.
+double rescaled_norm(const double* x, int64_t n, int64_t stride) {
+  double largest = 0, sum = 0;
+  for (int64_t i = 0; i < n; ++i) largest = std::max(largest, std::abs(x[i * stride]));
+  if (largest == 0 || std::isinf(largest)) return largest;
+  const double unit = std::ldexp(1.0, std::ilogb(largest));
+  for (int64_t i = 0; i < n; ++i) sum += (x[i * stride] / unit) * (x[i * stride] / unit);
+  return unit * std::sqrt(sum);
+}
+
+/// Doubles have no wider type, so the rare line whose sum is out of range is measured again.
+void norm_lines(int64_t outer, int64_t n, int64_t inner, const double* x, double* y) {
+  constexpr double kLeastSafe = 0x1p-900;
+  sum_lines(outer, n, inner, 1.0, ProductTerms<double>{x, x}, y);
+  for (int64_t o = 0; o < outer; ++o, x += n * inner, y += inner) {
+    for (int64_t j = 0; j < inner; ++j)
+      y[j] = y[j] < kLeastSafe || std::isinf(y[j]) ? rescaled_norm(x + j, n, inner) : std::sqrt(y[j]);
+  }
+}
+
+template <class T>
+void norm_alone(int64_t outer, int64_t n, int64_t inner, T /*scale*/, const T* x, const T* /*b*/, T* y) {
+  norm_lines(outer, n, inner, x, y);
+}
+
+BACKFLOW_FOR_BOTH_FLOATS(sum_alone);
+BACKFLOW_FOR_BOTH_FLOATS(norm_alone);
 
 }  // namespace
 }  // namespace backflow::kernels::HWY_NAMESPACE
@@ -125,37 +134,50 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace backflow::kernels {
 
-HWY_EXPORT(sum_alone);
-HWY_EXPORT(norm_alone);
+BACKFLOW_EXPORT_BOTH_FLOATS(sum_alone);
+BACKFLOW_EXPORT_BOTH_FLOATS(norm_alone);
 
 namespace {
 
-void share_among_threads(MiddleReduction sum, int64_t outer, int64_t n, int64_t inner, float scale, const float* x,
-                         float* y) {
+template <class T, class Sum>
+void share_among_threads(Sum& sum, int64_t outer, int64_t n, int64_t inner, T scale, const T* a, const T* b, T* y) {
+  const auto b_from = [b](int64_t offset) { return b == nullptr ? b : b + offset; };
   const int64_t tasks = outer == 1 ? task_count(n * inner / 2, n / 8) : 1;
   if (tasks == 1) {
-    return for_ranges(outer, outer * n * inner / 2, 1,
-                      [&](Range r) { sum(r.size(), n, inner, scale, x + r.begin * n * inner, y + r.begin * inner); });
+    return for_ranges(outer, outer * n * inner / 2, 1, [&](Range r) {
+      sum(r.size(), n, inner, scale, a + r.begin * n * inner, b_from(r.begin * n * inner), y + r.begin * inner);
+    });
   }
   // Each thread sums its own rows, which it is likely to have written.
-  thread_local Scratch<float> scratch;
-  float* partial = scratch.reserve(tasks * inner);
+  thread_local Scratch<T> scratch;
+  T* partial = scratch.reserve(tasks * inner);
   parallel_for(tasks, [&](int64_t task) {
     const Range rows = piece(n, tasks, task);
-    sum(1, rows.size(), inner, 1, x + rows.begin * inner, partial + task * inner);
+    sum(1, rows.size(), inner, 1, a + rows.begin * inner, b_from(rows.begin * inner), partial + task * inner);
   });
-  sum(1, tasks, inner, scale, partial, y);
+  sum(1, tasks, inner, scale, partial, nullptr, y);
 }
 
 }  // namespace
 
-void sum_middle(int64_t outer, int64_t n, int64_t inner, float scale, const float* x, float* y) {
-  share_among_threads(HWY_DYNAMIC_DISPATCH(sum_alone), outer, n, inner, scale, x, y);
+template <class T>
+void sum_products_middle(int64_t outer, int64_t n, int64_t inner, double scale, const T* a, const T* b, T* y) {
+  share_among_threads<T>(BACKFLOW_DISPATCH(T, sum_alone), outer, n, inner, T(scale), a, b, y);
 }
 
-void norm_middle(int64_t outer, int64_t n, int64_t inner, float scale, const float* x, float* y) {
-  share_among_threads(HWY_DYNAMIC_DISPATCH(norm_alone), outer, n, inner, scale, x, y);
+template <class T>
+void sum_middle(int64_t outer, int64_t n, int64_t inner, double scale, const T* x, T* y) {
+  sum_products_middle<T>(outer, n, inner, scale, x, nullptr, y);
 }
+
+template <class T>
+void norm_middle(int64_t outer, int64_t n, int64_t inner, const T* x, T* y) {
+  share_among_threads<T>(BACKFLOW_DISPATCH(T, norm_alone), outer, n, inner, 1, x, nullptr, y);
+}
+
+BACKFLOW_INSTANTIATE(sum_middle);
+BACKFLOW_INSTANTIATE(sum_products_middle);
+BACKFLOW_INSTANTIATE(norm_middle);
 
 }  // namespace backflow::kernels
 #endif

@@ -1,8 +1,10 @@
-// Reading and updating chosen rows of a [rows, width] table. The caller has checked the indices and the lengths.
+// Reading and updating chosen rows of a [rows, width] table of float or double. The caller has checked the indices
+// and the lengths.
 #pragma once
 
 #include <cstdint>
 #include <span>
+#include <type_traits>
 
 namespace backflow::kernels {
 
@@ -22,15 +24,19 @@ class Indices {
 };
 
 /// y[b] = the sum of table[i] over bag b, which is the next lengths[b] of the indices.
-void sum_bags(int64_t width, const float* table, Indices indices, Indices lengths, float* y);
+template <class T>
+void sum_bags(int64_t width, const T* table, Indices indices, Indices lengths, T* y);
 
 /// The sum of one or more rows. Its error does not grow with their number.
-void add_up_rows(int64_t width, std::span<const float* const> rows, float* total);
+template <class T>
+void add_up_rows(int64_t width, std::type_identity_t<std::span<const T* const>> rows, T* total);
 
 /// table[indices[i]] += scale * rows[i]. The rows of a repeated index are summed first, so the table is rounded once.
-void scatter_add_rows(int64_t width, float scale, const float* rows, Indices indices, float* table);
+template <class T>
+void scatter_add_rows(int64_t width, double scale, const T* rows, Indices indices, T* table);
 
 /// table[i] += scale * rows[b] for each index i of bag b: the gradient of sum_bags(), never expanded.
-void scatter_add_bags(int64_t width, float scale, const float* rows, Indices indices, Indices lengths, float* table);
+template <class T>
+void scatter_add_bags(int64_t width, double scale, const T* rows, Indices indices, Indices lengths, T* table);
 
 }  // namespace backflow::kernels

@@ -16,11 +16,14 @@ namespace backflow::kernels::HWY_NAMESPACE {
 /// A full tile leaves just enough registers for a row of B and an element of A, or on NEON a column of A.
 constexpr int kTileRows = kIsEmulated ? 2 : kMultipliesByLane ? 5 : 6;
 constexpr int kTileVectors = kHas32Registers ? 4 : 2;
-constexpr int64_t kPanelWidth = kTileVectors * kLanes;
+template <class T>
+constexpr int64_t kPanelWidthOf = kTileVectors * kLanesOf<T>;
+constexpr int64_t kPanelWidth = kPanelWidthOf<float>;
 
-/// B as panels of kPanelWidth columns. Its rows can be read in whole vectors.
+/// B as panels of kPanelWidthOf columns. Its rows can be read in whole vectors.
+template <class T>
 struct Panels {
-  const float* data;
+  const T* data;
   int64_t row_stride, panel_stride;
 };
 
@@ -31,19 +34,19 @@ struct Strided {
 };
 
 /// sums[i][j] += a[i][offsets[p]] * (vector j of row p of B), for each p below `depth`.
-template <int kRows, int kVectors, class Offsets>
-HWY_INLINE void multiply_tile(const float* const (&a)[kRows], Offsets offsets, Panels b, int64_t depth,
-                              Vector (&sums)[kRows][kVectors]) {
+template <int kRows, int kVectors, class T, class Offsets>
+HWY_INLINE void multiply_tile(const T* const (&a)[kRows], Offsets offsets, Panels<T> b, int64_t depth,
+                              VectorOf<T> (&sums)[kRows][kVectors]) {
 #pragma GCC unroll 4  // Counting costs little, until another thread shares the core.
   for (int64_t p = 0; p < depth; ++p, b.data += b.row_stride) {
-    Vector row[kVectors];
+    VectorOf<T> row[kVectors];
     BACKFLOW_UNROLL
     for (int j = 0; j < kVectors; ++j)
-      row[j] = load(b.data + j / kTileVectors * b.panel_stride + j % kTileVectors * kLanes);
+      row[j] = load(b.data + j / kTileVectors * b.panel_stride + j % kTileVectors * kLanesOf<T>);
     const int64_t offset = offsets[p];
     BACKFLOW_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const Vector factor = splat(a[i][offset]);
+      const VectorOf<T> factor = splat<T>(a[i][offset]);
       BACKFLOW_UNROLL
       for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]);
     }
@@ -51,8 +54,8 @@ HWY_INLINE void multiply_tile(const float* const (&a)[kRows], Offsets offsets, P
 }
 
 /// Calls `f(cell, i, j)` on each vector of a tile, row by row.
-template <int kRows, int kVectors, class F>
-HWY_INLINE void for_cells(Vector (&sums)[kRows][kVectors], const F& f) {
+template <int kRows, int kVectors, class V, class F>
+HWY_INLINE void for_cells(V (&sums)[kRows][kVectors], const F& f) {
   BACKFLOW_UNROLL
   for (int i = 0; i < kRows; ++i) {
     BACKFLOW_UNROLL

@@ -1,5 +1,6 @@
 #include "kernels/transpose.h"
 
+#include "kernels/both_floats.h"
 #include "kernels/targets.h"
 #include "kernels/work.h"
 
@@ -13,10 +14,14 @@ HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
 namespace {
 
-/// Four floats from each of the rows 0, 4, 8 and so on. Loads that insert a block cost no shuffle.
-template <class D>
-HWY_INLINE hn::Vec<D> load_blocks(D d, const float* x, int64_t ldx) {
-  if constexpr (hn::MaxLanes(D()) == 4) {
+/// The lanes of a 128-bit block.
+template <class T>
+constexpr int64_t kSide = 16 / sizeof(T);
+
+/// A block from each of the rows 0, kSide, 2 * kSide and so on. Loads that insert a block cost no shuffle.
+template <class D, class T>
+HWY_INLINE hn::Vec<D> load_blocks(D d, const T* x, int64_t ldx) {
+  if constexpr (hn::MaxLanes(D()) == kSide<T>) {
     return hn::LoadU(d, x);
   } else {
     const hn::Half<D> half;
@@ -24,40 +29,52 @@ HWY_INLINE hn::Vec<D> load_blocks(D d, const float* x, int64_t ldx) {
   }
 }
 
-/// For at least a vector of rows and four columns. The last blocks overlap their neighbours.
-template <class D>
-HWY_INLINE void transpose_blocks(D d, int64_t rows, int64_t columns, const float* x, int64_t ldx, float* y,
-                                 int64_t ldy) {
+/// A vector of rows by kSide columns.
+template <class D, class T>
+HWY_INLINE void transpose_strip(D d, const T* x, int64_t ldx, T* y, int64_t ldy) {
+  const auto r0 = load_blocks(d, x, ldx), r1 = load_blocks(d, x + ldx, ldx);
+  const auto low01 = hn::InterleaveLower(d, r0, r1), high01 = hn::InterleaveUpper(d, r0, r1);
+  if constexpr (kSide<T> == 2) {
+    hn::StoreU(low01, d, y);
+    hn::StoreU(high01, d, y + ldy);
+  } else {
+    const auto r2 = load_blocks(d, x + 2 * ldx, ldx), r3 = load_blocks(d, x + 3 * ldx, ldx);
+    const auto low23 = hn::InterleaveLower(d, r2, r3), high23 = hn::InterleaveUpper(d, r2, r3);
+    hn::StoreU(lower_pairs(d, low01, low23), d, y);
+    hn::StoreU(upper_pairs(d, low01, low23), d, y + ldy);
+    hn::StoreU(lower_pairs(d, high01, high23), d, y + 2 * ldy);
+    hn::StoreU(upper_pairs(d, high01, high23), d, y + 3 * ldy);
+  }
+}
+
+/// For at least a vector of rows and kSide columns. The last blocks overlap their neighbours.
+template <class D, class T>
+HWY_INLINE void transpose_blocks(D d, int64_t rows, int64_t columns, const T* x, int64_t ldx, T* y, int64_t ldy) {
   constexpr int64_t kHeight = hn::MaxLanes(D());
   // Whole cache lines of y are written together, in case its rows evict one another.
-  for (int64_t top = 0; top < rows; top += kLineFloats) {
-    const int64_t bottom = std::min(rows, top + kLineFloats);
-    for (int64_t left = 0; left < columns; left += 4) {
-      const int64_t j = std::min(left, columns - 4);
+  for (int64_t top = 0; top < rows; top += kLineOf<T>) {
+    const int64_t bottom = std::min(rows, top + kLineOf<T>);
+    for (int64_t left = 0; left < columns; left += kSide<T>) {
+      const int64_t j = std::min(left, columns - kSide<T>);
       for (int64_t row = top; row < bottom; row += kHeight) {
         const int64_t i = std::min(row, rows - kHeight);
-        const float* from = x + i * ldx + j;
-        const auto r0 = load_blocks(d, from, ldx), r1 = load_blocks(d, from + ldx, ldx);
-        const auto r2 = load_blocks(d, from + 2 * ldx, ldx), r3 = load_blocks(d, from + 3 * ldx, ldx);
-        const auto low01 = hn::InterleaveLower(d, r0, r1), low23 = hn::InterleaveLower(d, r2, r3);
-        const auto high01 = hn::InterleaveUpper(d, r0, r1), high23 = hn::InterleaveUpper(d, r2, r3);
-        float* to = y + j * ldy + i;
-        hn::StoreU(lower_pairs(d, low01, low23), d, to);
-        hn::StoreU(upper_pairs(d, low01, low23), d, to + ldy);
-        hn::StoreU(lower_pairs(d, high01, high23), d, to + 2 * ldy);
-        hn::StoreU(upper_pairs(d, high01, high23), d, to + 3 * ldy);
+        transpose_strip(d, x + i * ldx + j, ldx, y + j * ldy + i, ldy);
       }
     }
   }
 }
 
-void transpose_one(int64_t rows, int64_t columns, const float* x, int64_t ldx, float* y, int64_t ldy) {
-  if (rows >= 8 && columns >= 4) return transpose_blocks(hn::CappedTag<float, 8>(), rows, columns, x, ldx, y, ldy);
-  if (rows >= 4 && columns >= 4) return transpose_blocks(hn::FixedTag<float, 4>(), rows, columns, x, ldx, y, ldy);
+template <class T>
+void transpose_one(int64_t rows, int64_t columns, const T* x, int64_t ldx, T* y, int64_t ldy) {
+  if (rows >= 2 * kSide<T> && columns >= kSide<T>)
+    return transpose_blocks(hn::CappedTag<T, 2 * kSide<T>>(), rows, columns, x, ldx, y, ldy);
+  if (rows >= kSide<T> && columns >= kSide<T>) return transpose_blocks(hn::Full128<T>(), rows, columns, x, ldx, y, ldy);
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < columns; ++j) y[j * ldy + i] = x[i * ldx + j];
   }
 }
+
+BACKFLOW_FOR_BOTH_FLOATS(transpose_one);
 
 }  // namespace
 }  // namespace backflow::kernels::HWY_NAMESPACE
@@ -66,13 +83,15 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace backflow::kernels {
 
-HWY_EXPORT(transpose_one);
+BACKFLOW_EXPORT_BOTH_FLOATS(transpose_one);
 
-void transpose_strided(int64_t rows, int64_t columns, const float* x, int64_t ldx, float* y, int64_t ldy) {
-  HWY_DYNAMIC_DISPATCH(transpose_one)(rows, columns, x, ldx, y, ldy);
+template <class T>
+void transpose_strided(int64_t rows, int64_t columns, const T* x, int64_t ldx, T* y, int64_t ldy) {
+  BACKFLOW_DISPATCH(T, transpose_one)(rows, columns, x, ldx, y, ldy);
 }
 
-void transpose(int64_t batch, int64_t rows, int64_t columns, const float* x, float* y) {
+template <class T>
+void transpose(int64_t batch, int64_t rows, int64_t columns, const T* x, T* y) {
   constexpr int64_t kBand = 64;  // Rows of y that are written together.
   const int64_t bands = divide_up(columns, kBand), size = rows * columns;
   for_ranges(batch * bands, batch * size, 1, [&](Range range) {
@@ -82,6 +101,9 @@ void transpose(int64_t batch, int64_t rows, int64_t columns, const float* x, flo
     }
   });
 }
+
+BACKFLOW_INSTANTIATE(transpose_strided);
+BACKFLOW_INSTANTIATE(transpose);
 
 }  // namespace backflow::kernels
 #endif

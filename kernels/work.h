@@ -11,7 +11,10 @@
 
 namespace backflow::kernels {
 
-constexpr int64_t kLineFloats = 16;
+/// How many elements fill a cache line.
+template <class T>
+constexpr int64_t kLineOf = 64 / sizeof(T);
+constexpr int64_t kLineFloats = kLineOf<float>;
 
 /// The least work that pays for a thread, in additions of floats that come from the cache.
 constexpr int64_t kTaskWork = 32768;

@@ -1,6 +1,7 @@
 target_sources(backflow PRIVATE
   cell_variants.cc
   primitives.cc
+  reduction_kernels.cc
   reference.cc
   regions.cc
   registry.cc

@@ -39,78 +39,85 @@ double ClipSettings::factor(double squares) const {
   return std::isfinite(squares) && std::sqrt(squares) > norm ? norm / std::sqrt(squares) : 1;
 }
 
-UpdateKernel::UpdateKernel(UpdateRule rule, Args args, const Shape& weight, size_t input_count)
+template <class T>
+UpdateKernel<T>::UpdateKernel(UpdateRule rule, const Inference& node, size_t input_count)
     : rule_(rule),
-      settings_(UpdateSettings::of(rule, args)),
-      rows_(weight.rank() == 0 ? 1 : weight[0]),
-      width_(rows_ == 0 ? 0 : weight.size() / rows_),
+      settings_(UpdateSettings::of(rule, node.args)),
+      rate_(node, tensors() + 1),
+      rows_(node.rank(0) == 0 ? 1 : node.shape(0)[0]),
+      width_(rows_ == 0 ? 0 : node.shape(0).size() / rows_),
       switch_(input_count > update_switch(tensors()) ? update_switch(tensors()) : 0) {}
 
 // The other rules take what they need of Adam's settings.
-kernels::AdamStep UpdateKernel::step_of(const Operands& at) const {
-  kernels::AdamStep step{*at.in(tensors() + 1), float(settings_.beta1), float(settings_.beta2),
-                         float(settings_.epsilon), float(settings_.weight_decay)};
+template <class T>
+kernels::AdamStep UpdateKernel<T>::step_of(const Operands& at) const {
+  kernels::AdamStep step{rate_(at), settings_.beta1, settings_.beta2, settings_.epsilon, settings_.weight_decay};
   if (rule_ == UpdateRule::kAdam) {
     const auto count = static_cast<double>(*at.in<int64_t>(tensors() + 2));
-    step.correction1 = static_cast<float>(1 - std::pow(settings_.beta1, count));
-    step.correction2 = static_cast<float>(1 - std::pow(settings_.beta2, count));
+    step.correction1 = 1 - std::pow(settings_.beta1, count);
+    step.correction2 = 1 - std::pow(settings_.beta2, count);
   }
   return step;
 }
 
-void UpdateKernel::run(const kernels::AdamStep& step, const Operands& at, int64_t offset, int64_t count,
-                       const float* g) const {
-  float* const w = at.out() + offset;
-  const auto l2 = static_cast<float>(settings_.l2);
+template <class T>
+void UpdateKernel<T>::run(const kernels::AdamStep& step, const Operands& at, int64_t offset, int64_t count,
+                          const T* g) const {
+  T* const w = at.out<T>() + offset;
+  const double l2 = settings_.l2;
   switch (rule_) {
     case UpdateRule::kSgd:
       return kernels::sgd_update(count, step.rate, g, w, l2);
     case UpdateRule::kMomentum:
-      return kernels::momentum_update(count, step.rate, step.beta1, g, at.out(1) + offset, w, l2);
+      return kernels::momentum_update(count, step.rate, step.beta1, g, at.out<T>(1) + offset, w, l2);
     case UpdateRule::kAdagrad:
-      return kernels::adagrad_update(count, step.rate, step.epsilon, g, at.out(1) + offset, w, l2);
+      return kernels::adagrad_update(count, step.rate, step.epsilon, g, at.out<T>(1) + offset, w, l2);
     case UpdateRule::kAdam:
-      return kernels::adam_update(count, step, g, at.out(1) + offset, at.out(2) + offset, w, l2);
+      return kernels::adam_update(count, step, g, at.out<T>(1) + offset, at.out<T>(2) + offset, w, l2);
   }
 }
 
-void UpdateKernel::run_row(const kernels::AdamStep& step, const Operands& at, int64_t row, const float* g) const {
-  if (settings_.lazy && std::all_of(g, g + width_, [](float element) { return element == 0; })) return;
+template <class T>
+void UpdateKernel<T>::run_row(const kernels::AdamStep& step, const Operands& at, int64_t row, const T* g) const {
+  if (settings_.lazy && std::all_of(g, g + width_, [](T element) { return element == 0; })) return;
   run(step, at, row * width_, width_, g);
 }
 
-void UpdateKernel::run_without_gradient(const kernels::AdamStep& step, const Operands& at, int64_t first,
-                                        int64_t last) const {
-  static constexpr std::array<float, 2048> kZeros{};
+template <class T>
+void UpdateKernel<T>::run_without_gradient(const kernels::AdamStep& step, const Operands& at, int64_t first,
+                                           int64_t last) const {
+  static constexpr std::array<T, 2048> kZeros{};
   for (int64_t offset = first * width_; offset < last * width_; offset += std::ssize(kZeros)) {
     run(step, at, offset, std::min<int64_t>(std::ssize(kZeros), last * width_ - offset), kZeros.data());
   }
 }
 
-void UpdateKernel::operator()(const Operands& at) const {
+template <class T>
+void UpdateKernel<T>::operator()(const Operands& at) const {
   if (is_skipped(at)) return;
   const kernels::AdamStep step = step_of(at);
-  const float* const g = at.in(tensors());
+  const T* const g = at.in<T>(tensors());
   if (!settings_.lazy) return run(step, at, 0, rows_ * width_, g);
   kernels::for_ranges(rows_, rows_ * width_, 1, [&](kernels::Range range) {
     for (int64_t row = range.begin; row < range.end; ++row) run_row(step, at, row, g + row * width_);
   });
 }
 
-void UpdateKernel::on_rows(const Operands& at, std::span<const int64_t> rows) const {
+template <class T>
+void UpdateKernel<T>::on_rows(const Operands& at, std::span<const int64_t> rows) const {
   constexpr int64_t kAhead = 8;
   if (is_skipped(at)) return;
   const kernels::AdamStep step = step_of(at);
-  const float* const g = at.in(tensors());
+  const T* const g = at.in<T>(tensors());
   const int64_t row_work = static_cast<int64_t>(tensors()) * width_;
   const bool others_rest =
-      settings_.lazy || (float(settings_.l2) == 0 && (rule_ == UpdateRule::kSgd || rule_ == UpdateRule::kAdagrad));
+      settings_.lazy || (T(settings_.l2) == 0 && (rule_ == UpdateRule::kSgd || rule_ == UpdateRule::kAdagrad));
   if (others_rest) {
     const int64_t count = std::ssize(rows);
     return kernels::for_ranges(count, count * (row_work + 64), 1, [&](kernels::Range range) {
       for (int64_t i = range.begin; i < range.end; ++i) {
         for (size_t k = 0; k < tensors() && i + kAhead < range.end; ++k) {
-          __builtin_prefetch(at.out(k) + rows[i + kAhead] * width_);
+          __builtin_prefetch(at.out<T>(k) + rows[i + kAhead] * width_);
         }
         run_row(step, at, rows[i], g + i * width_);
       }
@@ -125,5 +132,8 @@ void UpdateKernel::on_rows(const Operands& at, std::span<const int64_t> rows) co
     run_without_gradient(step, at, next, range.end);
   });
 }
+
+template class UpdateKernel<float>;
+template class UpdateKernel<double>;
 
 }  // namespace backflow

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "kernels/optimizers.h"
+#include "ops/float_kernels.h"
 #include "ops/primitives.h"
 
 namespace backflow {
@@ -36,10 +37,11 @@ struct ClipSettings {
   double value, norm;  ///< Infinite where there is no limit.
 };
 
-/// SgdUpdate, MomentumUpdate, AdagradUpdate or AdamUpdate on float32, with the operands of that primitive.
+/// SgdUpdate, MomentumUpdate, AdagradUpdate or AdamUpdate on float or double, with the operands of that primitive.
+template <class T>
 class UpdateKernel {
  public:
-  UpdateKernel(UpdateRule rule, Args args, const Shape& weight, size_t input_count);
+  UpdateKernel(UpdateRule rule, const Inference& node, size_t input_count);
 
   /// How many tensors it changes. The gradient is the input after them.
   size_t tensors() const { return rule_ == UpdateRule::kSgd ? 1 : rule_ == UpdateRule::kAdam ? 3 : 2; }
@@ -51,12 +53,13 @@ class UpdateKernel {
  private:
   bool is_skipped(const Operands& at) const { return switch_ > 0 && !*at.in<bool>(switch_); }
   kernels::AdamStep step_of(const Operands& at) const;
-  void run(const kernels::AdamStep& step, const Operands& at, int64_t offset, int64_t count, const float* g) const;
-  void run_row(const kernels::AdamStep& step, const Operands& at, int64_t row, const float* g) const;
+  void run(const kernels::AdamStep& step, const Operands& at, int64_t offset, int64_t count, const T* g) const;
+  void run_row(const kernels::AdamStep& step, const Operands& at, int64_t row, const T* g) const;
   void run_without_gradient(const kernels::AdamStep& step, const Operands& at, int64_t first, int64_t last) const;
 
   UpdateRule rule_;
   UpdateSettings settings_;
+  RealInput rate_;
   int64_t rows_, width_;
   size_t switch_;  // the input that says whether to step, or 0
 };

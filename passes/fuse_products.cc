@@ -8,10 +8,15 @@
 //   Tanh(Linear(x, w, b) + h)                  =>   Gemm(x, w, b, h) transpose_b bias addend activation
 //   Relu(Conv(x, w))                           =>   ConvRelu(x, w)
 //   ReluGradient(MaxPoolGradient(g, y), y)     =>   MaxPoolReluGradient(g, y)
+//   ReduceSum(a * b)                           =>   SumOfProducts(a, b)
+//   SumTo(-g, shape)                           =>   0 - SumTo(g, shape)
 //   Loop { MatMul(h, w) }                      =>   Loop { Gemm(h, PackMatrix(w)) }
 //
 // A product that has another reader takes in nothing. hoist_invariants() then moves the packing out of the loop.
+#include <algorithm>
+
 #include "ops/primitives.h"
+#include "ops/reduction_kernels.h"
 #include "ops/regions.h"
 #include "ops/settings.h"
 #include "ops/type_rules.h"
@@ -104,7 +109,8 @@ bool fuse_addition(Rewriter& edit, const Node& node) {
 }
 
 bool fuse_activation(Rewriter& edit, const Node& node, Activation activation) {
-  if (const Node* conv = edit.sole_use_of(node.inputs[0], kConv); conv != nullptr && activation == Activation::kRelu) {
+  const Node* conv = edit.sole_use_of(node.inputs[0], kConv);
+  if (conv != nullptr && activation == Activation::kRelu && edit.type(node.output()).dtype == DType::kFloat32) {
     return edit.replace(node, emit(kConvRelu, ValueList(conv->inputs), conv->arguments));
   }
   const Node* product = open_product(edit, node.inputs[0]);
@@ -117,14 +123,52 @@ bool fuse_activation(Rewriter& edit, const Node& node, Activation activation) {
 // The gradient of a max pool after a relu reads the relu's output anyway.
 bool fuse_relu_gradient(Rewriter& edit, const Node& node) {
   const Node* pool = edit.sole_use_of(node.inputs[0], kMaxPoolGradient);
-  if (pool == nullptr || pool->inputs[1] != node.inputs[1]) return false;
+  if (pool == nullptr || pool->inputs[1] != node.inputs[1] || edit.type(node.output()).dtype != DType::kFloat32)
+    return false;
   return edit.replace(node, emit(kMaxPoolReluGradient, ValueList(pool->inputs), pool->arguments));
 }
 
+// The Mul that makes `terms`, if storing it would cost a pass over memory.
+const Node* needless_product(Rewriter& edit, Value terms) {
+  const Node* product = edit.sole_use_of(terms, kMul);
+  if (product == nullptr || !edit.types.is_static(*product)) return nullptr;
+  const auto is_whole = [&](Value factor) { return edit.type(factor).shape == edit.type(terms).shape; };
+  // A chain that makes both factors had better store only their product.
+  const auto could_stay_in_chain = [&](Value factor) {
+    return edit.uses(factor) == 1 && factor->node != nullptr && factor->node->primitive->has(kElementwise);
+  };
+  const Values& factors = product->inputs;
+  return std::ranges::all_of(factors, is_whole) && !std::ranges::all_of(factors, could_stay_in_chain) ? product
+                                                                                                      : nullptr;
+}
+
+bool fuse_reduction(Rewriter& edit, const Node& node) {
+  constexpr int64_t kLeastTerms = 1024;  // Fewer cost nothing to store.
+  const Shape shape = edit.type(node.inputs[0]).shape, result = edit.type(node.output()).shape;
+  const Tensor* axes = node.inputs.size() > 1 ? edit.types.constant(node.inputs[1]) : nullptr;
+  if (shape.size() < kLeastTerms || (node.inputs.size() > 1 && axes == nullptr)) return false;
+  const Node* negation = edit.sole_use_of(node.inputs[0], kNeg);
+  std::vector<Value> inputs(node.inputs.begin(), node.inputs.end());
+  if (negation != nullptr) inputs[0] = negation->inputs[0];
+  Value sum;
+  if (const Node* product = needless_product(edit, inputs[0])) {
+    const Shape kept = node.is(kSumTo) ? result : reduced_shape(shape, axes, true);
+    const Arguments arguments{{"kept", std::vector(kept.begin(), kept.end())}, {"mean", node.is(kReduceMean)}};
+    sum = edit.reshaped(emit(kSumOfProducts, ValueList(product->inputs), arguments), result);
+  } else if (negation != nullptr && edit.uses(inputs[0]) > 1) {
+    sum = emit(*node.primitive, inputs, node.arguments);
+  } else {
+    return false;
+  }
+  // No sum is -0, which Neg would make of 0.
+  return edit.replace(node, negation == nullptr ? sum : emit(kAffine, {sum}, {{"scale", -1}, {"shift", 0}}));
+}
+
 bool fuse_node(Rewriter& edit, Node& node) {
-  if (!edit.types.is_static(node) || edit.type(node.output()).dtype != DType::kFloat32) return false;
+  if (!edit.types.is_static(node) || !is_float(edit.type(node.output()).dtype)) return false;
   if (node.is(kLinear) || node.is(kMatMul)) return start_product(edit, node);
   if (node.is(kAdd) || (node.is(kSum) && node.inputs.size() == 2)) return fuse_addition(edit, node);
+  if (node.is(kReduceSum) || node.is(kReduceMean) || node.is(kSumTo)) return fuse_reduction(edit, node);
   if (node.is(kReluGradient)) return fuse_relu_gradient(edit, node);
   if (node.is(kRelu)) return fuse_activation(edit, node, Activation::kRelu);
   if (node.is(kTanh)) return fuse_activation(edit, node, Activation::kTanh);

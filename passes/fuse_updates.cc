@@ -122,14 +122,15 @@ bool for_each_scatter(Rewriter& edit, Path& path, Value gradient, int depth,
   return all_sparse;
 }
 
-bool is_sure(const Type& type, DType dtype = DType::kFloat32) { return type.is_static(dtype) && !type.partial; }
+bool is_sure(const Type& type, DType dtype) { return type.is_static(dtype) && !type.partial; }
+bool is_sure_float(const Type& type) { return is_float(type.dtype) && is_sure(type, type.dtype); }
 
 // The gradient before GradientOf put zeros in the place of an absent one.
 Value perhaps_absent(Rewriter& edit, Value gradient) {
   const Node* dense = edit.sole_use_of(gradient, kGradientOf);
   if (dense == nullptr) return gradient;
   const Type& type = edit.type(dense->inputs[0]);
-  const bool fits = type.is_static(DType::kFloat32) && type.shape == edit.type(gradient).shape;
+  const bool fits = type.is_static(edit.type(gradient).dtype) && type.shape == edit.type(gradient).shape;
   return fits || dense->inputs[0].made_by(kAbsent) != nullptr ? dense->inputs[0] : gradient;
 }
 
@@ -152,7 +153,8 @@ bool is_sparse(Rewriter& edit, Path& path, Value gradient, int depth) {
 }
 
 // For a gradient that is_sparse().
-Rows sum_rows(Rewriter& edit, Path& path, Value gradient, int depth, const Shape& shape) {
+Rows sum_rows(Rewriter& edit, Path& path, Value gradient, int depth, Value table) {
+  const Type type = edit.type(table);
   std::vector<Value> terms;
   const Value absent = edit.graph.add(kAbsent, {}).output();
   for_each_scatter(edit, path, gradient, depth, [&](const Node& scatter) {
@@ -160,16 +162,18 @@ Rows sum_rows(Rewriter& edit, Path& path, Value gradient, int depth, const Shape
       terms.push_back(i < 2 || scatter.is(kScatterBags) ? path.bring_out(scatter.inputs[i]) : absent);
     }
   });
-  const Node& sum = edit.graph.add(kSumRows, terms, {{"shape", std::vector(shape.begin(), shape.end())}}, 2);
+  const Arguments arguments{{"shape", std::vector(type.shape.begin(), type.shape.end())},
+                            {"type", std::string(to_string(type.dtype))}};
+  const Node& sum = edit.graph.add(kSumRows, terms, arguments, 2);
   return {sum.outputs[0], sum.outputs[1]};
 }
 
 std::optional<Rows> summed_rows(Rewriter& edit, Value dense) {
-  if (!is_sure(edit.type(dense))) return std::nullopt;
+  if (!is_sure_float(edit.type(dense))) return std::nullopt;
   const Value gradient = perhaps_absent(edit, dense);
   Path path(edit);
   if (!is_sparse(edit, path, gradient, 0)) return std::nullopt;
-  return sum_rows(edit, path, gradient, 0, Shape(edit.type(dense).shape));
+  return sum_rows(edit, path, gradient, 0, dense);
 }
 
 // Steps of SGD, one for each path through the branches that make a gradient. Only one of them runs: a weight that took
@@ -189,7 +193,7 @@ class StepBuilder {
     }
     const Primitive* primitive = step_for(edit_, maker);
     if (primitive == nullptr) {
-      const Rows sum = sum_rows(edit_, path_, gradient, depth, Shape(edit_.type(w).shape));
+      const Rows sum = sum_rows(edit_, path_, gradient, depth, w);
       return emit(kSparseStep, {w, sum.rows, rate_, sum.indices}, {{"rule", static_cast<int>(UpdateRule::kSgd)}});
     }
     std::vector<Value> inputs{w, rate_};
@@ -243,8 +247,10 @@ bool fuse_step(Rewriter& edit, Node& node) {
   if (!rule || !edit.types.is_static(node)) return false;
   const size_t tensors = node.outputs.size();
   for (size_t i = 0; i < node.inputs.size(); ++i) {
-    const DType dtype = i == update_switch(tensors) ? DType::kBool : i < tensors + 2 ? DType::kFloat32 : DType::kInt64;
-    if (!is_sure(edit.type(node.inputs[i]), dtype)) return false;
+    const Type& type = edit.type(node.inputs[i]);
+    if (i < tensors + 2 ? !is_sure_float(type)
+                        : !is_sure(type, i == update_switch(tensors) ? DType::kBool : DType::kInt64))
+      return false;
   }
   const Value gradient = node.inputs[tensors];
   std::optional<Rows> sparse = clipped_rows(gradient);

@@ -5,7 +5,9 @@
 #include "kernels/optimizers.h"
 #include "kernels/rows.h"
 #include "ops/bags.h"
+#include "ops/float_kernels.h"
 #include "ops/primitives.h"
+#include "ops/reduction_kernels.h"
 #include "runtime/fail.h"
 #include "runtime/tape.h"
 
@@ -27,16 +29,48 @@ kernels::Gemm product_of(const Inference& node, size_t first) {
 }
 
 Kernel prepare_gemm(const Inference& node) {
-  return [product = product_of(node, 0), settings = GemmSettings::of(node.args)](const Operands& at) {
-    const kernels::GemmOperands operands{at.in(0), at.in(1), at.out(), settings.has_bias ? at.in(2) : nullptr,
-                                         settings.has_addend ? at.in(settings.has_bias ? 3 : 2) : nullptr};
-    settings.packed_columns > 0 ? kernels::gemm_packed(product, operands) : kernels::gemm(product, operands);
-  };
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [product = product_of(node, 0), settings = GemmSettings::of(node.args)](const Operands& at) {
+      const kernels::GemmOperands<T> operands{at.in<T>(0), at.in<T>(1), at.out<T>(),
+                                              settings.has_bias ? at.in<T>(2) : nullptr,
+                                              settings.has_addend ? at.in<T>(settings.has_bias ? 3 : 2) : nullptr};
+      settings.packed_columns > 0 ? kernels::gemm_packed(product, operands) : kernels::gemm(product, operands);
+    };
+  });
 }
 
 kernels::Gemm packing_of(const Inference& node) {
   const bool transposed = GemmSettings::of(node.args).transpose_b;
   return {.n = node.shape(0)[transposed ? 0 : 1], .k = node.shape(0)[transposed ? 1 : 0], .transpose_b = transposed};
+}
+
+void infer_packing(Inference& node) {
+  const auto size = node.dtype(0) == DType::kFloat32 ? kernels::packed_b_size<float> : kernels::packed_b_size<double>;
+  node.set(node.dtype(0), {size(packing_of(node))});
+}
+
+Kernel prepare_packing(const Inference& node) {
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [packing = packing_of(node)](const Operands& at) { kernels::pack_b(packing, at.in<T>(0), at.out<T>()); };
+  });
+}
+
+Kernel prepare_dense_step(const Inference& node) {
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [count = node.shape(0).size(), rate = RealInput(node, 1)](const Operands& at) {
+      kernels::sgd_update(count, rate(at), at.in<T>(2), at.out<T>());
+    };
+  });
+}
+
+Kernel prepare_product_step(const Inference& node) {
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [product = product_of(node, 2), rate = RealInput(node, 1)](const Operands& at) {
+      kernels::Gemm step = product;
+      step.alpha = -rate(at);
+      kernels::gemm<T>(step, {.a = at.in<T>(2), .b = at.in<T>(3), .c = at.out<T>(), .addend = at.out<T>()});
+    };
+  });
 }
 
 void infer_step(Inference& node) {
@@ -63,16 +97,21 @@ void check_rows(Evaluation& node) {
 int64_t row_width(const Inference& node) { return product(node.shape(0), 1, node.rank(0)); }
 
 Kernel prepare_rows_step(const Inference& node) {
-  return [width = row_width(node), count = node.shape(3).size()](const Operands& at) {
-    kernels::scatter_add_rows(width, -*at.in(1), at.in(2), {at.in<int64_t>(3), count}, at.out());
-  };
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [width = row_width(node), rate = RealInput(node, 1), count = node.shape(3).size()](const Operands& at) {
+      kernels::scatter_add_rows(width, -rate(at), at.in<T>(2), {at.in<int64_t>(3), count}, at.out<T>());
+    };
+  });
 }
 
 Kernel prepare_bags_step(const Inference& node) {
-  return [width = row_width(node), count = node.shape(3).size(), bags = node.shape(4).size()](const Operands& at) {
-    kernels::scatter_add_bags(width, -*at.in(1), at.in(2), {at.in<int64_t>(3), count}, {at.in<int64_t>(4), bags},
-                              at.out());
-  };
+  const int64_t width = row_width(node), count = node.shape(3).size(), bags = node.shape(4).size();
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [width, count, bags, rate = RealInput(node, 1)](const Operands& at) {
+      kernels::scatter_add_bags(width, -rate(at), at.in<T>(2), {at.in<int64_t>(3), count}, {at.in<int64_t>(4), bags},
+                                at.out<T>());
+    };
+  });
 }
 
 void infer_stack(Inference& node) {
@@ -137,7 +176,7 @@ constinit const Primitive kGemm{
     .infer =
         [](Inference& node) {
           const kernels::Gemm product = product_of(node, 0);
-          node.set(kFloat, {product.m, product.n});
+          node.set(node.dtype(0), {product.m, product.n});
         },
     .reference = never_called,
     .prepare = prepare_gemm,
@@ -147,11 +186,18 @@ constinit const Primitive kGemm{
 
 constinit const Primitive kPackMatrix{
     .name = "PackMatrix",
-    .infer = [](Inference& node) { node.set(kFloat, {kernels::packed_b_size(packing_of(node))}); },
+    .infer = infer_packing,
     .reference = never_called,
-    .prepare = [](const Inference& node) -> Kernel {
-      return [packing = packing_of(node)](const Operands& at) { kernels::pack_b(packing, at.in(0), at.out()); };
-    },
+    .prepare = prepare_packing,
+};
+
+constinit const Primitive kSumOfProducts{
+    .name = "SumOfProducts",
+    .inputs = 2,
+    .infer = [](Inference& node) { node.set(node.dtype(0), Shape(node.args.integers("kept"))); },
+    .reference = never_called,
+    .prepare =
+        [](const Inference& node) { return product_sum_kernel(node, node.args.flag("mean"), node.output().shape); },
 };
 
 constinit const Primitive kDenseStep{
@@ -161,11 +207,7 @@ constinit const Primitive kDenseStep{
     .infer = infer_step,
     .reference = never_called,
     .apply = skip_step,
-    .prepare = [](const Inference& node) -> Kernel {
-      return [count = node.shape(0).size()](const Operands& at) {
-        kernels::sgd_update(count, *at.in(1), at.in(2), at.out());
-      };
-    },
+    .prepare = prepare_dense_step,
 };
 
 constinit const Primitive kProductStep{
@@ -175,13 +217,7 @@ constinit const Primitive kProductStep{
     .infer = infer_step,
     .reference = never_called,
     .apply = skip_step,
-    .prepare = [](const Inference& node) -> Kernel {
-      return [product = product_of(node, 2)](const Operands& at) {
-        kernels::Gemm step = product;
-        step.alpha = -*at.in(1);
-        kernels::gemm(step, {.a = at.in(2), .b = at.in(3), .c = at.out(), .addend = at.out()});
-      };
-    },
+    .prepare = prepare_product_step,
 };
 
 constinit const Primitive kCheckRows{

@@ -1,4 +1,5 @@
-// Primitives that only passes make. They are never saved or differentiated. Their floats are float32.
+// Primitives that only passes make. They are never saved or differentiated. All the floats of one have the same
+// type, but for a rate.
 #pragma once
 
 #include "graph/primitive.h"
@@ -25,6 +26,9 @@ struct GemmSettings {
 
 /// PackMatrix(b) with `transpose_b`: b laid out for Gemm.
 extern const Primitive kPackMatrix;
+
+/// SumOfProducts(a, b): a * b, of one shape, summed to the shape `kept`, or with `mean` averaged.
+extern const Primitive kSumOfProducts;
 
 /// CheckRows(indices, [lengths]): the same as int64, in range and not negative.
 extern const Primitive kCheckRows;

@@ -29,7 +29,7 @@ constexpr int64_t kSmallestDeferredSum = 32;
 
 // How many leading inputs of a term can be stacked over the trips, so that one node gives the sum of all its values.
 size_t stackable_inputs(Rewriter& edit, const Node& term) {
-  if (!edit.types.is_static(term) || edit.type(term.output()).dtype != DType::kFloat32) return 0;
+  if (!edit.types.is_static(term) || !is_float(edit.type(term.output()).dtype)) return 0;
   const Shape& first = edit.type(term.inputs[0]).shape;
   const Shape& result = edit.type(term.output()).shape;
   if (result.size() < kSmallestDeferredSum) return 0;

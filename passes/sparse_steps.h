@@ -5,10 +5,10 @@
 
 namespace backflow {
 
-/// SumRows((rows, indices, lengths)...) -> (rows, indices), for a table of that `shape`. A term is the operands of a
-/// ScatterBags or, without lengths, of a ScatterAdd, with indices from CheckRows; one without rows is left out.
-/// The indices rise, each with the sum of its rows. So that the shapes do not depend on how many indices repeat, the
-/// last one is then repeated with rows of zeros.
+/// SumRows((rows, indices, lengths)...) -> (rows, indices), for a table of that `shape` and `type`. A term is the
+/// operands of a ScatterBags or, without lengths, of a ScatterAdd, with indices from CheckRows; one without rows is
+/// left out. The indices rise, each with the sum of its rows. So that the shapes do not depend on how many indices
+/// repeat, the last one is then repeated with rows of zeros.
 extern const Primitive kSumRows;
 
 /// SparseStep(operands..., indices): the update of that `rule`, with the outputs of a SumRows as its gradient.

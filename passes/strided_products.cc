@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "kernels/batch_axes.h"
+#include "ops/float_kernels.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/settings.h"
@@ -183,7 +184,7 @@ struct Product {
                  .k = left.shape[columns],
                  .transpose_a = !runs_along(left, columns),
                  .transpose_b = !runs_along(right, columns),
-                 .alpha = static_cast<float>(alpha),
+                 .alpha = alpha,
                  .lda = leading(left),
                  .ldb = leading(right),
                  .ldc = leading(c)};
@@ -206,15 +207,17 @@ struct Product {
 constinit const Primitive kStridedProduct{
     .name = "StridedProduct",
     .inputs = 2,
-    .infer = [](Inference& node) { node.set(DType::kFloat32, Product::of(node.args).shape()); },
+    .infer = [](Inference& node) { node.set(node.dtype(0), Product::of(node.args).shape()); },
     .reference = never_called,
     .prepare = [](const Inference& node) -> Kernel {
       const Product product = Product::of(node.args);
-      return [plan = *product.arrange(), a = product.a.offset, b = product.b.offset](const Operands& at) {
-        kernels::GemmOperands operands{at.in(0) + a, at.in(1) + b, at.out()};
-        if (plan.swapped) std::swap(operands.a, operands.b);
-        kernels::gemm_batched(plan.gemm, operands, plan.axes[1], plan.axes[0]);
-      };
+      return float_kernel(node.dtype(0), [&]<class T>(T) {
+        return [plan = *product.arrange(), a = product.a.offset, b = product.b.offset](const Operands& at) {
+          kernels::GemmOperands<T> operands{at.in<T>(0) + a, at.in<T>(1) + b, at.out<T>()};
+          if (plan.swapped) std::swap(operands.a, operands.b);
+          kernels::gemm_batched(plan.gemm, operands, plan.axes[1], plan.axes[0]);
+        };
+      });
     },
 };
 

@@ -20,16 +20,18 @@ struct Update {
   double l2 = 0;
 };
 
-Argument at_least_zero(const char* name, double value) {
+double at_least_zero(const char* name, double value) {
   if (!std::isfinite(static_cast<float>(value)) || value < 0) {
     fail("the optimiser's {} must be a finite number, 0 or more, not {}", name, value);
   }
-  return {name, value};
+  return value;
 }
+
+Argument setting(const char* name, double value) { return {name, at_least_zero(name, value)}; }
 
 Argument below_one(const char* name, double value) {
   if (static_cast<float>(value) >= 1) fail("the optimiser's {} must be less than 1, not {}", name, value);
-  return at_least_zero(name, value);
+  return setting(name, value);
 }
 
 void check_trained_names(const std::vector<Gradient>& gradients, const std::vector<std::string>& lazy) {
@@ -50,7 +52,7 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
                        Arguments arguments = {}) {
     net.add(type, std::move(reads), std::move(writes), std::move(arguments)).domain = "backflow";
   };
-  const Tensor fixed_rate = Tensor::scalar(std::get<float>(at_least_zero("rate", rate).value));
+  at_least_zero("rate", rate);
   check_trained_names(gradients, options.lazy);
   if (gradients.empty()) return net;
 
@@ -61,7 +63,7 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
   std::string rate_blob = options.rate_blob;
   if (rate_blob.empty()) {
     rate_blob = name_for("rate", gradients.front());
-    add("Constant", {}, {rate_blob}, {{"value", fixed_rate}});
+    add("Constant", {}, {rate_blob}, {{"value", Tensor::scalar(rate)}});
   }
   // To plain SGD no gradient is the same as zeros.
   const bool moves_without_gradient = !update.states.empty() || update.l2 != 0;
@@ -82,8 +84,8 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
   names.reserve(gradients.size());
   for (const Gradient& gradient : gradients) names.push_back(gradient.name);
   Arguments limits;
-  if (options.clip_value != 0) limits.emplace_back("value", at_least_zero("clip_value", options.clip_value).value);
-  if (options.clip_norm != 0) limits.emplace_back("norm", at_least_zero("clip_norm", options.clip_norm).value);
+  if (options.clip_value != 0) limits.emplace_back("value", at_least_zero("clip_value", options.clip_value));
+  if (options.clip_norm != 0) limits.emplace_back("norm", at_least_zero("clip_norm", options.clip_norm));
   if (!limits.empty()) {
     const std::vector<std::string> unclipped = names;
     for (size_t i = 0; i < names.size(); ++i) names[i] = name_for("clipped", gradients[i]);
@@ -101,7 +103,7 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
     reads.insert(reads.end(), {names[i], rate_blob});
     if (update.counts_steps) reads.push_back(name_for("step", gradient));
     Arguments arguments = update.arguments;
-    if (update.l2 != 0) arguments.emplace_back("l2", at_least_zero("weight_decay", update.l2).value);
+    if (update.l2 != 0) arguments.emplace_back("l2", at_least_zero("weight_decay", update.l2));
     if (std::ranges::count(options.lazy, gradient.blob) > 0) arguments.emplace_back("lazy", 1);
     add(update.type, if_present(std::move(reads), i), std::move(writes), std::move(arguments));
   }
@@ -113,7 +115,7 @@ Update adam_update(const AdamW& adam, double l2) {
           .states = {"mean", "squares"},
           .counts_steps = true,
           .arguments = {below_one("beta1", adam.beta1), below_one("beta2", adam.beta2),
-                        at_least_zero("epsilon", adam.epsilon), at_least_zero("weight_decay", adam.weight_decay)},
+                        setting("epsilon", adam.epsilon), setting("weight_decay", adam.weight_decay)},
           .l2 = l2};
 }
 
@@ -133,7 +135,7 @@ Net Momentum::apply(Net net, const std::vector<Gradient>& gradients, const Updat
 
 Net Adagrad::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
   const Update update{
-      .type = "AdagradUpdate", .states = {"sum"}, .arguments = {at_least_zero("epsilon", epsilon)}, .l2 = weight_decay};
+      .type = "AdagradUpdate", .states = {"sum"}, .arguments = {setting("epsilon", epsilon)}, .l2 = weight_decay};
   return append_updates(std::move(net), gradients, rate, options, update);
 }
 

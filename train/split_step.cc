@@ -38,8 +38,7 @@ void add_into(Tensor& total, int64_t offset, const Tensor& term) {
   if (term.dtype() == DType::kFloat32) {
     return kernels::sgd_update(term.size(), -1, term.data<float>(), total.mutable_data<float>() + offset);
   }
-  double* sum = total.mutable_data<double>() + offset;
-  for (const double element : term.values<double>()) *sum++ += element;
+  kernels::sgd_update(term.size(), -1, term.data<double>(), total.mutable_data<double>() + offset);
 }
 
 void clear(Tensor& tensor) { std::memset(tensor.mutable_bytes(), 0, tensor.byte_size()); }
@@ -141,7 +140,7 @@ SplitStep::Part SplitStep::own_share(int64_t step, std::span<const int64_t> rows
 void SplitStep::run_part(Lane& lane, const Part& part, bool finds_fault) const {
   const double share = static_cast<double>(part.rows.size()) / static_cast<double>(part.batch);
   lane.feeder.feed(part.rows);
-  lane.minus_share.set(static_cast<float>(-share));
+  lane.minus_share.set(-share);
   lane.inverse_share.set(1 / share);
   // Each part draws from a sequence of its own, whichever thread or process runs it.
   constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;

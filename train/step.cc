@@ -168,7 +168,7 @@ void StepRate::go_to(int64_t step) {
   if (!std::isfinite(static_cast<float>(value_)) || value_ < 0) {
     fail("the schedule gives step {} the rate {}, but it must be a finite number, 0 or more", step + 1, value_);
   }
-  blob_->set(static_cast<float>(value_));
+  blob_->set(value_);
 }
 
 TrainingStep::TrainingStep(Net net, Workspace& workspace, const TensorMap& data, const TrainOptions& options,

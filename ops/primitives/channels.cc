@@ -2,6 +2,7 @@
 #include "ops/channels.h"
 
 #include "kernels/transpose.h"
+#include "ops/float_kernels.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 
@@ -38,12 +39,14 @@ void move_elements(Evaluation& node) {
 
 template <bool ToFirst>
 Kernel prepare_move(const Inference& node) {
-  if (node.dtype(0) != DType::kFloat32 || node.shape(0).size() == 0) return {};
+  if (node.shape(0).size() == 0) return {};
   const Shape dims = as_matrices<ToFirst>(node.shape(0));
-  if (dims[1] == 1 || dims[2] == 1) {
-    return [count = dims.size()](const Operands& data) { std::copy_n(data.in(0), count, data.out()); };
-  }
-  return [=](const Operands& data) { kernels::transpose(dims[0], dims[1], dims[2], data.in(0), data.out()); };
+  return float_kernel(node.dtype(0), [&]<class T>(T) -> Kernel {
+    if (dims[1] == 1 || dims[2] == 1) {
+      return [count = dims.size()](const Operands& data) { std::copy_n(data.in<T>(0), count, data.out<T>()); };
+    }
+    return [=](const Operands& data) { kernels::transpose(dims[0], dims[1], dims[2], data.in<T>(0), data.out<T>()); };
+  });
 }
 
 void infer_per_channel(Inference& node) {

@@ -2,6 +2,7 @@
 #include <Eigen/Core>
 
 #include "kernels/batch_axes.h"
+#include "ops/float_kernels.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/settings.h"
@@ -74,7 +75,6 @@ Tensor multiply(const Product& product, const Tensor& a, const Tensor& b) {
 }
 
 Kernel prepare_matmul(const Inference& node) {
-  if (node.dtype(0) != DType::kFloat32) return {};
   const Product product(node.shape(0), node.shape(1), MatMulSettings::of(node.args));
   const Strided a = Strided::broadcast(product.batch_a, product.batch);
   const Strided b = Strided::broadcast(product.batch_b, product.batch);
@@ -88,8 +88,12 @@ Kernel prepare_matmul(const Inference& node) {
   if (!merged) return {};
   const std::array<kernels::BatchAxis, 2> axes = *merged;
   const kernels::Gemm gemm{product.m, product.n, product.k, product.transpose_a, product.transpose_b};
-  if (axes[0].count == 1) return [=](const Operands& at) { kernels::gemm(gemm, {at.in(0), at.in(1), at.out()}); };
-  return [=](const Operands& at) { kernels::gemm_batched(gemm, {at.in(0), at.in(1), at.out()}, axes[1], axes[0]); };
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [gemm, axes](const Operands& at) {
+      const kernels::GemmOperands<T> operands{at.in<T>(0), at.in<T>(1), at.out<T>()};
+      axes[0].count == 1 ? kernels::gemm(gemm, operands) : kernels::gemm_batched(gemm, operands, axes[1], axes[0]);
+    };
+  });
 }
 
 void matmul_gradient(Backward& back) {
@@ -131,10 +135,11 @@ void linear_elements(Evaluation& node) {
 }
 
 Kernel prepare_linear(const Inference& node) {
-  if (node.dtype(0) != DType::kFloat32) return {};
   const Shape x = as_matrix(node.shape(0), LinearSettings::of(node.args).axis);
   const kernels::Gemm gemm{.m = x[0], .n = node.shape(2)[0], .k = x[1], .transpose_b = true};
-  return [=](const Operands& at) { kernels::gemm(gemm, {at.in(0), at.in(1), at.out(), at.in(2)}); };
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [gemm](const Operands& at) { kernels::gemm<T>(gemm, {at.in<T>(0), at.in<T>(1), at.out<T>(), at.in<T>(2)}); };
+  });
 }
 
 void linear_gradient(Backward& back) {

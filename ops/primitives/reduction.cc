@@ -1,9 +1,9 @@
 // Reductions along axes.
 #include <limits>
 
-#include "kernels/reduce.h"
 #include "ops/normalization.h"
 #include "ops/primitives.h"
+#include "ops/reduction_kernels.h"
 #include "ops/reference.h"
 #include "ops/settings.h"
 #include "ops/shorthand.h"
@@ -13,15 +13,6 @@ namespace backflow {
 namespace {
 
 constexpr int kMostDirections = 16;
-
-Shape reduced_shape(const Shape& shape, const Tensor* axes, bool keep_dims) {
-  const AxisSet reduced = axes == nullptr ? AxisSet().set() : checked_axes(*axes, shape.rank());
-  Shape result;
-  for (int axis = 0; axis < shape.rank(); ++axis) {
-    if (!reduced[axis] || keep_dims) result.push_back(reduced[axis] ? 1 : shape[axis]);
-  }
-  return result;
-}
 
 void infer_reduction(Inference& node) {
   const bool keep_dims = ReduceSettings::of(node.args).keep_dims;
@@ -64,44 +55,10 @@ void mean_elements(Evaluation& node) {
   node.set(means);
 }
 
-// Reduces each run of neighbouring axes in turn, the outermost first, which reads the tensor in long rows.
-Kernel prepare_sum(const Inference& node, const Shape& kept, bool mean,
-                   kernels::MiddleReduction sum = kernels::sum_middle) {
-  if (node.dtype(0) != DType::kFloat32 || node.shape(0).size() == 0) return {};
-  struct Stage {
-    int64_t outer, length, inner;
-  };
-  std::vector<Stage> stages;
-  Shape shape = node.shape(0);
-  const auto is_summed = [&](int axis) {
-    return axis < shape.rank() - kept.rank() || kept[axis - shape.rank() + kept.rank()] == 1;
-  };
-  for (int first = 0; first < shape.rank(); ++first) {
-    int end = first;
-    while (end < shape.rank() && is_summed(end)) ++end;
-    const int64_t length = product(shape, first, end);
-    if (length > 1) stages.push_back({product(shape, 0, first), length, product(shape, end, shape.rank())});
-    for (; first < end; ++first) shape[first] = 1;
-  }
-  if (stages.empty()) return {};
-  const float scale = mean ? static_cast<float>(kept.size()) / static_cast<float>(node.shape(0).size()) : 1;
-  return [=](const Operands& at) {
-    const float* from = at.in(0);
-    Tensor partial;
-    for (const Stage& stage : std::span(stages).first(stages.size() - 1)) {
-      Tensor next = Tensor::uninitialized(DType::kFloat32, {stage.outer, stage.inner});
-      sum(stage.outer, stage.length, stage.inner, 1, from, next.mutable_data<float>());
-      partial = std::move(next);
-      from = partial.data<float>();
-    }
-    sum(stages.back().outer, stages.back().length, stages.back().inner, scale, from, at.out());
-  };
-}
-
-template <bool kMean, kernels::MiddleReduction kSum = kernels::sum_middle>
+template <Reduction kReduction>
 Kernel prepare_reduction(const Inference& node) {
-  return prepare_sum(node, reduced_shape(node.shape(0), node.input_count() > 1 ? node.value(1) : nullptr, true), kMean,
-                     kSum);
+  const Shape kept = reduced_shape(node.shape(0), node.input_count() > 1 ? node.value(1) : nullptr, true);
+  return reduction_kernel(node, kReduction, kept);
 }
 
 // Makes a value of the output's shape broadcast against the input.
@@ -308,7 +265,7 @@ constinit const Primitive kSumTo{
           const Tensor& x = node.input(0);
           node.set(x.size() == node.shape().size() ? x : fold(x, node.shape(), Tensor::scalar(0), kWrappingAdd));
         },
-    .prepare = [](const Inference& node) { return prepare_sum(node, node.output().shape, false); },
+    .prepare = [](const Inference& node) { return reduction_kernel(node, Reduction::kSum, node.output().shape); },
     .differentiable = 1,
     .gradient = [](Backward& back) { back.give(0, broadcast(back.grad(), shape_of(back.input(0)))); },
 };
@@ -321,7 +278,7 @@ constinit const Primitive kReduceSum{
     .traits = kKeepsOrder,
     .infer = infer_reduction,
     .reference = [](Evaluation& node) { node.set(fold(node, 0, kWrappingAdd)); },
-    .prepare = prepare_reduction<false>,
+    .prepare = prepare_reduction<Reduction::kSum>,
     .differentiable = 1,
     .gradient =
         [](Backward& back) { back.give(0, broadcast(with_reduced_axes(back, back.grad()), shape_of(back.input(0)))); },
@@ -335,7 +292,7 @@ constinit const Primitive kReduceMean{
     .traits = kKeepsOrder,
     .infer = infer_reduction,
     .reference = mean_elements,
-    .prepare = prepare_reduction<true>,
+    .prepare = prepare_reduction<Reduction::kMean>,
     .differentiable = 1,
     .gradient = mean_gradient,
 };
@@ -347,6 +304,7 @@ constinit const Primitive kReduceMax{
     .arguments = "keep_dims",
     .infer = infer_reduction,
     .reference = [](Evaluation& node) { node.set(fold(node, -kInfinity, kLarger)); },
+    .prepare = prepare_reduction<Reduction::kMax>,
     .differentiable = 1,
     .gradient = reduced_extremum_gradient,
 };
@@ -358,6 +316,7 @@ constinit const Primitive kReduceMin{
     .arguments = "keep_dims",
     .infer = infer_reduction,
     .reference = [](Evaluation& node) { node.set(fold(node, kInfinity, kSmaller)); },
+    .prepare = prepare_reduction<Reduction::kMin>,
     .differentiable = 1,
     .gradient = reduced_extremum_gradient,
 };
@@ -369,6 +328,7 @@ constinit const Primitive kReduceProd{
     .arguments = "keep_dims",
     .infer = infer_reduction,
     .reference = [](Evaluation& node) { node.set(fold(node, 1, kWrappingMul)); },
+    .prepare = prepare_reduction<Reduction::kProduct>,
     .differentiable = 1,
     .gradient = product_gradient,
 };
@@ -383,7 +343,7 @@ constinit const Primitive kReduceNorm{
     .reference = reduced_norm_elements,
     .prepare =
         [](const Inference& node) {
-          return ReduceSettings::of(node.args).p == 2 ? prepare_reduction<false, kernels::norm_middle>(node) : Kernel();
+          return ReduceSettings::of(node.args).p == 2 ? prepare_reduction<Reduction::kEuclideanNorm>(node) : Kernel();
         },
     .differentiable = 1,
     .gradient = reduced_norm_gradient,
@@ -407,6 +367,7 @@ constinit const Primitive kArgMax{
     .arguments = "axis keep_dims smallest last",
     .infer = infer_arg_max,
     .reference = arg_max_elements,
+    .prepare = arg_max_kernel,
 };
 
 PrimitiveTable reduction_primitives() {

@@ -3,6 +3,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/transpose.h"
+#include "ops/float_kernels.h"
 #include "ops/native/moves.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
@@ -104,30 +105,40 @@ Shape permutation(Args args, int rank) {
   return order;
 }
 
-void transpose_elements(Evaluation& node) {
-  const Strided source(node.input(0).shape());
-  const Shape order = permutation(node.args, source.shape.rank());
-  Strided part(node.shape());
-  for (int axis = 0; axis < order.rank(); ++axis) part.strides[axis] = source.strides[order[axis]];
-  node.set(read_strided(node.input(0), part));
+Strided transposed(const Shape& shape, Args args) {
+  const Strided source(shape);
+  const Shape order = permutation(args, shape.rank());
+  Strided part(shape);
+  for (int axis = 0; axis < order.rank(); ++axis) {
+    part.shape[axis] = shape[order[axis]];
+    part.strides[axis] = source.strides[order[axis]];
+  }
+  return part;
 }
 
-// For orders that swap two runs of axes at the end. Others keep the last axis, and are copied in rows, or are rare.
+void transpose_elements(Evaluation& node) {
+  node.set(read_strided(node.input(0), transposed(node.input(0).shape(), node.args)));
+}
+
+// The tuned kernel swaps two runs of axes at the end. Other orders keep the last axis, and are copied in rows, or are
+// rare.
 Kernel prepare_transpose(const Inference& node) {
   const Shape& shape = node.shape(0);
   const int rank = shape.rank();
   const Shape order = permutation(node.args, rank);
   int first = 0;
   while (first < rank && order[first] == first) ++first;
-  if (node.dtype(0) != DType::kFloat32 || first == rank) return {};
-  const auto middle = static_cast<int>(order[first]);
-  for (int axis = first; axis < rank; ++axis) {
-    if (order[axis] != first + (axis - first + middle - first) % (rank - first)) return {};
-  }
-  return [batch = product(shape, 0, first), rows = product(shape, first, middle),
-          columns = product(shape, middle, rank)](const Operands& at) {
-    kernels::transpose(batch, rows, columns, at.in(0), at.out());
-  };
+  bool is_tuned = is_float(node.dtype(0)) && first < rank;
+  const auto middle = is_tuned ? static_cast<int>(order[first]) : 0;
+  for (int axis = first; is_tuned && axis < rank; ++axis)
+    is_tuned = order[axis] == first + (axis - first + middle - first) % (rank - first);
+  if (!is_tuned) return native::read_kernel(node.dtype(0), transposed(shape, node.args));
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [batch = product(shape, 0, first), rows = product(shape, first, middle),
+            columns = product(shape, middle, rank)](const Operands& at) {
+      kernels::transpose(batch, rows, columns, at.in<T>(0), at.out<T>());
+    };
+  });
 }
 
 void transpose_back(Backward& back) {

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "kernels/softmax.h"
+#include "ops/float_kernels.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/shorthand.h"
@@ -68,11 +69,26 @@ void softmax_gradient_elements(Evaluation& node, bool logarithm) {
   node.set(result);
 }
 
-template <auto Function>
-Kernel prepare_rows(const Inference& node) {
-  const Around dims(node.shape(0), checked_axis(axis_argument(node.args), node.rank(0)));
-  if (node.dtype(0) != DType::kFloat32 || dims.inner != 1) return {};
-  return [=](const Operands& at) { Function(dims.outer, dims.length, at); };
+Around lines_of(const Inference& node) { return {node.shape(0), checked_axis(axis_argument(node.args), node.rank(0))}; }
+
+template <bool kLogarithm>
+Kernel prepare_softmax(const Inference& node) {
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [dims = lines_of(node)](const Operands& at) {
+      const auto function = kLogarithm ? kernels::log_softmax<T> : kernels::softmax<T>;
+      function(dims.outer, dims.length, dims.inner, at.in<T>(0), at.out<T>());
+    };
+  });
+}
+
+template <bool kLogarithm>
+Kernel prepare_softmax_gradient(const Inference& node) {
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [dims = lines_of(node)](const Operands& at) {
+      const auto function = kLogarithm ? kernels::log_softmax_gradient<T> : kernels::softmax_gradient<T>;
+      function(dims.outer, dims.length, dims.inner, at.in<T>(1), at.in<T>(0), at.out<T>());
+    };
+  });
 }
 
 Value line_sums(Args args, Value x) { return reduce(kReduceSum, x, {axis_argument(args)}, true); }
@@ -111,9 +127,7 @@ constinit const Primitive kLogSoftmaxGradient{
     .arguments = "axis",
     .infer = infer_softmax_gradient,
     .reference = [](Evaluation& node) { softmax_gradient_elements(node, true); },
-    .prepare = prepare_rows<[](int64_t rows, int64_t n, const Operands& at) {
-      kernels::log_softmax_gradient(rows, n, at.in(1), at.in(0), at.out());
-    }>,
+    .prepare = prepare_softmax_gradient<true>,
     .gradient = log_softmax_second_gradient,
     .decompose = decompose_log_softmax_gradient,
 };
@@ -126,9 +140,7 @@ constinit const Primitive kSoftmax{
     .arguments = "axis",
     .infer = infer_softmax,
     .reference = [](Evaluation& node) { normalise(node, false); },
-    .prepare = prepare_rows<[](int64_t rows, int64_t n, const Operands& at) {
-      kernels::softmax(rows, n, at.in(0), at.out());
-    }>,
+    .prepare = prepare_softmax<false>,
     .gradient =
         [](Backward& back) { back.give(0, emit(kSoftmaxGradient, {back.grad(), back.output()}, back.args.all())); },
 };
@@ -139,9 +151,7 @@ constinit const Primitive kLogSoftmax{
     .arguments = "axis",
     .infer = infer_softmax,
     .reference = [](Evaluation& node) { normalise(node, true); },
-    .prepare = prepare_rows<[](int64_t rows, int64_t n, const Operands& at) {
-      kernels::log_softmax(rows, n, at.in(0), at.out());
-    }>,
+    .prepare = prepare_softmax<true>,
     .gradient =
         [](Backward& back) { back.give(0, emit(kLogSoftmaxGradient, {back.grad(), back.output()}, back.args.all())); },
 };
@@ -153,9 +163,7 @@ constinit const Primitive kSoftmaxGradient{
     .arguments = "axis",
     .infer = infer_softmax_gradient,
     .reference = [](Evaluation& node) { softmax_gradient_elements(node, false); },
-    .prepare = prepare_rows<[](int64_t rows, int64_t n, const Operands& at) {
-      kernels::softmax_gradient(rows, n, at.in(1), at.in(0), at.out());
-    }>,
+    .prepare = prepare_softmax_gradient<false>,
     .gradient = softmax_second_gradient,
 };
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "kernels/softmax.h"
+#include "ops/float_kernels.h"
 #include "ops/reference.h"
 #include "ops/shorthand.h"
 #include "ops/type_rules.h"
@@ -53,19 +54,32 @@ void loss_elements(Evaluation& node) {
   node.set(softmax, 1);
 }
 
-template <class Label>
-Kernel loss_kernel(int64_t rows, int64_t classes) {
-  return [=](const Operands& at) {
-    kernels::softmax(rows, classes, at.in(0), at.out(1));
-    for (int64_t row = 0; row < rows; ++row) {
-      const float* x = at.in(0) + row * classes;
-      const float* softmax = at.out(1) + row * classes;
-      const int64_t label = checked_label(at.in<Label>(1)[row], classes);
-      // A probability near underflow has lost its digits, so go by way of the likeliest class.
-      const int64_t known = softmax[label] > 1e-30F ? label : std::max_element(x, x + classes) - x;
-      at.out(0)[row] = x[known] - x[label] - std::log(softmax[known]);
-    }
-  };
+// Gives `make(T{}, Label{}, rows, classes)`. The labels follow the input `matrix`.
+template <class Make>
+Kernel labelled_kernel(const Inference& node, size_t matrix, const Make& make) {
+  const Shape& shape = node.shape(matrix);
+  const DType labels = node.dtype(matrix + 1);
+  if (shape.size() == 0) return {};
+  return float_kernel(node.dtype(matrix), [&](auto real) -> Kernel {
+    if (labels == DType::kInt32) return make(real, int32_t{}, shape[0], shape[1]);
+    return labels == DType::kInt64 ? Kernel(make(real, int64_t{}, shape[0], shape[1])) : Kernel();
+  });
+}
+
+Kernel prepare_loss(const Inference& node) {
+  return labelled_kernel(node, 0, []<class T, class Label>(T, Label, int64_t rows, int64_t classes) {
+    return [=](const Operands& at) {
+      kernels::softmax(rows, classes, 1, at.in<T>(0), at.out<T>(1));
+      for (int64_t row = 0; row < rows; ++row) {
+        const T* x = at.in<T>(0) + row * classes;
+        const T* softmax = at.out<T>(1) + row * classes;
+        const int64_t label = checked_label(at.in<Label>(1)[row], classes);
+        // A probability near underflow has lost its digits, so go by way of the likeliest class.
+        const int64_t known = softmax[label] > 1e-30F ? label : std::max_element(x, x + classes) - x;
+        at.out<T>(0)[row] = x[known] - x[label] - std::log(softmax[known]);
+      }
+    };
+  });
 }
 
 void loss_gradient(Backward& back) {
@@ -107,9 +121,12 @@ void loss_gradient_elements(Evaluation& node) {
   node.set(errors);
 }
 
-template <class Label>
-Kernel gradient_kernel(int64_t rows, int64_t classes) {
-  return [=](const Operands& at) { scaled_errors(rows, classes, at.in(0), at.in(1), at.in<Label>(2), at.out()); };
+Kernel prepare_loss_gradient(const Inference& node) {
+  return labelled_kernel(node, 1, []<class T, class Label>(T, Label, int64_t rows, int64_t classes) {
+    return [=](const Operands& at) {
+      scaled_errors(rows, classes, at.in<T>(0), at.in<T>(1), at.in<Label>(2), at.out<T>());
+    };
+  });
 }
 
 void loss_second_gradient(Backward& back) {
@@ -123,15 +140,6 @@ void loss_second_gradient(Backward& back) {
               emit(kSqueeze, {reduce(kReduceSum, h * unless_unused(softmax, column), {1}, true) - own, second_axis}));
   }
   if (back.wants(1)) back.give(1, h * column);
-}
-
-// The labels follow the input `Matrix`.
-template <size_t Matrix, auto ForInt32, auto ForInt64>
-Kernel prepare_by_label_type(const Inference& node) {
-  const Shape& shape = node.shape(Matrix);
-  if (node.dtype(Matrix) != DType::kFloat32 || shape.size() == 0) return {};
-  if (node.dtype(Matrix + 1) == DType::kInt32) return ForInt32(shape[0], shape[1]);
-  return node.dtype(Matrix + 1) == DType::kInt64 ? ForInt64(shape[0], shape[1]) : Kernel();
 }
 
 }  // namespace
@@ -158,7 +166,7 @@ constinit const Primitive kSoftmaxLoss{
     .traits = kFallible,
     .infer = infer_loss,
     .reference = loss_elements,
-    .prepare = prepare_by_label_type<0, loss_kernel<int32_t>, loss_kernel<int64_t>>,
+    .prepare = prepare_loss,
     .differentiable = 1,
     .gradient = loss_gradient,
 };
@@ -172,7 +180,7 @@ constinit const Primitive kSoftmaxLossGradient{
     .traits = kFallible,
     .infer = infer_loss_gradient,
     .reference = loss_gradient_elements,
-    .prepare = prepare_by_label_type<1, gradient_kernel<int32_t>, gradient_kernel<int64_t>>,
+    .prepare = prepare_loss_gradient,
     .differentiable = 2,
     .gradient = loss_second_gradient,
 };

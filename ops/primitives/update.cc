@@ -90,19 +90,11 @@ void adam_elements(Evaluation& node) {
   });
 }
 
-bool is_float32(const Inference& node, size_t count) {
-  for (size_t i = 0; i < count; ++i) {
-    if (node.dtype(i) != DType::kFloat32) return false;
-  }
-  return true;
-}
-
 template <UpdateRule Chosen>
 Kernel prepare_update(const Inference& node) {
-  const UpdateKernel kernel(Chosen, node.args, node.shape(0), node.input_count());
-  if (!is_float32(node, kernel.tensors() + 2) || (Chosen == UpdateRule::kAdam && node.dtype(5) != DType::kInt64))
-    return {};
-  return kernel;
+  const bool counts_in_int64 = Chosen != UpdateRule::kAdam || node.dtype(5) == DType::kInt64;
+  if (!is_float(node.dtype(node.output_count() + 1)) || !counts_in_int64) return {};
+  return float_kernel(node.dtype(0), [&]<class T>(T) { return UpdateKernel<T>(Chosen, node, node.input_count()); });
 }
 
 void infer_clip(Inference& node) {
@@ -134,18 +126,23 @@ void clip_elements(Evaluation& node) {
 }
 
 Kernel prepare_clip(const Inference& node) {
-  if (!is_float32(node, node.input_count())) return {};
-  std::vector<int64_t> counts(node.input_count());
-  for (size_t i = 0; i < counts.size(); ++i) counts[i] = node.shape(i).size();
-  return [counts, clipping = ClipSettings::of(node.args)](const Operands& at) {
-    const auto limit = static_cast<float>(clipping.value);
+  std::vector<std::pair<int64_t, bool>> gradients;  // The size of each, and whether it is float64.
+  gradients.reserve(node.input_count());
+  for (size_t i = 0; i < node.input_count(); ++i)
+    gradients.emplace_back(node.shape(i).size(), node.dtype(i) == DType::kFloat64);
+  return [gradients, clipping = ClipSettings::of(node.args)](const Operands& at) {
+    const auto for_each = [&](const auto& visit) {
+      for (size_t i = 0; i < gradients.size(); ++i) {
+        const auto [count, is_wide] = gradients[i];
+        is_wide ? visit(count, at.out<double>(i)) : visit(count, at.out<float>(i));
+      }
+    };
     double squares = 0;
-    for (size_t i = 0; i < counts.size() && std::isfinite(clipping.norm); ++i) {
-      squares += kernels::clamped_squares(counts[i], limit, at.in(i));
-    }
-    const auto factor = static_cast<float>(clipping.factor(squares));
-    if (factor == 1 && std::isinf(limit)) return;
-    for (size_t i = 0; i < counts.size(); ++i) kernels::clamp_and_scale(counts[i], limit, factor, at.out(i));
+    if (std::isfinite(clipping.norm))
+      for_each([&](int64_t count, auto* g) { squares += kernels::clamped_squares(count, clipping.value, g); });
+    const double factor = clipping.factor(squares);
+    if (factor == 1 && std::isinf(clipping.value)) return;
+    for_each([&](int64_t count, auto* g) { kernels::clamp_and_scale(count, clipping.value, factor, g); });
   };
 }
 
@@ -177,10 +174,12 @@ void checked_loss_elements(Evaluation& node) {
 }
 
 Kernel prepare_checked_loss(const Inference& node) {
-  if (node.input_count() > 1 || node.dtype(0) != DType::kFloat32) return {};
-  return [count = node.shape(0).size()](const Operands& at) {
-    *at.out<double>() = checked_loss(std::accumulate(at.in(0), at.in(0) + count, 0.0));
-  };
+  if (node.input_count() > 1) return {};
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return [count = node.shape(0).size()](const Operands& at) {
+      *at.out<double>() = checked_loss(std::accumulate(at.in<T>(0), at.in<T>(0) + count, 0.0));
+    };
+  });
 }
 
 // Differentiating through a step would otherwise give zeros without a word.

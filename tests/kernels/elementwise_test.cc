@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/optimizers.h"
 #include "ops/primitives.h"
 #include "tests/kernels/harness.h"
 #include "tests/support/errors.h"
@@ -120,57 +119,6 @@ TEST(Elementwise, DoesNotTouchAnInputThatNothingReads) {
     ElementwiseProgram(std::array{kSingle, kSingle}, {&negate, 1}, {&negate.destination, 1})
         .run(1, inputs.data(), nullptr, &output);
     EXPECT_EQ(y, -3);
-  });
-}
-
-TEST(Optimizers, MatchTheirFormulas) {
-  const AdamStep s{.rate = 0.1f,
-                   .beta1 = 0.9f,
-                   .beta2 = 0.99f,
-                   .epsilon = 1e-3f,
-                   .weight_decay = 0.2f,
-                   .correction1 = 0.3f,
-                   .correction2 = 0.05f};
-  for (const int64_t n : {0, 1, 37, 70001}) {
-    const Floats g = random_floats(n), m = random_floats(n), v = random_floats(n), w = random_floats(n);
-    if (n > 1) g[1] = NAN;
-    std::vector<double> sgd(n), velocity(n), momentum(n), mean(n), square(n), adam(n);
-    for (int64_t i = 0; i < n; ++i) {
-      const double gradient = g[i];
-      v[i] = std::abs(v[i]);
-      sgd[i] = w[i] - s.rate * gradient;
-      velocity[i] = double{s.beta1} * m[i] + gradient;
-      momentum[i] = w[i] - s.rate * velocity[i];
-      mean[i] = double{s.beta1} * m[i] + (1 - s.beta1) * gradient;
-      square[i] = double{s.beta2} * v[i] + (1 - s.beta2) * gradient * gradient;
-      adam[i] = w[i] * (1.0 - s.rate * s.weight_decay) -
-                s.rate * mean[i] / s.correction1 / (std::sqrt(square[i] / s.correction2) + s.epsilon);
-    }
-    on_every_target([&] {
-      const Floats w1 = w.copy(), w2 = w.copy(), w3 = w.copy(), m2 = m.copy(), m3 = m.copy(), v3 = v.copy();
-      sgd_update(n, s.rate, g.data(), w1.data());
-      momentum_update(n, s.rate, s.beta1, g.data(), m2.data(), w2.data());
-      adam_update(n, s, g.data(), m3.data(), v3.data(), w3.data());
-      EXPECT_TRUE(close_to(w1, sgd, 1e-6));
-      EXPECT_TRUE(close_to(m2, velocity, 1e-6));
-      EXPECT_TRUE(close_to(w2, momentum, 1e-6));
-      EXPECT_TRUE(close_to(m3, mean, 1e-6));
-      EXPECT_TRUE(close_to(v3, square, 1e-6));
-      EXPECT_TRUE(close_to(w3, adam, 1e-6));
-    });
-  }
-}
-
-TEST(Optimizers, DecayingMomentsSkipTheDenormals) {
-  on_every_target([] {
-    const float g = 0;
-    float velocity = 1, mean = 1, square = 1, w = 0;
-    for (int step = 0; step < 1000; ++step) {
-      momentum_update(1, 0.1f, 0.9f, &g, &velocity, &w);
-      adam_update(1, {.rate = 0.1f, .beta1 = 0.9f, .beta2 = 0.9f, .epsilon = 1e-8f}, &g, &mean, &square, &w);
-      for (const float moment : {velocity, mean, square}) ASSERT_NE(std::fpclassify(moment), FP_SUBNORMAL);
-    }
-    EXPECT_EQ(velocity + mean + square, 0);
   });
 }
 

@@ -18,27 +18,30 @@ double activated(Activation activation, double x) {
 }
 
 /// All leading dimensions are given.
-void naive_gemm(const Gemm& g, const GemmOperands& x, double* c) {
+template <class T>
+void naive_gemm(const Gemm& g, const GemmOperands<T>& x, double* c) {
   const int64_t a_step = g.transpose_a ? g.lda : 1, b_step = g.transpose_b ? 1 : g.ldb;
   for (int64_t i = 0; i < g.m; ++i) {
     for (int64_t j = 0; j < g.n; ++j) {
-      const float *a = x.a + (g.transpose_a ? i : i * g.lda), *b = x.b + (g.transpose_b ? j * g.ldb : j);
-      double sum = 0;
-      for (int64_t p = 0; p < g.k; ++p) sum += double{a[p * a_step]} * b[p * b_step];
+      const T *a = x.a + (g.transpose_a ? i : i * g.lda), *b = x.b + (g.transpose_b ? j * g.ldb : j);
+      long double sum = 0;
+      for (int64_t p = 0; p < g.k; ++p) sum += static_cast<long double>(a[p * a_step]) * b[p * b_step];
       sum = g.alpha * sum + (x.bias ? x.bias[j] : 0.0) + (x.addend ? x.addend[i * g.ld_addend + j] : 0.0);
-      c[i * g.ldc + j] = activated(g.activation, sum);
+      c[i * g.ldc + j] = activated(g.activation, static_cast<double>(sum));
     }
   }
 }
 
-Floats random_matrix(int64_t rows, int64_t columns, int64_t ld) {
-  return random_floats(rows == 0 ? 0 : (rows - 1) * ld + columns);
+template <class T>
+Reals<T> random_matrix(int64_t rows, int64_t columns, int64_t ld) {
+  return random_floats<T>(rows == 0 ? 0 : (rows - 1) * ld + columns);
 }
 
 /// Checks one size, with a random choice of everything else.
+template <class T>
 void check_gemm(int64_t m, int64_t n, int64_t k, int transposes) {
   Gemm g{m, n, k, (transposes & 1) != 0, (transposes & 2) != 0};
-  g.alpha = random_between(0, 1) == 0 ? 1.0f : -0.75f;
+  g.alpha = random_between(0, 1) == 0 ? 1 : static_cast<T>(-0.7);
   g.activation = static_cast<Activation>(random_between(0, 3));
   const bool dense = random_between(0, 1) == 0, has_bias = random_between(0, 1) == 0;
   const int64_t addend_kind = random_between(0, 2);  // None, apart from C, or C itself.
@@ -51,23 +54,23 @@ void check_gemm(int64_t m, int64_t n, int64_t k, int transposes) {
   if (!dense) g = full;
   SCOPED_TRACE(testing::Message() << m << "x" << n << "x" << k << ", transposes " << transposes);
 
-  const Floats a = g.transpose_a ? random_matrix(k, m, full.lda) : random_matrix(m, k, full.lda);
-  const Floats b = g.transpose_b ? random_matrix(n, k, full.ldb) : random_matrix(k, n, full.ldb);
-  const Floats bias = random_floats(n), addend = random_matrix(m, n, full.ld_addend),
-               start = random_matrix(m, n, full.ldc);
-  const auto operands = [&](const Floats& right, const Floats& c) {
-    const std::array<const float*, 3> addends{nullptr, addend.data(), c.data()};
-    return GemmOperands{a.data(), right.data(), c.data(), has_bias ? bias.data() : nullptr, addends[addend_kind]};
+  const Reals<T> a = g.transpose_a ? random_matrix<T>(k, m, full.lda) : random_matrix<T>(m, k, full.lda);
+  const Reals<T> b = g.transpose_b ? random_matrix<T>(n, k, full.ldb) : random_matrix<T>(k, n, full.ldb);
+  const Reals<T> bias = random_floats<T>(n), addend = random_matrix<T>(m, n, full.ld_addend),
+                 start = random_matrix<T>(m, n, full.ldc);
+  const auto operands = [&](const Reals<T>& right, const Reals<T>& c) {
+    const std::array<const T*, 3> addends{nullptr, addend.data(), c.data()};
+    return GemmOperands<T>{a.data(), right.data(), c.data(), has_bias ? bias.data() : nullptr, addends[addend_kind]};
   };
   std::vector<double> expected(start.begin(), start.end());  // The gaps between rows must stay as they are.
-  naive_gemm(full, operands(b, start), expected.data());
+  naive_gemm<T>(full, operands(b, start), expected.data());
 
-  const double tolerance = 3e-7 + 5e-8 * static_cast<double>(k);
+  const double tolerance = in_precision_of<T>(3e-7 + 5e-8 * static_cast<double>(k));
   on_every_target([&] {
-    const Floats c = start.copy(), again = start.copy(), from_packed = start.copy(), packed(packed_b_size(g));
-    gemm(g, operands(b, c));
+    const Reals<T> c = start.copy(), again = start.copy(), from_packed = start.copy(), packed(packed_b_size<T>(g));
+    gemm<T>(g, operands(b, c));
     EXPECT_TRUE(close_to(c, expected, tolerance));
-    gemm(g, operands(b, again));
+    gemm<T>(g, operands(b, again));
     EXPECT_TRUE(std::equal(c.data(), c.data() + c.size(), again.data()));
     pack_b(g, b.data(), packed.data());
     gemm_packed(g, operands(packed, from_packed));
@@ -75,49 +78,68 @@ void check_gemm(int64_t m, int64_t n, int64_t k, int transposes) {
   });
 }
 
-TEST(Gemm, MatchesLoopsAtSmallSizes) {
-  for (int i = 0; i < 400; ++i) check_gemm(random_between(0, 20), random_between(0, 70), random_between(0, 40), i % 4);
+template <class T>
+class MatrixProduct : public testing::Test {};
+TYPED_TEST_SUITE(MatrixProduct, BothFloats);
+
+TYPED_TEST(MatrixProduct, MatchesLoopsAtSmallSizes) {
+  using T = TypeParam;
+  for (int i = 0; i < 400; ++i)
+    check_gemm<T>(random_between(0, 20), random_between(0, 70), random_between(0, 40), i % 4);
 }
 
-TEST(Gemm, MatchesLoopsAcrossBlocksAndThreads) {
+TYPED_TEST(MatrixProduct, MatchesLoopsAcrossBlocksAndThreads) {
+  using T = TypeParam;
   constexpr std::array<int64_t, 3> kSizes[] = {
       {1, 1, 3000}, {1, 515, 600}, {1, 256, 64},  {2, 192, 33},   {700, 1, 300},  {300, 520, 1}, {8, 64, 64},
       {16, 64, 64}, {64, 10, 128}, {7, 70, 2100}, {21, 450, 300}, {131, 139, 70}, {70, 21, 700}, {5, 130, 0}};
   for (const auto& [m, n, k] : kSizes) {
-    for (int transposes = 0; transposes < 4; ++transposes) check_gemm(m, n, k, transposes);
+    for (int transposes = 0; transposes < 4; ++transposes) check_gemm<T>(m, n, k, transposes);
   }
 }
 
 // Each has a path of its own, for some of the settings that check_gemm() draws.
-TEST(Gemm, MatchesLoopsForOneExampleAndForADeepBatch) {
-  for (int i = 0; i < 40; ++i) check_gemm(random_between(1, 9), random_between(1, 40), 1, i % 2);
-  for (int i = 0; i < 20; ++i) check_gemm(random_between(30, 40), random_between(30, 40), 600, 1 + i % 2 * 2);
+TYPED_TEST(MatrixProduct, MatchesLoopsForOneExampleAndForADeepBatch) {
+  using T = TypeParam;
+  for (int i = 0; i < 40; ++i) check_gemm<T>(random_between(1, 9), random_between(1, 40), 1, i % 2);
+  for (int i = 0; i < 20; ++i) check_gemm<T>(random_between(30, 40), random_between(30, 40), 600, 1 + i % 2 * 2);
+}
+
+TYPED_TEST(MatrixProduct, MatchesLoopsForAMatrixAndAVector) {
+  using T = TypeParam;
+  for (int i = 0; i < 80; ++i) check_gemm<T>(random_between(2, 150), 1, random_between(1, i < 40 ? 30 : 600), i % 4);
+  for (int i = 0; i < 20; ++i) check_gemm<T>(1, random_between(2, 150), random_between(1, 600), i % 4);
+  for (int i = 0; i < 24; ++i) check_gemm<T>(2100, 1, i % 3 == 0 ? 3 : 37, i % 2);
 }
 
 // Each block of the depth is less than half the spacing of floats near the addend, and all are exact in binary.
-TEST(Gemm, AddsTheAddendOnceToTheWholeProduct) {
+TYPED_TEST(MatrixProduct, AddsTheAddendOnceToTheWholeProduct) {
+  using T = TypeParam;
   constexpr int64_t kDepth = 4096;
-  for (const auto& [m, n] : {std::pair(1, 1), {2, 128}, {40, 70}}) {
+  constexpr double kSpacing = std::numeric_limits<T>::epsilon();
+  for (const auto& [m, n] : {std::pair(1, 1), {2, 128}, {21, 1}, {1, 21}, {40, 70}}) {
     for (int transposes = 0; transposes < 4; ++transposes) {
-      const Gemm g{m, n, kDepth, (transposes & 1) != 0, (transposes & 2) != 0, 0x1p-35F};
-      const Floats a(std::vector<float>(m * kDepth, 1)), b(std::vector<float>(n * kDepth, 1));
-      const Floats ones(std::vector<float>(g.m * g.n, 1));
+      const Gemm g{m, n, kDepth, (transposes & 1) != 0, (transposes & 2) != 0, kSpacing / kDepth};
+      const Reals<T> a(std::vector<T>(m * kDepth, 1)), b(std::vector<T>(n * kDepth, 1));
+      const Reals<T> ones(std::vector<T>(g.m * g.n, 1));
       on_every_target([&] {
         for (const bool in_place : {false, true}) {
-          const Floats c = ones.copy();
-          gemm(g, {.a = a.data(), .b = b.data(), .c = c.data(), .addend = in_place ? c.data() : ones.data()});
-          EXPECT_TRUE(close_to(c, std::vector(c.size(), 1 + 0x1p-23), 0)) << m << "x" << n << ", " << transposes;
+          const Reals<T> c = ones.copy();
+          gemm<T>(g, {.a = a.data(), .b = b.data(), .c = c.data(), .addend = in_place ? c.data() : ones.data()});
+          EXPECT_TRUE(close_to(c, std::vector(c.size(), 1 + kSpacing), 0)) << m << "x" << n << ", " << transposes;
         }
       });
     }
   }
 }
 
-TEST(Gemm, MatchesLoopsOnATallProduct) {
-  for (int i = 0; i < 6; ++i) check_gemm(1540, 3, 260, i % 2);
+TYPED_TEST(MatrixProduct, MatchesLoopsOnATallProduct) {
+  using T = TypeParam;
+  for (int i = 0; i < 6; ++i) check_gemm<T>(1540, 3, 260, i % 2);
 }
 
-TEST(Gemm, KeepsNanAndInfinityInTheirRowsAndColumns) {
+TYPED_TEST(MatrixProduct, KeepsNanAndInfinityInTheirRowsAndColumns) {
+  using T = TypeParam;
   for (const bool transpose_b : {false, true}) {
     const Gemm g{.m = 3,
                  .n = 19,
@@ -127,19 +149,20 @@ TEST(Gemm, KeepsNanAndInfinityInTheirRowsAndColumns) {
                  .lda = 67,
                  .ldb = transpose_b ? 67 : 19,
                  .ldc = 19};
-    const Floats a = random_floats(g.m * g.k), b = random_floats(g.k * g.n), c(g.m * g.n);
+    const Reals<T> a = random_floats<T>(g.m * g.k), b = random_floats<T>(g.k * g.n), c(g.m * g.n);
     a[g.k] = NAN;
     b.back() = INFINITY;
     std::vector<double> expected(c.size());
-    naive_gemm(g, {a.data(), b.data()}, expected.data());
+    naive_gemm<T>(g, {a.data(), b.data()}, expected.data());
     on_every_target([&] {
-      gemm(g, {a.data(), b.data(), c.data()});
-      EXPECT_TRUE(close_to(c, expected, 1e-5));
+      gemm<T>(g, {a.data(), b.data(), c.data()});
+      EXPECT_TRUE(close_to(c, expected, in_precision_of<T>(1e-5)));
     });
   }
 }
 
-TEST(Gemm, BatchesReachHeadsWhereTheyLie) {
+TYPED_TEST(MatrixProduct, BatchesReachHeadsWhereTheyLie) {
+  using T = TypeParam;
   constexpr int64_t kBatch = 3, kTokens = 37, kHeads = 4, kWidth = 33, kRow = kHeads * kWidth,
                     kScores = kTokens * kTokens;
   const Gemm g{.m = kTokens,
@@ -152,20 +175,20 @@ TEST(Gemm, BatchesReachHeadsWhereTheyLie) {
                .ld_addend = kTokens};
   const BatchAxis outer{kBatch, kTokens * kRow, kTokens * kRow, kHeads * kScores, kScores},
       inner{kHeads, kWidth, kWidth, kScores, 0};
-  const Floats q = random_floats(kBatch * outer.a), k = random_floats(kBatch * outer.b),
-               mask = random_floats(kBatch * kScores);
+  const Reals<T> q = random_floats<T>(kBatch * outer.a), k = random_floats<T>(kBatch * outer.b),
+                 mask = random_floats<T>(kBatch * kScores);
   std::vector<double> expected(kBatch * outer.c);
   for (int64_t i = 0; i < kBatch; ++i) {
     for (int64_t h = 0; h < kHeads; ++h) {
       const int64_t start = i * outer.a + h * kWidth;
-      naive_gemm(g, {.a = &q[start], .b = &k[start], .addend = &mask[i * kScores]},
-                 &expected[(i * kHeads + h) * kScores]);
+      naive_gemm<T>(g, {.a = &q[start], .b = &k[start], .addend = &mask[i * kScores]},
+                    &expected[(i * kHeads + h) * kScores]);
     }
   }
   on_every_target([&] {
-    const Floats c(kBatch * outer.c);
-    gemm_batched(g, {.a = q.data(), .b = k.data(), .c = c.data(), .addend = mask.data()}, outer, inner);
-    EXPECT_TRUE(close_to(c, expected, 2e-6));
+    const Reals<T> c(kBatch * outer.c);
+    gemm_batched<T>(g, {.a = q.data(), .b = k.data(), .c = c.data(), .addend = mask.data()}, outer, inner);
+    EXPECT_TRUE(close_to(c, expected, in_precision_of<T>(2e-6)));
   });
 }
 

@@ -26,6 +26,19 @@ uint32_t next_random() {
   return state >> 32U;
 }
 
+template <class T>
+testing::AssertionResult all_close(std::span<const T> actual, const std::vector<double>& expected, double tolerance) {
+  if (actual.size() != expected.size()) return testing::AssertionFailure() << "the sizes differ";
+  const T* got = actual.data();
+  const double* want = expected.data();
+  for (size_t i = 0, count = actual.size(); i < count; ++i) {
+    if (got[i] == want[i] || (std::isnan(got[i]) && std::isnan(want[i]))) continue;
+    if (std::isfinite(want[i]) && std::abs(got[i] - want[i]) <= tolerance * (1 + std::abs(want[i]))) continue;
+    return testing::AssertionFailure() << "element " << i << " is " << got[i] << ", not " << want[i];
+  }
+  return testing::AssertionSuccess();
+}
+
 }  // namespace
 
 void on_every_target(const std::function<void()>& check) {
@@ -43,48 +56,57 @@ void on_every_target(const std::function<void()>& check) {
   hwy::SetSupportedTargetsForTest(0);
 }
 
-Floats::Floats(int64_t count) {
-  const size_t page = sysconf(_SC_PAGESIZE), bytes = count * sizeof(float);
+template <class T>
+Reals<T>::Reals(int64_t count) {
+  const size_t page = sysconf(_SC_PAGESIZE), bytes = count * sizeof(T);
   mapped_ = (bytes / page + 2) * page;
   void* mapping = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) throw std::bad_alloc();
   mapping_ = static_cast<char*>(mapping);
   char* guard = mapping_ + mapped_ - page;
   mprotect(guard, page, PROT_NONE);
-  std::span<float>::operator=({reinterpret_cast<float*>(guard - bytes), static_cast<size_t>(count)});
-  std::fill_n(data(), count, NAN);
+  std::span<T>::operator=({reinterpret_cast<T*>(guard - bytes), static_cast<size_t>(count)});
+  std::fill_n(this->data(), count, NAN);
 }
 
-Floats::Floats(std::span<const float> values) : Floats(std::ssize(values)) {
-  std::copy_n(values.data(), values.size(), data());
+template <class T>
+Reals<T>::Reals(std::span<const T> values) : Reals(std::ssize(values)) {
+  std::copy_n(values.data(), values.size(), this->data());
 }
 
-Floats::~Floats() { munmap(mapping_, mapped_); }
+template <class T>
+Reals<T>::~Reals() {
+  munmap(mapping_, mapped_);
+}
 
-Floats random_floats(int64_t count) {
-  Floats values(count);
+template <class T>
+Reals<T> random_floats(int64_t count) {
+  Reals<T> values(count);
   uint32_t state = next_random();
-  float* data = values.data();
+  T* data = values.data();
   for (int64_t i = 0; i < count; ++i) {
     state = state * 1664525U + 1013904223U;
-    data[i] = static_cast<float>(state >> 8U) * 0x1p-23f - 1;
+    data[i] = static_cast<T>(state >> 8U) * 0x1p-23f - 1;
+    if constexpr (std::is_same_v<T, double>) data[i] += 0x1p-23 / (3 + (state & 0xffU));
   }
   return values;
 }
+
+template class Reals<float>;
+template class Reals<double>;
+template Reals<float> random_floats(int64_t);
+template Reals<double> random_floats(int64_t);
 
 int64_t random_between(int64_t least, int64_t most) { return least + next_random() % (most - least + 1); }
 
 testing::AssertionResult close_to(std::span<const float> actual, const std::vector<double>& expected,
                                   double tolerance) {
-  if (actual.size() != expected.size()) return testing::AssertionFailure() << "the sizes differ";
-  const float* got = actual.data();
-  const double* want = expected.data();
-  for (size_t i = 0, count = actual.size(); i < count; ++i) {
-    if (got[i] == want[i] || (std::isnan(got[i]) && std::isnan(want[i]))) continue;
-    if (std::isfinite(want[i]) && std::abs(got[i] - want[i]) <= tolerance * (1 + std::abs(want[i]))) continue;
-    return testing::AssertionFailure() << "element " << i << " is " << got[i] << ", not " << want[i];
-  }
-  return testing::AssertionSuccess();
+  return all_close(actual, expected, tolerance);
+}
+
+testing::AssertionResult close_to(std::span<const double> actual, const std::vector<double>& expected,
+                                  double tolerance) {
+  return all_close(actual, expected, tolerance);
 }
 
 }  // namespace backflow::test

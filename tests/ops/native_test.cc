@@ -54,6 +54,25 @@ class NativeKernels : public testing::Test {
   DType dtype_ = DType::kFloat32;
 };
 
+TEST_F(NativeKernels, ReduceAndTranspose) {
+  for_random_tensors([&](const Tensor& x, int axis) {
+    const int other = static_cast<int>(between(0, x.rank() - 1));
+    const Tensor axes = axis == other ? ints({axis}) : ints({axis, other});
+    for (const char* reduction : {"ReduceMax", "ReduceMin"}) check(reduction, {x, axes});
+    check("ArgMax", {x}, {{"axis", axis}, {"smallest", between(0, 1)}, {"last", between(0, 1)}});
+    if (!is_float(x.dtype())) {
+      for (const char* reduction : {"ReduceSum", "ReduceProd"}) check(reduction, {x, axes});
+    } else {
+      for (const char* reduction : {"ReduceMean", "ReduceNorm"}) check(reduction, {x, axes});
+      check("ReduceProd", {x, ints({0})});
+    }
+    std::vector<int64_t> order(x.rank());
+    std::iota(order.begin(), order.end(), 0);
+    std::swap(order[axis], order[other]);
+    check("Transpose", {x}, {{"axes", order}});
+  });
+}
+
 TEST_F(NativeKernels, CutAndJoin) {
   for_random_tensors([&](const Tensor& x, int axis) {
     const Shape& shape = x.shape();

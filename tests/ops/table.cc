@@ -22,18 +22,19 @@ std::vector<Case> core_cases() {
   add(kFast, {"Neg", "Abs", "Exp", "Sin", "Cos", "Tanh", "Sigmoid", "Erf", "Relu", "Expm1", "NormalCdf", "Softsign"},
       matrix);
   add(kFast, {"Sign", "Floor", "Ceil", "Softplus"}, matrix);
-  add(kFloat32, {"Softmax", "LogSoftmax", "Transpose"}, matrix);
+  add(kFast, {"Softmax", "LogSoftmax", "Transpose"}, matrix);
   add(kFast, {"Log", "Sqrt"}, {positive({19})});
   add(kFast, {"ReluGradient", "TanhGradient", "SigmoidGradient", "Sum"}, pair);
-  add(kFloat32, {"SoftmaxGradient", "LogSoftmaxGradient"}, pair);
+  add(kFast, {"SoftmaxGradient", "LogSoftmaxGradient"}, pair);
   for (const std::vector<Tensor>& operands :
        {std::vector{any({2, 1, 5}), positive({3, 1})}, {any({}), positive({2, 9})}}) {
     add(kFast, {"Add", "Sub", "Mul", "Div", "Max", "Min"}, operands);
     add(kFast, {"Mod", "Equal", "Less", "LessEqual"}, operands);
   }
   const auto add_reductions = [&](const std::vector<Tensor>& inputs, const Arguments& arguments) {
-    add(kFloat32, {"ReduceSum", "ReduceMean", "ReduceNorm"}, inputs, arguments);
-    add(kReference, {"ReduceMax", "ReduceMin", "ReduceProd"}, inputs, arguments);
+    add(kFast, {"ReduceSum", "ReduceNorm", "ReduceMax", "ReduceMin"}, inputs, arguments);
+    add(kFloats, {"ReduceMean"}, inputs, arguments);
+    add(inputs.back().size() == 2 ? kReference : kFast, {"ReduceProd"}, inputs, arguments);
   };
   add_reductions({any({3, 4})}, {});
   add_reductions({any({2, 3, 4}), ints({-2})}, {});
@@ -42,11 +43,11 @@ std::vector<Case> core_cases() {
     for (const int b : {0, 1}) {
       const Arguments flags{{"transpose_a", a}, {"transpose_b", b}};
       cases.push_back({"MatMul",
-                       kFloat32,
+                       kFloats,
                        {any(a != 0 ? Shape{5, 3} : Shape{3, 5}), any(b != 0 ? Shape{7, 5} : Shape{5, 7})},
                        flags});
-      cases.push_back({"MatMul", kFloat32, {any({2, 1, 3, 3}), any({4, 3, 3})}, flags});
-      cases.push_back({"MatMul", kFloat32, {any({2, 3, 3}), any({3, 3})}, flags});
+      cases.push_back({"MatMul", kFloats, {any({2, 1, 3, 3}), any({4, 3, 3})}, flags});
+      cases.push_back({"MatMul", kFloats, {any({2, 3, 3}), any({3, 3})}, flags});
     }
   }
   const std::vector<Case> others{
@@ -73,9 +74,9 @@ std::vector<Case> core_cases() {
       {"Unsqueeze", kNoKernel, {counting({3}), ints({0, -1})}, {}, 1, counting({1, 3, 1})},
       {"Broadcast", kFast, {counting({2, 1}), ints({1, 2})}, {}, 1, floats({2, 2}, {1, 1, 2, 2})},
       {"Broadcast", kFast, {any({3}), ints({4, 3})}},
-      {"Transpose", kFloat32, {counting({2, 3})}, {}, 1, floats({3, 2}, {1, 4, 2, 5, 3, 6})},
-      {"Transpose", kFloat32, {any({2, 3, 4, 5})}, {{"axes", {0, 2, 3, 1}}}},
-      {"Transpose", kReference, {any({2, 3, 4, 5})}, {{"axes", {2, 0, 1, 3}}}},
+      {"Transpose", kFast, {counting({2, 3})}, {}, 1, floats({3, 2}, {1, 4, 2, 5, 3, 6})},
+      {"Transpose", kFast, {any({2, 3, 4, 5})}, {{"axes", {0, 2, 3, 1}}}},
+      {"Transpose", kFast, {any({2, 3, 4, 5})}, {{"axes", {2, 0, 1, 3}}}},
       {"Range", kFast, {one(1), one(2.2F), one(0.5F)}, {}, 1, floats({3}, {1, 1.5, 2})},
       {"Concat", kFast, {counting({2, 1}), counting({2, 2})}, {{"axis", 1}}, 1, floats({2, 3}, {1, 1, 2, 2, 3, 4})},
       {"Split", kFast, {counting({2, 3}), ints({1, 2})}, {{"axis", -1}}, 2, floats({2, 1}, {1, 4})},
@@ -87,18 +88,18 @@ std::vector<Case> core_cases() {
        1,
        floats({2, 3}, {5, 3, 1, 10, 8, 6})},
       {"Unslice", kFast, {counting({2}), ints({4}), ints({1}), ints({3})}, {}, 1, floats({4}, {0, 1, 2, 0})},
-      {"SumTo", kFloat32, {counting({2, 3}), ints({3})}, {}, 1, floats({3}, {5, 7, 9})},
-      {"SumTo", kFloat32, {any({2, 3, 4}), ints({3, 1})}},
+      {"SumTo", kFast, {counting({2, 3}), ints({3})}, {}, 1, floats({3}, {5, 7, 9})},
+      {"SumTo", kFast, {any({2, 3, 4}), ints({3, 1})}},
       {"ReduceProd",
-       kReference,
+       kFast,
        {floats({4, 3}, {2, 0, 3, 0, 0, 4, 0, 0, 0, 1, 2, 3}), ints({1})},
        {},
        1,
        floats({4}, {0, 0, 0, 6})},
       {"ProductOfOthers", kReference, {floats({3}, {2, 0, 5}), ints({1})}, {}, 1, floats({3}, {0, 10, 0})},
-      {"ArgMax", kReference, {floats({2, 3}, {1, 3, 3, 5, 4, 5})}, {{"axis", 1}}, 1, ints({1, 0})},
+      {"ArgMax", kFast, {floats({2, 3}, {1, 3, 3, 5, 4, 5})}, {{"axis", 1}}, 1, ints({1, 0})},
       {"ArgMax",
-       kReference,
+       kFast,
        {floats({2, 3}, {1, 3, 1, 5, 4, 5})},
        {{"axis", 1}, {"smallest", 1}, {"last", 1}},
        1,
@@ -118,9 +119,9 @@ std::vector<Case> core_cases() {
        {{"axis", 1}},
        1,
        floats({2, 2}, {0, 1, 2, 0})},
-      {"Linear", kFloat32, {counting({1, 2}), counting({2, 2}), counting({2})}, {}, 1, floats({1, 2}, {6, 13})},
-      {"Linear", kFloat32, {any({2, 3, 2, 2}), any({5, 4}), any({5})}, {{"axis", 2}}},
-      {"Softmax", kReference, {any({3, 4, 2})}, {{"axis", 1}}},
+      {"Linear", kFast, {counting({1, 2}), counting({2, 2}), counting({2})}, {}, 1, floats({1, 2}, {6, 13})},
+      {"Linear", kFast, {any({2, 3, 2, 2}), any({5, 4}), any({5})}, {{"axis", 2}}},
+      {"Softmax", kFast, {any({3, 4, 2})}, {{"axis", 1}}},
       {"NextRandom", kNoKernel, {ints({7, 1})}, {}, 1, ints({7, 2})},
       {"RandomUniform", kFast, {ints({7, 1}), ints({3, 5}), one(0)}},
       {"DropoutMask", kFast, {ints({7, 1}), ints({3, 50}), one(0.3F)}},
@@ -133,7 +134,7 @@ std::vector<Case> core_cases() {
        {},
        1,
        Tensor::scalar<int64_t>(5)},
-      {"SgdUpdate", kFloat32, {counting({2}), counting({2}), one(0.5)}, {}, 1, floats({2}, {0.5, 1})},
+      {"SgdUpdate", kFast, {counting({2}), counting({2}), one(0.5)}, {}, 1, floats({2}, {0.5, 1})},
   };
   cases.insert(cases.end(), others.begin(), others.end());
   return cases;
@@ -199,8 +200,8 @@ std::vector<Case> layer_cases() {
        line({3, 6})},
       {"AveragePoolGradient", kFloat32, {any({2, 2, 3, 3}), ints({2, 2, 5, 3})}, pool},
       {"AveragePoolGradient", kFloat32, {line({2, 4}), ints({1, 1, 3})}, {two}, 1, line({1, 3, 2})},
-      {"ChannelsFirst", kFloat32, {counting({1, 2, 3})}, {}, 1, floats({1, 3, 2}, {1, 4, 2, 5, 3, 6})},
-      {"ChannelsLast", kFloat32, {any({2, 3, 4, 5})}},
+      {"ChannelsFirst", kFloats, {counting({1, 2, 3})}, {}, 1, floats({1, 3, 2}, {1, 4, 2, 5, 3, 6})},
+      {"ChannelsLast", kFloats, {any({2, 3, 4, 5})}},
       {"PerChannel", kNoKernel, {counting({3}), ints({2, 3, 4, 5})}, {}, 1, counting({3, 1, 1})},
       {"Standardize", kFloat32, {line({1, 7})}, {{"epsilon", 16}}, 3, line({-0.6F, 0.6F})},
       {"Standardize", kFloat32, {any({2, 3, 19})}, {{"epsilon", 0.01}}, 3},
@@ -281,15 +282,15 @@ std::vector<Case> function_and_placing_cases() {
 std::vector<Case> loss_cases() {
   const Tensor labels = ints({2, 0, 2});
   return {
-      {"SoftmaxLoss", kFloat32, {floats({1, 2}, {3, 3}), ints({1})}, {}, 2, floats({1}, {0.6931472F})},
-      {"SoftmaxLoss", kFloat32, {any({3, 19}), labels.cast(DType::kInt32)}, {}, 2},
+      {"SoftmaxLoss", kFast, {floats({1, 2}, {3, 3}), ints({1})}, {}, 2, floats({1}, {0.6931472F})},
+      {"SoftmaxLoss", kFast, {any({3, 19}), labels.cast(DType::kInt32)}, {}, 2},
       {"SoftmaxLossGradient",
-       kFloat32,
+       kFast,
        {floats({1}, {2}), floats({1, 2}, {0.25, 0.75}), ints({0})},
        {},
        1,
        floats({1, 2}, {-1.5, 1.5})},
-      {"SoftmaxLossGradient", kFloat32, {any({3}), any({3, 5}), labels.cast(DType::kInt32)}},
+      {"SoftmaxLossGradient", kFast, {any({3}), any({3, 5}), labels.cast(DType::kInt32)}},
   };
 }
 
@@ -314,7 +315,7 @@ std::vector<Case> differentiable_cases() {
 
 std::vector<Case> update_cases() {
   return {
-      {"MomentumUpdate", kFloat32, {one(1), one(2), one(3), one(0.5)}, {{"momentum", 0.5}}, 2, one(-1)},
+      {"MomentumUpdate", kFast, {one(1), one(2), one(3), one(0.5)}, {{"momentum", 0.5}}, 2, one(-1)},
       {"SparseAddUpdate",
        kFloat32,
        {counting({2}), counting({2}), ints({1, 1}), one(2), one(3)},
@@ -337,26 +338,26 @@ std::vector<Case> update_cases() {
        {{"beta1", 0.5}, {"beta2", 0.5}, {"epsilon", 0}},
        3},
       {"SgdUpdate",
-       kFloat32,
+       kFast,
        {counting({2}), floats({2}, {0, 1}), one(0.5)},
        {{"l2", 0.5}, {"lazy", 1}},
        1,
        floats({2}, {1, 1})},
-      {"ClipGradients", kFloat32, {one(-9), one(4)}, {{"value", 6}, {"norm", 100}}, 2, one(-6)},
-      {"ClipGradients", kFloat32, {one(3e30F), one(-4e30F)}, {{"norm", 10}}, 2, one(6)},
-      {"CheckedLoss", kFloat32, {counting({3})}, {}, 1, Tensor::scalar(6.0)},
+      {"ClipGradients", kFast, {one(-9), one(4)}, {{"value", 6}, {"norm", 100}}, 2, one(-6)},
+      {"ClipGradients", kFast, {one(3e30F), one(-4e30F)}, {{"norm", 10}}, 2, one(6)},
+      {"CheckedLoss", kFloats, {counting({3})}, {}, 1, Tensor::scalar(6.0)},
       {"CheckedLoss", kReference, {counting({3}), counting({3})}, {}, 1, Tensor::scalar(14.0)},
-      {"AdagradUpdate", kFloat32, {any({37}), positive({37}), any({37}), one(0.1F)}, {{"l2", 0.5}}, 2},
-      {"AdagradUpdate", kFloat32, {one(1), one(9), one(4), one(0.5)}, {}, 2, one(0.6F)},
-      {"AdagradUpdate", kFloat32, {one(1), one(9), one(4), one(0.5), Tensor::scalar(false)}, {}, 2, one(1)},
+      {"AdagradUpdate", kFast, {any({37}), positive({37}), any({37}), one(0.1F)}, {{"l2", 0.5}}, 2},
+      {"AdagradUpdate", kFast, {one(1), one(9), one(4), one(0.5)}, {}, 2, one(0.6F)},
+      {"AdagradUpdate", kFast, {one(1), one(9), one(4), one(0.5), Tensor::scalar(false)}, {}, 2, one(1)},
       {"AdamUpdate",
-       kFloat32,
+       kFast,
        {one(1), one(0), one(0), one(7), one(0.25), Tensor::scalar<int64_t>(1)},
        {{"weight_decay", 1}},
        3,
        one(0.5)},
       {"AdamUpdate",
-       kFloat32,
+       kFast,
        {any({37}), any({37}), positive({37}), any({37}), one(0.1F), Tensor::scalar<int64_t>(5)},
        {},
        3},

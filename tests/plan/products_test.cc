@@ -1,5 +1,8 @@
-// The rewrites of batched matrix products.
+// The rewrites of products.
+#include <backflow/train.h>
+
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <random>
 
@@ -66,6 +69,88 @@ TEST(Products, TheGradientOfATransposedWeightThatABatchSharesIsOneProduct) {
   EXPECT_TRUE(gradients_hold(net, inputs, options, 1));
 }
 
+// With digits that float32 lacks.
+TensorMap widened(TensorMap inputs) {
+  for (auto& [name, tensor] : inputs) {
+    if (!is_float(tensor.dtype())) continue;
+    std::vector<double> values = tensor.to_vector<double>();
+    for (double& value : values) value *= 1 + 1e-8;
+    tensor = Tensor::from(tensor.shape(), values);
+  }
+  return inputs;
+}
+
+TEST(Products, TakeInABiasASumAndAnActivationInFloat64) {
+  const TensorMap inputs = widened({{"x", random_tensor({7, 11}, 1)},
+                                    {"w", random_tensor({13, 11}, 2)},
+                                    {"b", random_tensor({13}, 3)},
+                                    {"h", random_tensor({7, 13}, 4)}});
+  for (const char* activation : {"Relu", "Tanh", "Sigmoid"}) {
+    Net net;
+    add(net, "Linear", {"x", "w", "b"}, {"y"});
+    add(net, "Add", {"y", "h"}, {"y"});
+    add(net, activation, {"y"}, {"y"});
+    EXPECT_EQ(planned(net, inputs, {"y"}), "Gemm ");
+    EXPECT_TRUE(plan_agrees(net, inputs, {"y"}, 1e-14));
+  }
+}
+
+TEST(Products, AreNotStoredOnTheirWayToASum) {
+  const TensorMap narrow{{"a", random_tensor({9, 11, 13}, 1)}, {"b", random_tensor({9, 11, 13}, 2)}};
+  const std::pair<const char*, std::vector<int64_t>> reductions[] = {
+      {"ReduceSum", {}}, {"ReduceSum", {1}}, {"ReduceMean", {0, 2}}, {"ReduceMean", {-1}}, {"SumTo", {11, 1}}};
+  for (const auto& [reduction, numbers] : reductions) {
+    Net net;
+    add(net, "Mul", {"a", "b"}, {"p"});
+    add(net, "Constant", {}, {"numbers"}, {{"value", ints(numbers)}});
+    add(net, reduction, {"p", "numbers"}, {"y"});
+    if (numbers.empty()) net.operators.back().inputs.pop_back();
+    for (const auto& [inputs, tolerance] : {std::pair(narrow, 1e-5), {widened(narrow), 1e-14}}) {
+      EXPECT_EQ(planned(net, inputs, {"y"}), "SumOfProducts ");
+      EXPECT_EQ(planned(net, inputs, {"y", "p"}), std::string("Mul ") + reduction + " ");
+      EXPECT_TRUE(plan_agrees(net, inputs, {"y"}, tolerance));
+    }
+  }
+}
+
+TEST(Products, ASumIsNegatedInThePlaceOfItsTerms) {
+  Net net;
+  add(net, "Neg", {"g"}, {"minus"});
+  add(net, "Sin", {"g"}, {"other"});
+  add(net, "Constant", {}, {"shape"}, {{"value", ints({40})}});
+  add(net, "SumTo", {"minus", "shape"}, {"y"});
+  const TensorMap inputs{{"g", random_tensor({30, 40}, 1)}};
+  EXPECT_EQ(planned(net, inputs, {"y", "other"}).find("Neg"), std::string::npos);
+  EXPECT_TRUE(plan_agrees(net, inputs, {"y", "other"}));
+  const TensorMap zeros{{"g", Tensor::zeros(DType::kFloat32, {30, 40})}};
+  EXPECT_FALSE(std::signbit(compiled(net, zeros, {"y", "other"})["y"].data<float>()[0]));
+}
+
+TEST(Products, InALoopOfFloat64ArePackedAndStepTheirWeights) {
+  Net net;
+  net.add_while(
+      "go", [](Net& test) { test.add("LT", {"i", "three"}, {"go"}); },
+      [](Net& body) {
+        body.add("MatMul", {"h", "w"}, {"h"});
+        body.add("Gather", {"table", "rows"}, {"found"});
+        body.add("Mul", {"h", "found"}, {"h"});
+        add(body, "Increment", {"i"}, {"i"});
+      });
+  const Differentiated training = differentiate(net, {.losses = {"h"}, .wrt = {"w", "table"}});
+  const TensorMap inputs = widened({{"h", random_tensor({8, 40}, 1)},
+                                    {"w", random_tensor({40, 40}, 2, -0.2, 0.2)},
+                                    {"table", random_tensor({50, 40}, 3)},
+                                    {"rows", ints({7, 1, 7, 2, 3, 4, 5, 6})},
+                                    {"i", Tensor::scalar<int64_t>(0)},
+                                    {"three", Tensor::scalar<int64_t>(3)}});
+  const Net sgd = Sgd{.rate = 0.1}.apply(training.net, training.gradients);
+  const Net momentum = Momentum{.rate = 0.1}.apply(training.net, training.gradients);
+  for (const char* node : {"PackMatrix", "ProductStep", "RowsStep"})
+    EXPECT_NE(planned(sgd, inputs, {"w", "table"}).find(node), std::string::npos) << node;
+  EXPECT_TRUE(plan_agrees(sgd, inputs, {"w", "table"}, 1e-13));
+  EXPECT_TRUE(plan_agrees(momentum, inputs, {"w", "table"}, 1e-13));
+}
+
 class RandomLayouts {
  public:
   explicit RandomLayouts(unsigned seed) : random_(seed) {
@@ -123,6 +208,7 @@ class RandomLayouts {
     } else {
       make(blob, before, changes - 1);
       add(net, "Constant", {}, {"number"}, {{"value", Tensor::scalar(0.75F)}});
+      add(net, "CastLike", {"number", blob}, {"number"});
       add(net, below(2) == 0 ? "Mul" : "Div", {blob, "number"}, {blob});
     }
   }
@@ -134,6 +220,7 @@ TEST(Products, AgreeWithTheInterpreterThroughRandomLayouts) {
   for (unsigned seed = 0; seed < 400; ++seed) {
     const RandomLayouts made(seed);
     ASSERT_TRUE(plan_agrees(made.net, made.inputs, {"y"}, 1e-4)) << "seed " << seed;
+    ASSERT_TRUE(plan_agrees(made.net, widened(made.inputs), {"y"}, 1e-13)) << "seed " << seed;
   }
 }
 

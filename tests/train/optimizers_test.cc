@@ -13,10 +13,10 @@ namespace {
 // Two steps on w^2 from w = 1, so the first gradient is 2.
 TEST(Optimizers, TakeTheStepsOfTheirDefinitions) {
   const auto adam = [](double decay) {
-    const double first = 1 - 0.1 * decay - 0.1;
+    const double first = 1 - 0.1 * decay - 0.1 * 2 / (2 + 1e-8);
     const double mean = (0.5 * 0.5 * 2 + 0.5 * 2 * first) / (1 - 0.5 * 0.5);
     const double squares = (0.9 * 0.1 * 4 + 0.1 * 4 * first * first) / (1 - 0.9 * 0.9);
-    return first * (1 - 0.1 * decay) - 0.1 * mean / std::sqrt(squares);
+    return first * (1 - 0.1 * decay) - 0.1 * mean / (std::sqrt(squares) + 1e-8);
   };
   const std::pair<Optimizer, double> cases[] = {
       {Sgd{.rate = 0.1}, 0.8 - 0.1 * 1.6},
@@ -24,8 +24,9 @@ TEST(Optimizers, TakeTheStepsOfTheirDefinitions) {
       {Momentum{.rate = 0.1, .momentum = 0.5, .weight_decay = 1}, 0.7 - 0.1 * (0.5 * 3 + 2.1)},
       {Adagrad{.rate = 0.1, .epsilon = 1, .weight_decay = 1}, 0.925 - 0.1 * 2.775 / (std::hypot(3, 2.775) + 1)},
       {Adam{.rate = 0.1, .beta1 = 0, .beta2 = 0, .epsilon = 1, .weight_decay = 1}, 0.925 - 0.1 * 2.775 / 3.775},
+      {Momentum{.rate = 0.1, .momentum = 0.9, .weight_decay = 0.1}, 0.79 - 0.1 * (0.9 * 2.1 + 2.1 * 0.79)},
       {Momentum{.rate = 0.1, .momentum = 0.5}, 0.8 - 0.1 * (0.5 * 2 + 1.6)},
-      {Adagrad{.rate = 0.1}, 0.9 - 0.1 * 1.8 / std::hypot(2, 1.8)},
+      {Adagrad{.rate = 0.1, .epsilon = 0}, 0.9 - 0.1 * 1.8 / std::hypot(2, 1.8)},
       {Adam{.rate = 0.1, .beta1 = 0.5, .beta2 = 0.9}, adam(0)},
       {AdamW{.rate = 0.1, .beta1 = 0.5, .beta2 = 0.9, .weight_decay = 2}, adam(2)},
   };
@@ -37,11 +38,21 @@ TEST(Optimizers, TakeTheStepsOfTheirDefinitions) {
         std::visit([&](const auto& chosen) { return chosen.apply(training.net, training.gradients); }, optimizer);
     const Program program = compile(parse_net(to_text(step)), {});
     for (const bool planned : {false, true}) {
-      Workspace workspace;
-      workspace.set("w", Tensor::scalar(1.0F));
-      for (int i = 0; i < 2; ++i) planned ? program.run(workspace) : run(step, workspace);
-      EXPECT_NEAR(workspace.tensor("w").item<double>(), expected, 1e-6) << "optimiser " << optimizer.index();
+      for (const auto& [dtype, tolerance] : {std::pair(DType::kFloat32, 1e-6), {DType::kFloat64, 1e-14}}) {
+        Workspace workspace;
+        workspace.set("w", Tensor::full(dtype, {}, 1));
+        for (int i = 0; i < 2; ++i) planned ? program.run(workspace) : run(step, workspace);
+        EXPECT_NEAR(workspace.tensor("w").item<double>(), expected, tolerance) << "optimiser " << optimizer.index();
+      }
     }
+  }
+}
+
+TEST(Optimizers, KeepEveryDigitOfAClippingLimitInFloat64) {
+  for (const UpdateOptions& options : {UpdateOptions{.clip_value = 0.3}, UpdateOptions{.clip_norm = 0.3}}) {
+    const Net step = parse_net(to_text(Sgd{.rate = 0.1}.apply({}, {{"w", "g"}}, options)));
+    const TensorMap inputs{{"w", Tensor::scalar(1.0)}, {"g", Tensor::scalar(2.0)}};
+    EXPECT_NEAR(compiled(step, inputs, {"w"})["w"].item<double>(), 0.97, 1e-15);
   }
 }
 
