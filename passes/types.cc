@@ -26,23 +26,163 @@ void apply_to(Inference& inference, const Node& node, bool are_static) try {
   node.origin == nullptr ? blame() : at_operator(*node.origin, blame);
 }
 
+// Tapes count as the same only if they share their fields, which takes no walk through nested ones.
+bool is_same_type(const Type& a, const Type& b) {
+  return a.kind == b.kind && a.partial == b.partial && a.dtype == b.dtype && a.shape == b.shape &&
+         a.fields == b.fields && a.value == b.value;
+}
+
 }  // namespace
+
+// Goes through the graph in order, and round each loop until its carries settle. When it comes by a second time, it
+// skips every node whose inputs have not changed, and every region that reads nothing that has. So nested loops cost
+// about what their nodes would in a row.
+class Types::Walk {
+ public:
+  explicit Walk(Types& types)
+      : types_(types), values_(types.graph_.value_count()), blocks_(types.graph_.block_count()) {}
+
+  void visit(const Block& block) {
+    Visits& visits = blocks_[block.id];
+    const bool is_first = visits.left_at < 0;
+    visits.reads_change = false;
+    for (const Node* node : block.nodes) {
+      if (is_first) {
+        note_reads(node->inputs, block);
+        for (const Block* region : node->regions) blocks_[region->id].parent = &block;
+      } else if (!is_stale(*node, visits.left_at)) {
+        continue;
+      }
+      if (node->is(kIf)) {
+        visit_if(*node);
+      } else if (node->is(kLoop)) {
+        visit_loop(*node);
+      } else {
+        types_.work_out(*node);
+        for (const Value output : node->outputs) set(output, std::move(types_.outputs_[output->index]), is_first);
+      }
+    }
+    if (is_first) note_reads(block.results, block);
+    visits.left_at = clock_;
+  }
+
+ private:
+  struct History {
+    int64_t changed_at = 0;
+    int first_capture = -1;
+  };
+  // An inner block that reads a value.
+  struct Capture {
+    const Block* block;
+    int next;
+  };
+  struct Visits {
+    const Block* parent = nullptr;
+    int64_t left_at = -1;
+    bool reads_change = false;  // Since then, it or a block inside it has something new to read from outside.
+  };
+
+  void note_reads(const Values& values, const Block& block) {
+    for (const Value value : values) {
+      int& first = values_[value->id].first_capture;
+      if (value->block == &block || (first >= 0 && captures_[first].block == &block)) continue;
+      captures_.push_back({&block, first});
+      first = static_cast<int>(captures_.size()) - 1;
+    }
+  }
+
+  void note_change(Value value) {
+    values_[value->id].changed_at = ++clock_;
+    for (int i = values_[value->id].first_capture; i >= 0; i = captures_[i].next) {
+      const Block* block = captures_[i].block;
+      while (block != value->block && !std::exchange(blocks_[block->id].reads_change, true)) {
+        block = blocks_[block->id].parent;
+      }
+    }
+  }
+
+  void set(Value value, Type&& type, bool is_first = false) {
+    Type& present = types_.entry(value).type;
+    if (!is_first && is_same_type(present, type)) return;
+    present = std::move(type);
+    note_change(value);
+  }
+
+  bool is_stale(const Node& node, int64_t since) const {
+    return std::ranges::any_of(node.inputs, [&](Value input) { return values_[input->id].changed_at > since; }) ||
+           std::ranges::any_of(node.regions, [&](const Block* region) { return blocks_[region->id].reads_change; });
+  }
+
+  void visit_if(const Node& node) {
+    for (const Block* branch : node.regions) visit(*branch);
+    const Tensor* known = types_.constant(node.inputs[0]);
+    const bool is_decided = known != nullptr && known->dtype() == DType::kBool && known->size() == 1;
+    for (const Value output : node.outputs) {
+      Type merged;
+      for (size_t side = 0; side < 2; ++side) {
+        if (is_decided && known->item<bool>() != (side == 0)) continue;
+        widen(merged, types_[node.regions[side]->results[output->index]]);
+      }
+      set(output, std::move(merged));
+    }
+  }
+
+  // The carries keep their types from earlier visits, so they only ever widen.
+  void visit_loop(const Node& node) {
+    const Block& head = head_of(node);
+    const Block& body = body_of(node);
+    const auto feed = [&](const Values& sources) {
+      const int64_t before = clock_;
+      for (const Value carry : head.arguments) {
+        const Value source = sources[carry->index];
+        if (widen(types_.entry(carry).type, types_[source])) note_change(carry);
+      }
+      return clock_ > before;
+    };
+    const auto pass_on = [&](const Values& targets) {
+      for (const Value target : targets) set(target, Type(types_[head.results[target->index + 1]]));
+    };
+    feed(node.inputs);
+    do {
+      visit(head);
+      pass_on(body.arguments);
+      visit(body);
+    } while (feed(body.results));
+    pass_on(node.outputs);
+  }
+
+  Types& types_;
+  std::vector<History> values_;
+  std::vector<Visits> blocks_;
+  std::vector<Capture> captures_;
+  int64_t clock_ = 0;
+};
 
 Types::Types(const Graph& graph, std::vector<Type> arguments) : graph_(graph), arguments_(std::move(arguments)) {
   infer_all();
 }
 
 void Types::infer_all() {
-  entries_.assign(graph_.value_count(), {});
+  grow();
+  // All other entries are written before they are read.
+  for_each_node(graph_.top(), [&](const Node& node) {
+    if (!node.is(kIf) && !node.is(kLoop)) return;
+    for (const Value output : node.outputs) entry(output) = {};
+    for (const Value carry : head_of(node).arguments) entry(carry) = {};
+  });
   for (const Value argument : graph_.top().arguments) {
     assume(argument, argument->index < std::ssize(arguments_) ? arguments_[argument->index] : Type::missing());
   }
-  infer(graph_.top());
+  Walk(*this).visit(graph_.top());
+}
+
+void Types::grow() {
+  while (pages_.size() * kPageSize < size_t(graph_.value_count())) pages_.push_back(std::make_unique<Page>());
 }
 
 Types::Entry& Types::entry(Value value) {
-  if (value->id >= std::ssize(entries_)) entries_.resize(graph_.value_count());
-  return entries_[value->id];
+  if (value->id / kPageSize >= pages_.size()) grow();
+  return (*pages_[value->id / kPageSize])[value->id % kPageSize];
 }
 
 const Tensor* Types::constant(Value value) const {
@@ -56,51 +196,13 @@ bool Types::cannot_fail(const Node& node) const {
   return is_static(node) && (!node.primitive->has(kFallible) || is_float_arithmetic);
 }
 
-void Types::infer(const Block& block) {
-  for (const Node* node : block.nodes) {
-    if (node->is(kIf)) {
-      infer_if(*node);
-    } else if (node->is(kLoop)) {
-      infer_loop(*node);
-    } else {
-      infer(*node);
-    }
-  }
-}
-
-void Types::infer_if(const Node& node) {
-  for (const Value output : node.outputs) assume(output, {});
-  const Tensor* known = constant(node.inputs[0]);
-  const bool is_decided = known != nullptr && known->dtype() == DType::kBool && known->size() == 1;
-  for (size_t side = 0; side < 2; ++side) {
-    const Block& branch = *node.regions[side];
-    infer(branch);
-    if (is_decided && known->item<bool>() != (side == 0)) continue;
-    for (size_t i = 0; i < node.outputs.size(); ++i) widen(entry(node.outputs[i]).type, (*this)[branch.results[i]]);
-  }
-}
-
-// The carries keep their types from earlier visits, so an inner loop that has settled costs one walk, not a new fixed
-// point, for each walk of the outer one.
-void Types::infer_loop(const Node& node) {
-  const Block& head = head_of(node);
-  const Block& body = body_of(node);
-  const auto feed = [&](const Values& sources) {
-    bool changed = false;
-    for (size_t i = 0; i < sources.size(); ++i)
-      changed |= widen(entry(head.arguments[i]).type, Type((*this)[sources[i]]));
-    return changed;
-  };
-  feed(node.inputs);
-  do {
-    infer(head);
-    for (size_t i = 0; i < node.inputs.size(); ++i) assume(body.arguments[i], (*this)[head.results[i + 1]]);
-    infer(body);
-  } while (feed(body.results));
-  for (size_t i = 0; i < node.inputs.size(); ++i) assume(node.outputs[i], (*this)[head.results[i + 1]]);
-}
-
 void Types::infer(const Node& node) {
+  work_out(node);
+  for (const Value output : node.outputs) assume(output, std::move(outputs_[output->index]));
+}
+
+void Types::work_out(const Node& node) {
+  ++rules_applied_;
   stop_if_cancelled();
   inputs_.clear();
   for (const Value input : node.inputs) inputs_.push_back(&(*this)[input]);
@@ -116,11 +218,14 @@ void Types::infer(const Node& node) {
     if (!std::exchange(is_settled, false)) refusal = std::make_shared<const Error>(error);
     outputs_.assign(node.outputs.size(), Type::any());
   }
-  for (size_t i = 0; i < outputs_.size(); ++i) entry(node.outputs[i]) = {std::move(outputs_[i]), is_settled, refusal};
+  for (const Value output : node.outputs) {
+    entry(output).is_settled = is_settled;
+    entry(output).refusal = refusal;
+  }
 }
 
 const Error* Types::refusal(const Node& node) const {
-  return node.outputs.empty() ? nullptr : entries_[node.output()->id].refusal.get();
+  return node.outputs.empty() ? nullptr : entry(node.output()).refusal.get();
 }
 
 bool Types::apply_rule(const Node& node) {

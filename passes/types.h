@@ -2,7 +2,7 @@
 
 #include <backflow/error.h>
 
-#include <deque>
+#include <array>
 #include <memory>
 #include <span>
 #include <vector>
@@ -24,15 +24,17 @@ class Types {
   void infer(const Node& node);
   void assume(Value value, Type type) { entry(value).type = std::move(type); }
 
-  const Type& operator[](Value value) const { return entries_[value->id].type; }
+  const Type& operator[](Value value) const { return entry(value).type; }
   /// The value, if it is certain.
   const Tensor* constant(Value value) const;
   /// Whether all of a node's inputs and outputs have static types, and its type rule has nothing left to check.
-  bool is_static(const Node& node) const { return !node.outputs.empty() && entries_[node.output()->id].is_settled; }
+  bool is_static(const Node& node) const { return !node.outputs.empty() && entry(node.output()).is_settled; }
   /// Why the type rule refused the node's inputs, or null.
   const Error* refusal(const Node& node) const;
   /// Whether the node is sure to run without an error, if its inputs are set.
   bool cannot_fail(const Node& node) const;
+  /// How often a type rule has been applied, for tests of how that grows.
+  int64_t rules_applied() const { return rules_applied_; }
 
  private:
   struct Entry {
@@ -40,20 +42,25 @@ class Types {
     bool is_settled = false;
     std::shared_ptr<const Error> refusal;
   };
+  static constexpr size_t kPageSize = 64;
+  using Page = std::array<Entry, kPageSize>;
+  class Walk;
 
+  const Entry& entry(Value value) const { return (*pages_[value->id / kPageSize])[value->id % kPageSize]; }
   Entry& entry(Value value);
-  void infer(const Block& block);
-  void infer_if(const Node& node);
-  void infer_loop(const Node& node);
+  void grow();
+  /// Leaves the types of the outputs in `outputs_`, and stores the rest.
+  void work_out(const Node& node);
   bool apply_rule(const Node& node);
   void fold(const Node& node);
 
   const Graph& graph_;
   const std::vector<Type> arguments_;
-  std::deque<Entry> entries_;  // References stay valid as it grows.
+  std::vector<std::unique_ptr<Page>> pages_;  // References stay valid as it grows.
   Evaluator evaluator_;
   std::vector<const Type*> inputs_;
   std::vector<Type> outputs_;
+  int64_t rules_applied_ = 0;
 };
 
 }  // namespace backflow
