@@ -137,7 +137,10 @@ void Machine::run_if(const Step& step) {
 
 // A carry has one slot: in the head, in the body and afterwards.
 void Machine::run_loop(const Step& step) {
-  for (size_t i = 0; i < step.inputs.size(); ++i) slots_[step.outputs[i]] = slots_[step.inputs[i].slot];
+  for (size_t i = 0; i < step.inputs.size(); ++i) {
+    Blob& first = slots_[step.inputs[i].slot];
+    slots_[step.outputs[i]] = step.inputs[i].is_last ? std::move(first) : first;
+  }
   RunawayWatch watch;
   const auto run_region = [&](size_t index, int64_t trip) {
     try {

@@ -21,7 +21,8 @@ class Planner {
         uses_(count_uses(graph)),
         slots_(graph.value_count(), -1),
         last_reader_(graph.value_count()),
-        reader_in_(graph.block_count()) {
+        reader_in_(graph.block_count()),
+        reads_from_outside_(graph.block_count()) {
     find_last_readers(graph.top());
   }
 
@@ -39,8 +40,14 @@ class Planner {
   // A read inside a region counts as a read by the node that holds it, and a result as a read by the block.
   void find_last_readers(const Block& block) {
     const auto read = [&](const Values& values) {
-      for (const Value value : values) last_reader_[value->id] = reader_in_[value->block->id];
+      for (const Value value : values) {
+        last_reader_[value->id] = reader_in_[value->block->id];
+        for (auto open = open_blocks_.rbegin(); *open != value->block; ++open) {
+          reads_from_outside_[(*open)->id].emplace_back(value, reader_in_[(*open)->id]);
+        }
+      }
     };
+    open_blocks_.push_back(&block);
     for (const Node* node : block.nodes) {
       reader_in_[block.id] = node;
       read(node->inputs);
@@ -48,6 +55,7 @@ class Planner {
     }
     reader_in_[block.id] = &block;
     read(block.results);
+    open_blocks_.pop_back();
   }
 
   int slot(Value value) {
@@ -57,13 +65,13 @@ class Planner {
   }
 
   // Of a value that is listed twice, only the second read is the last.
-  std::vector<Read> reads(const Values& values, const void* reader, bool may_take) {
+  std::vector<Read> reads(const Values& values, const void* reader) {
     std::vector<Read> list(values.size());
     ++stamp_;
     for (size_t i = values.size(); i-- > 0;) {
       const int number = slot(values[i]);
       stamps_.resize(plan_.slot_count);
-      const bool is_last = may_take && last_reader_[values[i]->id] == reader && values[i].made_by(kConstant) == nullptr;
+      const bool is_last = last_reader_[values[i]->id] == reader && values[i].made_by(kConstant) == nullptr;
       list[i] = {number, is_last && std::exchange(stamps_[number], stamp_) != stamp_};
     }
     return list;
@@ -90,7 +98,7 @@ class Planner {
       }
       routine.steps.push_back(std::move(step));
     }
-    routine.results = reads(block.results, &block, true);
+    routine.results = reads(block.results, &block);
     const size_t skipped = block.results.size() - block.arguments.size();
     for (size_t i = 0; block.owner != nullptr && i < block.arguments.size(); ++i) {
       const Value result = block.results[skipped + i];
@@ -105,19 +113,30 @@ class Planner {
     return last == first && uses_[first->id] == 1;
   }
 
+  // What an If is the last to read, its branch's last reader may take, and so write over. A Loop takes its first
+  // carries, unless a region reads them too.
+  Routine plan_region(const Block& region, Step& step) {
+    const Node& owner = *step.node;
+    for (const Value argument : region.arguments) slots_[argument->id] = step.outputs[argument->index];
+    auto& dying = reads_from_outside_[region.id];
+    std::erase_if(dying, [&](const auto& read) { return last_reader_[read.first->id] != &owner; });
+    for (const auto& [value, last] : dying) last_reader_[value->id] = owner.is(kIf) ? last : nullptr;
+    for (size_t i = 0; i < owner.inputs.size(); ++i)
+      step.inputs[i].is_last &= last_reader_[owner.inputs[i]->id] == &owner;
+    Routine routine = plan_block(region);
+    for (const auto& [value, last] : dying) last_reader_[value->id] = &owner;
+    return routine;
+  }
+
   Step plan_step(const Node& node) {
-    // A loop may also read its first carries from inside, so it copies them.
-    Step step{.node = &node, .inputs = reads(node.inputs, &node, !node.is(kLoop))};
+    Step step{.node = &node, .inputs = reads(node.inputs, &node)};
     for (const Value output : node.outputs) step.outputs.push_back(slot(output));
     std::vector<const Type*> input_types;
     for (const Value input : node.inputs) input_types.push_back(&types_[input]);
 
     if (node.is(kIf) || node.is(kLoop)) {
       step.kind = node.is(kIf) ? Step::Kind::kIf : Step::Kind::kLoop;
-      for (const Block* region : node.regions) {
-        for (const Value argument : region->arguments) slots_[argument->id] = step.outputs[argument->index];
-        step.regions.push_back(plan_block(*region));
-      }
+      for (const Block* region : node.regions) step.regions.push_back(plan_region(*region, step));
       for (size_t i = 0; node.is(kLoop) && i < node.outputs.size(); ++i) {
         const Block &head = head_of(node), &body = body_of(node);
         const bool grows = head.results[i + 1] != head.arguments[i] || body.results[i] != body.arguments[i];
@@ -182,6 +201,9 @@ class Planner {
   std::vector<const void*> reader_in_;    // by block, during the search
   std::vector<int> stamps_;               // by slot
   int stamp_ = 0;
+  std::vector<const Block*> open_blocks_;  // during the search
+  // By block, in order: the values of enclosing blocks that it reads, each with its reader there.
+  std::vector<std::vector<std::pair<Value, const void*>>> reads_from_outside_;
 };
 
 }  // namespace

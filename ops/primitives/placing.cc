@@ -210,17 +210,50 @@ Kernel prepare_scatter(const Inference& node) {
   };
 }
 
+void infer_is_last(Inference& node) {
+  const std::optional<int64_t> count = list_length(node, 0, "places");
+  node.set(count == 1 ? Type::constant(Tensor::full(DType::kBool, node.shape(0), 1))
+                      : Type::tensor(DType::kBool, node.shape(0)));
+}
+
+void mark_last_places(Evaluation& node) {
+  const Elements<int64_t> places(node.input(0));
+  std::vector<std::pair<int64_t, int64_t>> turns(places.size());
+  for (int64_t i = 0; i < places.size(); ++i) turns[i] = {places[i], i};
+  std::ranges::sort(turns);
+  Result<bool> marks(node.shape());
+  for (size_t i = 0; i < turns.size(); ++i) {
+    marks[turns[i].second] = i + 1 == turns.size() || turns[i + 1].first != turns[i].first;
+  }
+  node.set(marks);
+}
+
+// Each place writes its turn into a table, and looks whether it is still there.
+std::vector<Value> decompose_is_last(const Node& node, const Inference& /*types*/) {
+  const Value places = cast(as_vector(node.inputs[0]), DType::kInt64);
+  const Value turns = unsqueeze(offsets_of(places), 1);
+  const Value highest = reduce(kReduceMax, join({places, integers(places.graph(), {0})}), {0}, true);
+  const Value nobody = unsqueeze(broadcast(scalar_like(turns, -1), highest + scalar_like(turns, 1)), 1);
+  return {reshape(equal(gather(scatter(nobody, turns, places, "max"), places), turns), shape_of(node.inputs[0]))};
+}
+
+constinit const Primitive kIsLast{
+    .name = "IsLast",
+    .doc = "For each of a list of places, which are not negative: whether no later one is the same.",
+    .infer = infer_is_last,
+    .reference = mark_last_places,
+    .decompose = decompose_is_last,
+};
+
 void scatter_gradient(Backward& back) {
   const auto [table, rows, places] = back.inputs<3>();
   const Value g = back.grad();
   const Value zero = scalar_like(g, 0);
   if (keep_of(back.args) == Keep::kLast) {
+    // The rows are read first, so that the zeros can be written in place.
+    if (back.wants(1)) back.give(1, select(unsqueeze(emit(kIsLast, {places}), 1), gather(g, places), zero));
     if (back.wants(0)) back.give(0, scatter(g, broadcast(zero, shape_of(rows)), places));
-    if (!back.wants(1)) return;
-    const Value turns = unsqueeze(offsets_of(places), 1);
-    const Value nobody = unsqueeze(broadcast(scalar_like(turns, -1), dimension(table, 0)), 1);
-    const Value is_last = equal(emit(kGather, {scatter(nobody, turns, places, "max"), places}), turns);
-    return back.give(1, select(is_last, emit(kGather, {g, places}), zero));
+    return;
   }
   const Value table_wins = equal(table, back.output());
   const Value row_wins = equal(rows, emit(kGather, {back.output(), places}));
@@ -279,7 +312,7 @@ constinit const Primitive kScatter{
 };
 
 PrimitiveTable placing_primitives() {
-  static constexpr std::array kTable{&kDimension, &kPad, &kScatter};
+  static constexpr std::array kTable{&kDimension, &kPad, &kScatter, &kIsLast};
   return kTable;
 }
 

@@ -259,6 +259,7 @@ std::vector<Case> function_and_placing_cases() {
       {"Pad", kReference, {any({3, 2}), ints({-1, 4, 3, 1}), one(0)}, {{"mode", "reflect"}}},
       {"Scatter", kFast, {counting({2, 1}), floats({2, 1}, {7, 5}), ints({1, 1})}, {}, 1, floats({2, 1}, {1, 5})},
       {"Scatter", kFast, {any({3, 2}), any({4, 2}), ints({1, 0, 1, 1})}, {{"keep", "max"}}},
+      {"IsLast", kReference, {ints({4, 0, 4, 9})}, {}, 1, bools({false, true, true, true})},
       {"CumSum", kFast, {counting({3}), ints({0})}, {{"exclusive", 1}, {"reverse", 1}}, 1, floats({3}, {5, 3, 0})},
       {"Recurrence",
        kFast,
