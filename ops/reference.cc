@@ -4,6 +4,7 @@
 
 #include "kernels/optimizers.h"
 #include "kernels/work.h"
+#include "runtime/dispatch.h"
 
 namespace backflow {
 namespace {
@@ -80,16 +81,24 @@ void write_strided(Tensor& target, const Strided& part, const Tensor& source) {
 }
 
 void add_strided(Tensor& target, const Strided& part, const Tensor& source) {
-  float* to = target.mutable_data<float>();
-  const float* from = source.data<float>();
+  using AddRun = void (*)(void* to, const void* from, size_t count);
+  const AddRun add = dispatch(target.dtype(), []<class T>(T) -> AddRun {
+    return [](void* to, const void* from, size_t count) {
+      T* const sums = static_cast<T*>(to);
+      const T* const terms = static_cast<const T*>(from);
+      if constexpr (std::is_same_v<T, float>) {
+        // At that rate it is an exact sum.
+        if (count > 1) return kernels::sgd_update(static_cast<int64_t>(count), -1, terms, sums);
+      }
+      std::transform(sums, sums + count, terms, sums, kWrappingAdd);
+    };
+  });
+  auto* to = static_cast<char*>(target.mutable_bytes());
+  const auto* from = static_cast<const char*>(source.bytes());
+  const size_t element = size_of(target.dtype());
   // With elements of one byte, the walk counts elements.
   for_each_run(part, 1, [=](size_t dense, size_t strided, size_t count) {
-    if (count == 1) {
-      to[strided] += from[dense];
-    } else {
-      kernels::sgd_update(static_cast<int64_t>(count), -1, from + dense,
-                          to + strided);  // At that rate it is an exact sum.
-    }
+    add(to + strided * element, from + dense * element, count);
   });
 }
 

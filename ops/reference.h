@@ -24,7 +24,7 @@ struct Strided {
 
 Tensor read_strided(const Tensor& source, const Strided& part);
 void write_strided(Tensor& target, const Strided& part, const Tensor& source);
-/// As write_strided(), but adds. For float32 only.
+/// As write_strided(), but adds.
 void add_strided(Tensor& target, const Strided& part, const Tensor& source);
 Tensor broadcast_to(const Tensor& source, const Shape& shape);
 

@@ -1,10 +1,11 @@
 target_sources(backflow PRIVATE
+  adding_scatters.cc
   common_subexpressions.cc
   dead_code.cc
   dead_fields.cc
   fuse_elementwise.cc
   fuse_products.cc
-  fuse_slices.cc
+  fuse_scatters.cc
   fuse_updates.cc
   fused.cc
   loops.cc

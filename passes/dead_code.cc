@@ -58,7 +58,9 @@ void keep_only(Values& values, const std::vector<bool>& keep, bool renumber) {
   values.resize(kept);
 }
 
-void prune_outputs(Node& node, const Liveness& live) {
+// Returns whether a carry has lost its first value.
+bool prune_outputs(Node& node, const Liveness& live) {
+  bool lacks_input = false;
   std::vector<bool> keep;
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     keep.push_back(live(node.outputs[i]) ||
@@ -69,13 +71,17 @@ void prune_outputs(Node& node, const Liveness& live) {
     Block& body = body_of(node);
     if (!live(head.results[i + 1])) head.results[i + 1] = head.arguments[i];
     if (!live(body.results[i])) body.results[i] = body.arguments[i];
-    if (!live(node.inputs[i])) node.inputs[i] = {};
+    if (live(node.inputs[i])) continue;
+    node.inputs[i] = {};
+    lacks_input = true;
   }
+  if (std::ranges::find(keep, false) == keep.end()) return lacks_input;
   keep_only(node.outputs, keep, true);
   for (Block* region : node.regions) keep_only(region->results, keep, false);
-  if (!node.is(kLoop)) return;
+  if (!node.is(kLoop)) return false;
   keep_only(node.inputs, keep, false);
   for (Block* region : node.regions) keep_only(region->arguments, keep, true);
+  return lacks_input;
 }
 
 void prune(Block& block, const Liveness& live) {
@@ -83,12 +89,13 @@ void prune(Block& block, const Liveness& live) {
   block.nodes.clear();
   for (Node* node : old) {
     if (std::none_of(node->outputs.begin(), node->outputs.end(), std::cref(live))) continue;
-    if (!node->regions.empty()) prune_outputs(*node, live);
-    for (Block* region : node->regions) prune(*region, live);
-    const Graph::Appending appending(block, *node);
-    for (Value& input : node->inputs) {
-      if (!input) input = block.graph->add(kUnset, {}).output();
+    if (!node->regions.empty() && prune_outputs(*node, live)) {
+      const Graph::Appending appending(block, *node);
+      for (Value& input : node->inputs) {
+        if (!input) input = block.graph->add(kUnset, {}).output();
+      }
     }
+    for (Block* region : node->regions) prune(*region, live);
     block.nodes.push_back(node);
   }
 }

@@ -20,8 +20,23 @@
 namespace backflow {
 namespace {
 
-// Bounds the recursion. Terms beyond it are summed densely.
-constexpr int kDeepestTerm = 64;
+// Bounds the recursion through branches. Terms beyond it are added to a dense gradient.
+constexpr int kDeepestTerm = 256;
+
+// What a gradient is the sum of, in order. A partial sum that something else reads is one term.
+std::vector<Value> summed_terms(const Rewriter& edit, Value gradient) {
+  std::vector<Value> terms;
+  for (std::vector<Value> pending{gradient}; !pending.empty();) {
+    const Value term = pending.back();
+    pending.pop_back();
+    if (term->node != nullptr && term->node->primitive->has(kAddsUp) && edit.uses(term) == 1) {
+      pending.insert(pending.end(), term->node->inputs.rbegin(), term->node->inputs.rend());
+    } else {
+      terms.push_back(term);
+    }
+  }
+  return terms;
+}
 
 // Stacked operands have a dimension that is unknown, but the same in both.
 bool has_fitting_operands(Rewriter& edit, const Node& node) {
@@ -112,7 +127,7 @@ bool for_each_scatter(Rewriter& edit, Path& path, Value gradient, int depth,
   bool all_sparse = true;
   const auto follow = [&](Value term) { all_sparse &= for_each_scatter(edit, path, term, depth + 1, visit); };
   if (maker->primitive->has(kAddsUp)) {
-    for (const Value term : maker->inputs) follow(term);
+    for (const Value term : summed_terms(edit, gradient)) follow(term);
   } else if (maker->is(kIf) && path.can_enter(gradient)) {
     path.enter(gradient, follow);
   } else {
@@ -287,7 +302,8 @@ Value presence(Rewriter& edit, Value gradient, int depth) {
   const bool is_sum = maker->primitive->has(kAddsUp);
   if (!is_sum && step_for(edit, *maker) == nullptr) return emit(kIsPresent, {gradient});
   Value present;
-  for (const Value input : maker->inputs) {
+  const std::vector<Value> terms = is_sum ? summed_terms(edit, gradient) : std::vector<Value>();
+  for (const Value input : is_sum ? ValueList(terms) : ValueList(maker->inputs)) {
     if (!is_sum && !edit.types[input].partial) continue;
     const Value one = is_sum ? presence(edit, input, depth + 1) : emit(kIsPresent, {input});
     present = present ? emit(is_sum ? kOr : kAnd, {present, one}) : one;
@@ -332,11 +348,11 @@ void fuse_updates(Graph& graph, Types& types) {
   if (std::none_of(nodes.begin(), nodes.end(),
                    [](const Node* node) { return update_rule(*node->primitive).has_value(); }))
     return;
-  Rewriter::run(graph, types, check_indices_apart);
-  remove_dead_code(graph);
-  Rewriter::run(graph, types, fuse_step);
-  remove_dead_code(graph);
-  types.infer_all();
+  if (Rewriter::run(graph, types, check_indices_apart)) remove_dead_code(graph);
+  if (Rewriter::run(graph, types, fuse_step)) {
+    remove_dead_code(graph);
+    types.infer_all();
+  }
   Rewriter::run(graph, types, tell_presence_apart);
   delay_updates(graph);
 }

@@ -16,21 +16,24 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
     } while (remove_dead_fields(graph));
     types.infer_all();
   };
+  // These passes change a graph only by giving it new values. Most find nothing to do, and then leave nothing to tidy.
+  const auto changes = [&](void (*pass)(Graph&, Types&)) {
+    const int before = graph.value_count();
+    pass(graph, types);
+    checkpoint();
+    return graph.value_count() > before;
+  };
   simplify(graph, types);
   tidy();
-  straighten_products(graph, types);
+  if (changes(straighten_products)) remove_dead_code(graph);
+  if (changes(defer_loop_sums)) tidy();
+  if (changes(fuse_updates)) tidy();
+  fuse_scatters(graph, types);
   checkpoint();
-  remove_dead_code(graph);
-  defer_loop_sums(graph, types);
-  tidy();
-  fuse_updates(graph, types);
-  tidy();
-  fuse_slices(graph, types);
-  checkpoint();
-  fuse_products(graph, types);
-  tidy();
+  if (changes(fuse_products)) tidy();
   hoist_invariants(graph, types);
-  tidy();
+  merge_common_subexpressions(graph);
+  checkpoint();
   fuse_elementwise(graph, types);
   checkpoint();
 }

@@ -24,8 +24,8 @@ void fuse_updates(Graph& graph, Types& types);
 /// Folds biases, sums and activations into the matrix products and convolutions before them, and changes of layout into
 /// batched products.
 void fuse_products(Graph& graph, Types& types);
-/// Adds the gradient of a slice where it belongs, without making the zeros around it.
-void fuse_slices(Graph& graph, Types& types);
+/// Adds the gradient of a slice or of a lookup where it belongs, without making the zeros around it. Keeps the types.
+void fuse_scatters(Graph& graph, Types& types);
 /// Moves what cannot fail, and is the same on every trip, out of loops.
 void hoist_invariants(Graph& graph, const Types& types);
 /// Groups chains of float32 elementwise nodes. It keeps the types, and must come last.

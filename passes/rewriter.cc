@@ -7,7 +7,11 @@ namespace backflow {
 Rewriter::Rewriter(Graph& target, Types& table, const Rule& rule)
     : graph(target), types(table), rule_(rule), uses_(count_uses(target)) {}
 
-void Rewriter::run(Graph& graph, Types& types, const Rule& rule) { Rewriter(graph, types, rule).rewrite(graph.top()); }
+bool Rewriter::run(Graph& graph, Types& types, const Rule& rule) {
+  Rewriter edit(graph, types, rule);
+  edit.rewrite(graph.top());
+  return !edit.replacements_.empty();
+}
 
 Value Rewriter::resolve(Value value) const {
   while (value->id < std::ssize(replacements_) && replacements_[value->id]) value = replacements_[value->id];

@@ -14,7 +14,8 @@ class Rewriter {
   /// Returns whether the node is to go. It is called after the node's regions have been rewritten.
   using Rule = std::function<bool(Rewriter&, Node&)>;
 
-  static void run(Graph& graph, Types& types, const Rule& rule);
+  /// Returns whether any value was replaced.
+  static bool run(Graph& graph, Types& types, const Rule& rule);
 
   /// Later readers of `old` read `fresh`. Returns true, for rules to pass on.
   bool replace(Value old, Value fresh);
