@@ -6,7 +6,7 @@
 namespace backflow {
 
 PrimitiveTable placing_primitives();
-extern const Primitive kDimension, kPad, kScatter;
+extern const Primitive kDimension, kPad, kScatter, kElementOffsets;
 
 /// As dimension(), but a constant wherever that one dimension is known, even if others are not.
 inline Value extent(Value x, int64_t axis) { return emit(kDimension, {x}, {{"axis", axis}}); }

@@ -3,6 +3,7 @@ target_sources(backflow PRIVATE
   common_subexpressions.cc
   dead_code.cc
   dead_fields.cc
+  delay_writes.cc
   fuse_elementwise.cc
   fuse_products.cc
   fuse_scatters.cc

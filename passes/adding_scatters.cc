@@ -150,13 +150,24 @@ constinit const Primitive kAddToElements = adding<kScatterAddElements, add_eleme
 constinit const Primitive kAddToBags = adding<kScatterBags, add_bags_at>("AddToBags", 5);
 constinit const Primitive kAddToBox = adding<kUnslice, add_box_at>("AddToBox", {5, 7});
 
+struct Forms {
+  const Primitive* scatter;
+  const Primitive* adding;
+};
+constexpr std::array<Forms, 4> kScatterForms{{{&kScatterAdd, &kAddToSlices},
+                                              {&kScatterAddElements, &kAddToElements},
+                                              {&kScatterBags, &kAddToBags},
+                                              {&kUnslice, &kAddToBox}}};
+
 }  // namespace
 
 const Primitive* adding_form(const Primitive& scatter) {
-  if (&scatter == &kScatterAdd) return &kAddToSlices;
-  if (&scatter == &kScatterAddElements) return &kAddToElements;
-  if (&scatter == &kScatterBags) return &kAddToBags;
-  return &scatter == &kUnslice ? &kAddToBox : nullptr;
+  const auto* const found = std::ranges::find(kScatterForms, &scatter, &Forms::scatter);
+  return found == kScatterForms.end() ? nullptr : found->adding;
+}
+
+bool is_adding_scatter(const Primitive& primitive) {
+  return std::ranges::find(kScatterForms, &primitive, &Forms::adding) != kScatterForms.end();
 }
 
 }  // namespace backflow

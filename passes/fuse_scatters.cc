@@ -126,8 +126,6 @@ class ScatterFuser {
       Node& node = *block.nodes[position];
       if (node.is(kSum) && facts(node.output()).is_sparse && !facts(node.output()).is_absorbed) {
         fuse_sum(node, block, insertions);
-      } else if (node.is(kAdd)) {
-        fuse_addition(node, block, insertions[position]);
       }
     }
     const std::vector<Node*> old(block.nodes.begin(), block.nodes.end());
@@ -244,21 +242,8 @@ class ScatterFuser {
     }
     insert(block, sum, waiting, [&] { total = fitted(total, sum.output(), sum); });
     std::ranges::copy(waiting, std::back_inserter(insertions[facts(sum.output()).position]));
-    stand_for(sum, total);
-  }
-
-  // x + ScatterAdd(...) is how ONNX adds to some elements of x. Unlike Sum, it broadcasts and passes absence on.
-  void fuse_addition(Node& node, Block& block, std::vector<Node*>& before) {
-    const Type &table = types_[node.inputs[0]], &term = types_[node.inputs[1]];
-    if (!is_scatter(node.inputs[1]->node) || !can_absorb(node.inputs[1], block) || !types_.is_static(node)) return;
-    if (table.partial || term.partial || table.shape != term.shape) return;
-    const Node& scatter = *node.inputs[1]->node;
-    insert(block, scatter, before, [&] { stand_for(node, add_scatter(node.inputs[0], scatter)); });
-  }
-
-  void stand_for(Node& node, Value value) {
-    node.primitive = &kAlias;
-    node.inputs.assign({value});
+    sum.primitive = &kAlias;
+    sum.inputs.assign({total});
     changed_ = true;
   }
 

@@ -33,6 +33,7 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
   if (changes(fuse_products)) tidy();
   hoist_invariants(graph, types);
   merge_common_subexpressions(graph);
+  delay_writes(graph, types);
   checkpoint();
   fuse_elementwise(graph, types);
   checkpoint();

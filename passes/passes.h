@@ -26,6 +26,8 @@ void fuse_updates(Graph& graph, Types& types);
 void fuse_products(Graph& graph, Types& types);
 /// Adds the gradient of a slice or of a lookup where it belongs, without making the zeros around it. Keeps the types.
 void fuse_scatters(Graph& graph, Types& types);
+/// Moves each write to some rows of a table behind the other readers of that table, so that it needs no copy.
+void delay_writes(Graph& graph, const Types& types);
 /// Moves what cannot fail, and is the same on every trip, out of loops.
 void hoist_invariants(Graph& graph, const Types& types);
 /// Groups chains of float32 elementwise nodes. It keeps the types, and must come last.

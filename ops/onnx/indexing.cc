@@ -76,16 +76,16 @@ Reduction reduction_of(const Lowering& op) {
 }
 
 Value scatter_rows(Value table, Value rows, Value places, Reduction reduction) {
-  if (reduction == kAddition) return table + emit(kScatterAdd, {rows, places, shape_of(table)});
+  if (reduction == kAddition) return emit(kSum, {table, emit(kScatterAdd, {rows, places, shape_of(table)})});
   if (reduction == kProduct) return scatter_product(table, rows, places);
   return scatter(table, rows, places, reduction == kNone ? "last" : reduction == kLargest ? "max" : "min");
 }
 
 Value scatter_along(Value x, Value indices, Value updates, int64_t axis, Reduction reduction) {
   if (reduction == kAddition) {
-    return x + emit(kScatterAddElements, {updates, indices, shape_of(x)}, wrapping_along(axis));
+    return emit(kSum, {x, emit(kScatterAddElements, {updates, indices, shape_of(x)}, wrapping_along(axis))});
   }
-  const Value places = as_vector(emit(kGatherElements, {offsets_of(x), indices}, wrapping_along(axis)));
+  const Value places = as_vector(emit(kElementOffsets, {indices, shape_of(x)}, wrapping_along(axis)));
   const Value rows = column(expect_shape(updates, shape_of(indices), "the updates"));
   return reshape(scatter_rows(column(x), rows, places, reduction), shape_of(x));
 }

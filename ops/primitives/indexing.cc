@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "ops/native/indexed.h"
-#include "ops/primitives.h"
+#include "ops/placing.h"
 #include "ops/reference.h"
 #include "ops/settings.h"
 #include "ops/type_rules.h"
@@ -119,6 +119,20 @@ Kernel prepare_lookup(const Inference& node) {
                    : native::gather_kernel)({node.dtype(0), dims, count, places, kByElements});
 }
 
+void infer_element_offsets(Inference& node) {
+  require_integer(node, 0, "indices");
+  const std::optional<Shape> table = shape_operand(node, 1);
+  node.set(DType::kInt64,
+           table ? ByElements::shape(IndexSettings::of(node.args), *table, node.shape(0)) : node.shape(0));
+}
+
+void element_offsets(Evaluation& node) {
+  Result<int64_t> offsets(node.shape());
+  ByElements::for_each(IndexSettings::of(node.args), small_integers(node.input(1)), node.input(0),
+                       [&](int64_t at, int64_t offset, int64_t /*count*/) { offsets[at] = offset; });
+  node.set(offsets);
+}
+
 template <const Primitive& Scatter>
 void gather_gradient(Backward& back) {
   back.give(0, emit(Scatter, {back.grad(), back.input(1), shape_of(back.input(0))}, back.args.all()));
@@ -185,8 +199,24 @@ constinit const Primitive kScatterAddElements{
     .gradient = scatter_add_gradient<kGatherElements>,
 };
 
+constinit const Primitive kElementOffsets{
+    .name = "ElementOffsets",
+    .doc = "(indices, shape): the offset, in a tensor of that shape, of each element that GatherElements would read.",
+    .inputs = 2,
+    .arguments = "axis wrap",
+    .traits = kFallible,
+    .infer = infer_element_offsets,
+    .reference = element_offsets,
+    .decompose =
+        [](const Node& node, const Inference& /*types*/) {
+          const Value shape = cast(node.inputs[1], DType::kInt64);
+          const Value all = reshape(count_to(emit(kReduceProd, {shape})), shape);
+          return std::vector{emit(kGatherElements, {all, node.inputs[0]}, node.arguments)};
+        },
+};
+
 PrimitiveTable indexing_primitives() {
-  static constexpr std::array kTable{&kGather, &kScatterAdd, &kGatherElements, &kScatterAddElements};
+  static constexpr std::array kTable{&kGather, &kScatterAdd, &kGatherElements, &kScatterAddElements, &kElementOffsets};
   return kTable;
 }
 

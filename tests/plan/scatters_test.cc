@@ -80,10 +80,16 @@ void read_table(Net& net, Reading how) {
   move_on(net);
 }
 
-void write_table(Net& net, const std::string& reduction) {
-  core_op(net, "Add", {"pairs", "t"}, {"at"});
+void write_table(Net& net, const std::string& reduction, bool by_elements) {
   core_op(net, "Mul", {"fresh", "h"}, {"rows"});
-  onnx_op(net, "ScatterND", {"y", "at", "rows"}, {"y"}, {{"reduction", reduction}});
+  if (by_elements) {
+    core_op(net, "Unsqueeze", {"rows", "zero"}, {"rows"});
+    core_op(net, "Shape", {"rows"}, {"shape"});
+    core_op(net, "Broadcast", {"t", "shape"}, {"at"});
+  } else {
+    core_op(net, "Add", {"pairs", "t"}, {"at"});
+  }
+  onnx_op(net, by_elements ? "ScatterElements" : "ScatterND", {"y", "at", "rows"}, {"y"}, {{"reduction", reduction}});
 }
 
 void repeat(Net& net, const std::string& counter, const std::string& trips, const Net::Body& body) {
@@ -111,7 +117,8 @@ void add_statements(Net& net, std::mt19937& random, int depth) {
     } else if (kind == 5) {
       mix_in(net, random() % 2 == 0 ? "x" : "y");
     } else if (kind == 6) {
-      write_table(net, random() % 2 == 0 ? "add" : "none");
+      const unsigned variant = random();
+      write_table(net, (variant & 1) != 0 ? "add" : "none", (variant & 2) != 0);
     } else if (kind < 9) {
       kind == 7 ? if_early(net, block) : if_early(net, block, block);
     } else {
@@ -138,18 +145,19 @@ TensorMap tables(DType dtype, int64_t width) {
           {"lengths", ints({2, 0, 1})}};
 }
 
-// Makes the length of the tables unknown to the plan.
-void hide_length(Net& net) {
-  core_op(net, "Add", {"zero", "five"}, {"end"});
-  core_op(net, "Increment", {"end"}, {"end"});
-  for (const std::string table : {"x", "y"}) onnx_op(net, "Slice", {table, "zero", "end"}, {table});
+// Makes the length of these tables unknown to the plan.
+void hide_length(Net& net, const Names& names) {
+  core_op(net, "Cast", {"h"}, {"start"}, {{"to", "int64"}});
+  core_op(net, "Add", {"start", "zero"}, {"start"});
+  core_op(net, "Constant", {}, {"end"}, {{"value", ints({1000})}});
+  for (const std::string& table : names) onnx_op(net, "Slice", {table, "start", "end"}, {table});
 }
 
 TEST(Scatters, RandomProgramsAgreeWithTheInterpreterToThirdOrder) {
   for (unsigned seed = 0; seed < 120; ++seed) {
     std::mt19937 random(seed);
     Net net;
-    if (seed % 3 == 2) hide_length(net);
+    if (seed % 3 == 2) hide_length(net, {"x", "y"});
     add_statements(net, random, 0);
     read_table(net, Reading::kOfBoth);
     mix_in(net, "fresh");
@@ -210,23 +218,28 @@ TEST(Scatters, EveryWayOfReadingAddsInPlaceThroughLoopsAndBranches) {
 }
 
 TEST(Scatters, ALoopWritesToItsTableInPlaceAndSoDoesItsGradient) {
-  for (const std::string reduction : {"none", "add"}) {
+  for (unsigned variant = 0; variant < 16; ++variant) {
+    const std::string reduction = (variant & 1) != 0 ? "add" : "none";
+    const bool by_elements = (variant & 2) != 0, reads_afterwards = (variant & 4) != 0;
     const auto write = [&](Net& net) {
-      onnx_op(net, "Gather", {"y", "t"}, {"part"});
+      core_op(net, "Identity", {"y"}, {"old"});
+      if (!reads_afterwards) onnx_op(net, "Gather", {"old", "t"}, {"part"});
+      write_table(net, reduction, by_elements);
+      if (reads_afterwards) onnx_op(net, "Gather", {"old", "t"}, {"part"});
       mix_in(net, "part");
-      write_table(net, reduction);
       move_on(net);
     };
     Net net;
+    const bool is_static = variant < 8;  // Else a branch's gradient would keep the table, to measure it.
+    if (!is_static) hide_length(net, {"y"});
     repeat(net, "i", "two", [&](Net& outer) {
-      if_early(outer, write, [&](Net& branch) { repeat(branch, "j", "two", write); });
+      const auto loop = [&](Net& block) { repeat(block, "j", "two", write); };
+      is_static ? if_early(outer, write, loop) : loop(outer);
       write(outer);
     });
     onnx_op(net, "Gather", {"y", "two"}, {"part"});
     mix_in(net, "part");
-    for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
-      EXPECT_TRUE(needs_one_table(net, "fresh", dtype)) << reduction;
-    }
+    EXPECT_TRUE(needs_one_table(net, "fresh", variant % 3 == 0 ? DType::kFloat32 : DType::kFloat64)) << variant;
   }
 }
 
