@@ -16,6 +16,7 @@ struct Gemm {
   Activation activation = Activation::kNone;
   /// Elements from one stored row to the next. 0 means that the rows lie end to end.
   int64_t lda = 0, ldb = 0, ldc = 0, ld_addend = 0;
+  bool addend_is_column = false;  ///< It is [m, 1], and is added to every column.
 };
 
 /// `addend` may be `c` itself, with the same leading dimension. Nothing else may overlap `c`. It is added once, to the

@@ -29,13 +29,13 @@ struct Destination {
   const T* bias;
   int64_t ldc, ld_addend;
   T alpha;
-  bool relu;
+  bool relu, addend_is_column;
   Subtotals<T> earlier;  ///< If any, they are added first of all.
 
   [[nodiscard]] HWY_INLINE Destination at(int64_t row, int64_t column) const {
     Destination moved = *this;
     moved.c += row * ldc + column;
-    if (addend != nullptr) moved.addend += row * ld_addend + column;
+    if (addend != nullptr) moved.addend += row * ld_addend + (addend_is_column ? 0 : column);
     if (bias != nullptr) moved.bias += column;
     if (earlier.data != nullptr) moved.earlier.data += row * earlier.stride + column;
     return moved;
@@ -56,8 +56,11 @@ struct Destination {
   /// Finishes up to a vector of one row.
   HWY_INLINE void write(VectorOf<T> sum, int64_t row, int64_t column, int64_t count) const {
     if (earlier.data != nullptr) sum += load_up_to(earlier.data + row * earlier.stride + column, count);
-    sum = hn::MulAdd(sum, splat<T>(alpha),
-                     addend != nullptr ? load_up_to(addend + row * ld_addend + column, count) : zero<T>());
+    VectorOf<T> term = zero<T>();
+    if (addend != nullptr)
+      term =
+          addend_is_column ? splat<T>(addend[row * ld_addend]) : load_up_to(addend + row * ld_addend + column, count);
+    sum = hn::MulAdd(sum, splat<T>(alpha), term);
     if (bias != nullptr) sum += load_up_to(bias + column, count);
     store_up_to(relu ? HWY_NAMESPACE::relu(sum) : sum, c + row * ldc + column, count);
   }
@@ -142,7 +145,10 @@ HWY_INLINE void outer_tile(const Strip<T>& a, Panels<T> b, int64_t depth, const 
                         HWY_ATTR { sum += load(earlier + i * to.earlier.stride + j * kLanesOf<T>); });
   }
   const VectorOf<T> alpha = splat<T>(to.alpha);
-  if (to.addend != nullptr) {
+  if (to.addend != nullptr && to.addend_is_column) {
+    for_cells(sums, [&](VectorOf<T>& sum, int i, int)
+                        HWY_ATTR { sum = hn::MulAdd(sum, alpha, splat<T>(to.addend[i * to.ld_addend])); });
+  } else if (to.addend != nullptr) {
     const T* addend = to.addend + column;
     for_cells(sums, [&](VectorOf<T>& sum, int i, int j)
                         HWY_ATTR { sum = hn::MulAdd(sum, alpha, load(addend + i * to.ld_addend + j * kLanesOf<T>)); });

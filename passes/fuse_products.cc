@@ -6,6 +6,7 @@
 // fuse_products() has a product do the work that follows it, while its result is in registers:
 //
 //   Tanh(Linear(x, w, b) + h)                  =>   Gemm(x, w, b, h) transpose_b bias addend activation
+//   MatMul(w, x) - column                      =>   Gemm(w, x, -column) addend column
 //   Relu(Conv(x, w))                           =>   ConvRelu(x, w)
 //   ReluGradient(MaxPoolGradient(g, y), y)     =>   MaxPoolReluGradient(g, y)
 //   ReduceSum(a * b)                           =>   SumOfProducts(a, b)
@@ -30,6 +31,9 @@ namespace backflow {
 namespace {
 
 using kernels::Activation;
+
+// A pass over fewer elements costs about as much as any step, so there is no gain in trading it for one.
+constexpr int64_t kCostlyPass = 1024;
 
 // Whether a value is defined outside a loop whose region directly holds the node being rewritten.
 bool is_loop_invariant(Rewriter& edit, Value value) {
@@ -82,9 +86,19 @@ bool extend_product(Rewriter& edit, const Node& node, const std::vector<Value>& 
   return edit.replace(node, edit.reshaped(emit(kGemm, inputs, settings.arguments()), edit.type(node.output()).shape));
 }
 
+// Whether a term has one element for each of so many rows, into which the leading axes of `shape` are joined.
+bool is_column(const Shape& term, const Shape& shape, int64_t rows) {
+  const int missing = shape.rank() - term.rank();
+  for (int axis = 0; product(shape, 0, axis) < rows; ++axis) {
+    if (shape[axis] != (axis < missing ? 1 : term[axis - missing])) return false;
+  }
+  return term.size() == rows;
+}
+
+// A Sub adds the negation of its second input, which pays only if that is a row or a column.
 bool fuse_addition(Rewriter& edit, const Node& node) {
   const Shape shape = edit.type(node.output()).shape;
-  for (size_t i = 2; i-- > 0;) {
+  for (size_t i = node.is(kSub) ? 1 : 2; i-- > 0;) {
     const Node* product = open_product(edit, node.inputs[i]);
     const Value term = node.inputs[1 - i];
     if (product == nullptr || edit.type(node.inputs[i]).shape != shape) continue;
@@ -93,13 +107,21 @@ bool fuse_addition(Rewriter& edit, const Node& node) {
     std::vector<Value> inputs(product->inputs.begin(), product->inputs.end());
     const Shape matrix = edit.type(product->output()).shape;
     const Shape added = edit.type(term).shape;
+    const bool is_whole = added.size() == matrix.size();
     const bool is_row = added.rank() > 0 && added.size() == matrix[1] && added[added.rank() - 1] == matrix[1];
+    const bool is_first_term = !settings.has_bias && !settings.has_addend;
+    const bool pays = !is_whole && matrix.size() >= kCostlyPass;
+    if (node.is(kSub) && !pays) continue;
+    const auto term_as = [&](const Shape& wanted) { return edit.reshaped(node.is(kSub) ? -term : term, wanted); };
     if (is_row && !settings.has_bias) {
       settings.has_bias = true;
-      inputs.insert(inputs.begin() + 2, edit.reshaped(term, {matrix[1]}));
-    } else if (added.size() == matrix.size() && !settings.has_addend) {
+      inputs.insert(inputs.begin() + 2, term_as({matrix[1]}));
+    } else if (is_whole && !settings.has_addend) {
       settings.has_addend = true;
-      inputs.push_back(edit.reshaped(term, matrix));
+      inputs.push_back(term_as(matrix));
+    } else if (pays && is_first_term && is_column(added, shape, matrix[0])) {
+      settings.has_addend = settings.addend_is_column = true;
+      inputs.push_back(term_as({matrix[0], 1}));
     } else {
       continue;
     }
@@ -143,10 +165,9 @@ const Node* needless_product(Rewriter& edit, Value terms) {
 }
 
 bool fuse_reduction(Rewriter& edit, const Node& node) {
-  constexpr int64_t kLeastTerms = 1024;  // Fewer cost nothing to store.
   const Shape shape = edit.type(node.inputs[0]).shape, result = edit.type(node.output()).shape;
   const Tensor* axes = node.inputs.size() > 1 ? edit.types.constant(node.inputs[1]) : nullptr;
-  if (shape.size() < kLeastTerms || (node.inputs.size() > 1 && axes == nullptr)) return false;
+  if (shape.size() < kCostlyPass || (node.inputs.size() > 1 && axes == nullptr)) return false;
   const Node* negation = edit.sole_use_of(node.inputs[0], kNeg);
   std::vector<Value> inputs(node.inputs.begin(), node.inputs.end());
   if (negation != nullptr) inputs[0] = negation->inputs[0];
@@ -167,7 +188,7 @@ bool fuse_reduction(Rewriter& edit, const Node& node) {
 bool fuse_node(Rewriter& edit, Node& node) {
   if (!edit.types.is_static(node) || !is_float(edit.type(node.output()).dtype)) return false;
   if (node.is(kLinear) || node.is(kMatMul)) return start_product(edit, node);
-  if (node.is(kAdd) || (node.is(kSum) && node.inputs.size() == 2)) return fuse_addition(edit, node);
+  if (node.is(kAdd) || node.is(kSub) || (node.is(kSum) && node.inputs.size() == 2)) return fuse_addition(edit, node);
   if (node.is(kReduceSum) || node.is(kReduceMean) || node.is(kSumTo)) return fuse_reduction(edit, node);
   if (node.is(kReluGradient)) return fuse_relu_gradient(edit, node);
   if (node.is(kRelu)) return fuse_activation(edit, node, Activation::kRelu);

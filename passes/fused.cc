@@ -25,7 +25,8 @@ kernels::Gemm product_of(const Inference& node, size_t first) {
           .k = a[settings.transpose_a ? 0 : 1],
           .transpose_a = settings.transpose_a,
           .transpose_b = settings.transpose_b,
-          .activation = settings.activation};
+          .activation = settings.activation,
+          .addend_is_column = settings.addend_is_column};
 }
 
 Kernel prepare_gemm(const Inference& node) {
@@ -159,13 +160,15 @@ GemmSettings GemmSettings::of(Args args) {
           args.flag("bias"),
           args.flag("addend"),
           args.integer("packed_columns", 0),
-          static_cast<kernels::Activation>(args.integer("activation", 0))};
+          static_cast<kernels::Activation>(args.integer("activation", 0)),
+          args.flag("column")};
 }
 
 Arguments GemmSettings::arguments() const {
   Arguments list{
       {"transpose_a", transpose_a}, {"transpose_b", transpose_b},       {"bias", has_bias},
-      {"addend", has_addend},       {"packed_columns", packed_columns}, {"activation", static_cast<int>(activation)}};
+      {"addend", has_addend},       {"packed_columns", packed_columns}, {"activation", static_cast<int>(activation)},
+      {"column", addend_is_column}};
   std::erase_if(list, [](const Argument& argument) { return std::get<int64_t>(argument.value) == 0; });
   return list;
 }
@@ -181,7 +184,10 @@ constinit const Primitive kGemm{
     .reference = never_called,
     .prepare = prepare_gemm,
     .reusable_input =
-        [](const Node& node) { return GemmSettings::of(node.args()).has_addend ? int(node.inputs.size()) - 1 : -1; },
+        [](const Node& node) {
+          const GemmSettings settings = GemmSettings::of(node.args());
+          return settings.has_addend && !settings.addend_is_column ? int(node.inputs.size()) - 1 : -1;
+        },
 };
 
 constinit const Primitive kPackMatrix{

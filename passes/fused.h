@@ -22,6 +22,7 @@ struct GemmSettings {
   bool has_addend = false;
   int64_t packed_columns = 0;  ///< If not 0, b comes from PackMatrix, and had this many columns.
   kernels::Activation activation = kernels::Activation::kNone;
+  bool addend_is_column = false;
 };
 
 /// PackMatrix(b) with `transpose_b`: b laid out for Gemm.

@@ -26,7 +26,8 @@ void naive_gemm(const Gemm& g, const GemmOperands<T>& x, double* c) {
       const T *a = x.a + (g.transpose_a ? i : i * g.lda), *b = x.b + (g.transpose_b ? j * g.ldb : j);
       long double sum = 0;
       for (int64_t p = 0; p < g.k; ++p) sum += static_cast<long double>(a[p * a_step]) * b[p * b_step];
-      sum = g.alpha * sum + (x.bias ? x.bias[j] : 0.0) + (x.addend ? x.addend[i * g.ld_addend + j] : 0.0);
+      sum = g.alpha * sum + (x.bias ? x.bias[j] : 0.0) +
+            (x.addend ? x.addend[i * g.ld_addend + (g.addend_is_column ? 0 : j)] : 0.0);
       c[i * g.ldc + j] = activated(g.activation, static_cast<double>(sum));
     }
   }
@@ -44,22 +45,23 @@ void check_gemm(int64_t m, int64_t n, int64_t k, int transposes) {
   g.alpha = random_between(0, 1) == 0 ? 1 : static_cast<T>(-0.7);
   g.activation = static_cast<Activation>(random_between(0, 3));
   const bool dense = random_between(0, 1) == 0, has_bias = random_between(0, 1) == 0;
-  const int64_t addend_kind = random_between(0, 2);  // None, apart from C, or C itself.
+  const int64_t addend_kind = random_between(0, 3);  // None, apart from C, C itself, or a column.
+  g.addend_is_column = addend_kind == 3;
   const auto leading = [&](int64_t columns) { return columns + (dense ? 0 : random_between(1, 9)); };
   Gemm full = g;
   full.lda = leading(g.transpose_a ? m : k);
   full.ldb = leading(g.transpose_b ? k : n);
   full.ldc = leading(n);
-  full.ld_addend = addend_kind == 2 ? full.ldc : leading(n);
+  full.ld_addend = addend_kind == 2 ? full.ldc : leading(g.addend_is_column ? 1 : n);
   if (!dense) g = full;
   SCOPED_TRACE(testing::Message() << m << "x" << n << "x" << k << ", transposes " << transposes);
 
   const Reals<T> a = g.transpose_a ? random_matrix<T>(k, m, full.lda) : random_matrix<T>(m, k, full.lda);
   const Reals<T> b = g.transpose_b ? random_matrix<T>(n, k, full.ldb) : random_matrix<T>(k, n, full.ldb);
-  const Reals<T> bias = random_floats<T>(n), addend = random_matrix<T>(m, n, full.ld_addend),
+  const Reals<T> bias = random_floats<T>(n), addend = random_matrix<T>(m, g.addend_is_column ? 1 : n, full.ld_addend),
                  start = random_matrix<T>(m, n, full.ldc);
   const auto operands = [&](const Reals<T>& right, const Reals<T>& c) {
-    const std::array<const T*, 3> addends{nullptr, addend.data(), c.data()};
+    const std::array<const T*, 4> addends{nullptr, addend.data(), c.data(), addend.data()};
     return GemmOperands<T>{a.data(), right.data(), c.data(), has_bias ? bias.data() : nullptr, addends[addend_kind]};
   };
   std::vector<double> expected(start.begin(), start.end());  // The gaps between rows must stay as they are.
@@ -90,9 +92,10 @@ TYPED_TEST(MatrixProduct, MatchesLoopsAtSmallSizes) {
 
 TYPED_TEST(MatrixProduct, MatchesLoopsAcrossBlocksAndThreads) {
   using T = TypeParam;
-  constexpr std::array<int64_t, 3> kSizes[] = {
-      {1, 1, 3000}, {1, 515, 600}, {1, 256, 64},  {2, 192, 33},   {700, 1, 300},  {300, 520, 1}, {8, 64, 64},
-      {16, 64, 64}, {64, 10, 128}, {7, 70, 2100}, {21, 450, 300}, {131, 139, 70}, {70, 21, 700}, {5, 130, 0}};
+  constexpr std::array<int64_t, 3> kSizes[] = {{1, 1, 3000},  {1, 515, 600}, {1, 256, 64},   {2, 192, 33},
+                                               {700, 1, 300}, {300, 520, 1}, {8, 64, 64},    {16, 64, 64},
+                                               {64, 10, 128}, {7, 70, 2100}, {21, 450, 300}, {131, 139, 70},
+                                               {70, 21, 700}, {5, 130, 0},   {50, 3, 1600}};
   for (const auto& [m, n, k] : kSizes) {
     for (int transposes = 0; transposes < 4; ++transposes) check_gemm<T>(m, n, k, transposes);
   }

@@ -95,6 +95,27 @@ TEST(Products, TakeInABiasASumAndAnActivationInFloat64) {
   }
 }
 
+TEST(Products, TakeInARowOrAColumnThatIsAddedOrSubtracted) {
+  const std::pair<Shape, bool> terms[] = {
+      {{6, 6, 1}, true}, {{36}, true}, {{6, 1}, false}, {{6, 1, 1}, false}, {{6, 6, 36}, false}};
+  for (const auto& [shape, is_taken] : terms) {
+    const TensorMap inputs{
+        {"w", random_tensor({36, 5}, 1)}, {"x", random_tensor({5, 36}, 2)}, {"t", random_tensor(shape, 3)}};
+    for (const std::string operation : {"Add", "Sub"}) {
+      Net net;
+      add(net, "MatMul", {"w", "x"}, {"p"});
+      reshape(net, "p", {6, 6, 36});
+      add(net, operation.c_str(), {"p", "t"}, {"y"});
+      if (is_taken) {
+        EXPECT_EQ(planned(net, inputs, {"y"}), operation == "Add" ? "Gemm " : "Neg Gemm ");
+      }
+      EXPECT_TRUE(plan_agrees(net, inputs, {"y"})) << operation << to_string(shape);
+      std::ranges::reverse(net.operators.back().inputs);
+      EXPECT_TRUE(plan_agrees(net, inputs, {"y"})) << operation << to_string(shape);
+    }
+  }
+}
+
 TEST(Products, AreNotStoredOnTheirWayToASum) {
   const TensorMap narrow{{"a", random_tensor({9, 11, 13}, 1)}, {"b", random_tensor({9, 11, 13}, 2)}};
   const std::pair<const char*, std::vector<int64_t>> reductions[] = {
