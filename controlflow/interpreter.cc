@@ -265,6 +265,7 @@ class Interpreter {
     }
     std::vector<Blob> outputs(node.outputs.size());
     evaluator_.evaluate(node, inputs, outputs);
+    if (hooks_.amend) hooks_.amend(node, inputs, outputs);
     if (hooks_.after_node) hooks_.after_node(node, outputs);
     for (size_t i = 0; i < outputs.size(); ++i) values[node.outputs[i]->id] = std::move(outputs[i]);
   }

@@ -1,1 +1,1 @@
-target_sources(backflow PRIVATE builder.cc check.cc naming.cc presence.cc rename.cc)
+target_sources(backflow PRIVATE builder.cc check.cc naming.cc presence.cc rename.cc same_piece.cc)

@@ -1,14 +1,19 @@
-// The gradient checker.
+// The gradient checker. A difference costs two runs of the net, so one for each derivative would take time in the
+// square of its size. Differences are therefore taken for many derivatives at once, and singly only where that fails.
 #include <backflow/gradient.h>
 #include <backflow/program.h>
 
+#include <algorithm>
 #include <cmath>
+#include <functional>
+#include <optional>
 #include <random>
 #include <set>
 
 #include "controlflow/declared_types.h"
 #include "controlflow/faults.h"
 #include "controlflow/interpreter.h"
+#include "gradient/same_piece.h"
 #include "ops/primitives.h"
 #include "runtime/fail.h"
 
@@ -19,11 +24,22 @@ constexpr double kStep = 1e-6;
 constexpr double kRelativeTolerance = 1e-5;
 constexpr double kRoundingTolerance = 1e-8;  // of the size of the loss: some dozens of its ulps, divided by the step
 constexpr int64_t kElementsSampled = 6;
+constexpr int kMixtures = 3;  // Two faults may cancel in one random mixture, but hardly in each.
+constexpr size_t kSmallestGroup = 8;
 
 // The seeded sum of the losses, and the sum of the magnitudes of its terms.
 struct Objective {
   double value = 0;
   double magnitude = 0;
+};
+
+// One derivative to compare: by an element of a blob, or else along a direction.
+struct Probe {
+  const std::string* blob;
+  int64_t element = -1;
+  Tensor direction;
+  double slope = 0;  // as the backward pass has it
+  double tolerance = 0;
 };
 
 // Compares the first derivatives of one net. Higher orders are the first derivatives of a differentiated net.
@@ -42,10 +58,9 @@ class Checker {
     Workspace results(&inputs_);
     interpret(net_, results, hooks);
     std::erase_if(options_.losses, [&](const Loss& loss) { return !is_float(results.tensor(loss.blob).dtype()); });
-    for (Loss& loss : options_.losses) {
+    for (int count = 0; Loss& loss : options_.losses) {
       if (!loss.seed.empty()) continue;
-      loss.seed = "check/seed";
-      while (results.has(loss.seed) || inputs_.has(loss.seed)) loss.seed += '\'';
+      while (loss.seed.empty() || results.has(loss.seed)) loss.seed = fmt::format("check/seed_{}", count++);
       inputs_.set(loss.seed, random_like(results.tensor(loss.blob)));
     }
     for (const Loss& loss : options_.losses) seeds_.push_back(results.tensor(loss.seed));
@@ -59,24 +74,87 @@ class Checker {
     Differentiated backward = differentiate(net_, options_);
     Workspace results(&inputs_);
     interpret(backward.net, results, {.all_float64 = true});
-    for (const auto& [blob, name] : backward.gradients) {
-      const Tensor& gradient = results.tensor(name);
-      const int64_t size = gradient.size();
-      if (size > kElementsSampled) compare_along(blob, gradient, random_like(gradient), "a random direction", check);
-      for (int64_t i = 0; i < std::min(size, kElementsSampled); ++i) {
-        const int64_t element = size > kElementsSampled ? static_cast<int64_t>(random_() % size) : i;
-        Tensor direction = Tensor::zeros(DType::kFloat64, gradient.shape());
-        direction.mutable_data<double>()[element] = 1;
-        compare_along(blob, gradient, direction, fmt::format("element {}", element), check);
-      }
-    }
+    std::vector<Probe> probes;
+    for (const auto& [blob, name] : backward.gradients) add_probes(blob, results.tensor(name), probes);
+    compare_all(probes, check);
     return backward;
   }
 
  private:
+  void add_probes(const std::string& blob, const Tensor& gradient, std::vector<Probe>& probes) {
+    const int64_t size = gradient.size();
+    if (size > kElementsSampled) {
+      Tensor direction = random_like(gradient);
+      Objective slope;
+      add_products(gradient, direction, slope);
+      probes.push_back({&blob, -1, std::move(direction), slope.value});
+    }
+    for (int64_t i = 0; i < std::min(size, kElementsSampled); ++i) {
+      const int64_t element = size > kElementsSampled ? static_cast<int64_t>(random_() % size) : i;
+      probes.push_back({&blob, element, {}, gradient.data<double>()[element]});
+    }
+  }
+
+  double tolerance_at(double slope) const {
+    return kRelativeTolerance * std::abs(slope) + kRoundingTolerance * (1 + centre_.magnitude);
+  }
+
+  // Groups shrink where they fail and grow where they pass, so kinks everywhere cost little more than single probes.
+  void compare_all(std::vector<Probe>& probes, GradientCheck& check) {
+    for (Probe& probe : probes) probe.tolerance = tolerance_at(probe.slope);
+    const auto is_finite = [](const Probe& probe) { return std::isfinite(probe.tolerance); };
+    const auto finite_end = std::stable_partition(probes.begin(), probes.end(), is_finite);
+    std::for_each(finite_end, probes.end(), [&](const Probe& probe) { compare_alone(probe, check); });
+    std::span<Probe> left(probes.begin(), finite_end);
+    if (left.size() >= kSmallestGroup) std::ranges::stable_sort(left, {}, &Probe::tolerance);
+    for (size_t size = left.size(); !left.empty() && check.holds(); size = std::min(size, left.size())) {
+      const std::span<const Probe> group = left.first(size);
+      if (size < kSmallestGroup) {
+        for (const Probe& probe : group) compare_alone(probe, check);
+      } else if (agree_together(group)) {
+        check.compared += static_cast<int>(size);
+      } else {
+        piece_ ? void(size /= 2) : record_piece();
+        continue;
+      }
+      left = left.subspan(size);
+      size *= 2;
+    }
+  }
+
+  void record_piece() {
+    InterpreterHooks hooks{.all_float64 = true};
+    hooks.amend = std::bind_front(&SamePiece::record, &piece_.emplace());
+    Workspace results(&inputs_);
+    interpret(net_, results, hooks);
+  }
+
+  // Each probe is weighted so that a fault beyond its own tolerance goes beyond that of the group, which is the
+  // first's. So a large derivative cannot hide a wrong small one.
+  bool agree_together(std::span<const Probe> group) try {
+    const double tolerance = group.front().tolerance;
+    std::vector<double> weights(group.size());
+    for (int mixture = 0; mixture < kMixtures; ++mixture) {
+      double slope = 0;
+      for (size_t i = 0; i < group.size(); ++i) {
+        const double draw = 2 * random_number();
+        weights[i] = (draw + std::copysign(1, draw)) * tolerance / group[i].tolerance;
+        slope += weights[i] * group[i].slope;
+      }
+      const double rise = objective_at(group, weights, kStep) - objective_at(group, weights, -kStep);
+      if (!(std::abs(rise / (2 * kStep) - slope) <= tolerance)) return false;
+    }
+    return true;
+  } catch (const Error&) {
+    return false;  // If a single probe makes the net fail too, the error comes then.
+  }
+
+  // From -1 to 1.
+  double random_number() { return std::ldexp(random_(), -31) - 1; }
+
   Tensor random_like(const Tensor& like) {
     Tensor tensor = Tensor::uninitialized(DType::kFloat64, like.shape());
-    std::generate_n(tensor.mutable_data<double>(), tensor.size(), [&] { return std::ldexp(random_(), -31) - 1; });
+    std::generate_n(tensor.mutable_data<double>(), tensor.size(), [&] { return random_number(); });
     return tensor;
   }
 
@@ -95,43 +173,53 @@ class Checker {
     return sum;
   }
 
-  double objective_at(const std::string& blob, const Tensor& direction, double step) const {
-    Tensor moved = inputs_.tensor(blob);
-    auto* values = moved.mutable_data<double>();
-    for (int64_t i = 0; i < moved.size(); ++i) values[i] += step * direction.data<double>()[i];
+  double objective_at(std::span<const Probe> group, std::span<const double> weights, double step) {
+    TensorMap moved;
+    for (size_t k = 0; k < group.size(); ++k) {
+      const Probe& probe = group[k];
+      auto* values = moved.try_emplace(*probe.blob, inputs_.tensor(*probe.blob)).first->second.mutable_data<double>();
+      if (probe.element >= 0) {
+        values[probe.element] += step * weights[k];
+      } else {
+        for (const double share : probe.direction.values<double>()) *values++ += step * weights[k] * share;
+      }
+    }
     Workspace results(&inputs_);
-    results.set(blob, moved);
+    results.set(moved);
     // To a gradient, what passes a StopGradient is a constant, so it must not move here either.
     size_t next = 0;
     InterpreterHooks hooks{.all_float64 = true};
     hooks.after_node = [&](const Node& node, std::span<Blob> outputs) {
       if (node.is(kStopGradient) && next < stopped_.size()) outputs[0] = stopped_[next++];
     };
+    if (piece_ && group.size() > 1) {
+      piece_->rewind();
+      hooks.amend = std::bind_front(&SamePiece::amend, &*piece_);
+    }
     interpret(net_, results, hooks);
     return objective(results).value;
   }
 
-  void compare_along(const std::string& blob, const Tensor& gradient, const Tensor& direction, std::string_view where,
-                     GradientCheck& check) const {
+  void compare_alone(const Probe& probe, GradientCheck& check) {
     if (!check.holds()) return;
-    Objective slope;
-    add_products(gradient, direction, slope);
-    const double right = (objective_at(blob, direction, kStep) - centre_.value) / kStep;
-    const double left = (centre_.value - objective_at(blob, direction, -kStep)) / kStep;
+    const auto at = [&](double step) { return objective_at({&probe, 1}, std::array{1.0}, step); };
+    const double right = (at(kStep) - centre_.value) / kStep;
+    const double left = (centre_.value - at(-kStep)) / kStep;
     const double central = (left + right) / 2;
-    const double error = std::abs(slope.value - central);
+    const double error = std::abs(probe.slope - central);
     // In the middle of a jump both sides agree, on a slope that grows as the step shrinks.
     const auto is_unsettled = [&] {
-      const double rise = objective_at(blob, direction, kStep / 4) - objective_at(blob, direction, -kStep / 4);
+      const double rise = at(kStep / 4) - at(-kStep / 4);
       return error <= 2 * std::abs(rise / (kStep / 2) - central);
     };
-    if (error <= kRelativeTolerance * std::abs(central) + kRoundingTolerance * (1 + centre_.magnitude)) {
+    if (error <= tolerance_at(central)) {
       ++check.compared;
     } else if (!std::isfinite(central) || error <= std::abs(left - right) || is_unsettled()) {
       ++check.skipped;
     } else {
-      check.fault = fmt::format("by {}, {}: the gradient is {:.9g}, but finite differences give {:.9g}", quote(blob),
-                                where, slope.value, central);
+      const std::string where = probe.element < 0 ? "a random direction" : fmt::format("element {}", probe.element);
+      check.fault = fmt::format("by {}, {}: the gradient is {:.9g}, but finite differences give {:.9g}",
+                                quote(*probe.blob), where, probe.slope, central);
     }
   }
 
@@ -141,7 +229,8 @@ class Checker {
   std::vector<Tensor> seeds_;  // constants to a gradient, even those that the net computes
   std::vector<Blob> stopped_;
   Objective centre_;
-  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): a check should repeat.
+  std::optional<SamePiece> piece_;  // It makes runs dearer, so it waits for a group to fail.
+  std::mt19937 random_{1};          // NOLINT(bugprone-random-generator-seed): a check should repeat.
 };
 
 // Checks each operator alone, on the values that it first meets.

@@ -216,6 +216,55 @@ TEST(Checker, NamesARuleThatIsWrongOnlyAtSecondOrder) {
   EXPECT_NE(fault.find("that of BadCos"), std::string::npos) << fault;
 }
 
+// Right but for a thousandth.
+const Primitive kNearlySin = with_rule(kSin, "NearlySin", [](Backward& back) {
+  back.give(0, back.grad() * emit(kCos, {back.input(0)}) * scalar_like(back.grad(), 1.001));
+});
+
+int runs_counted = 0;
+const Primitive kCountedSin = [] {
+  Primitive counted = with_rule(kSin, "CountedSin", kSin.gradient);
+  counted.reference = [](Evaluation& node) {
+    ++runs_counted;
+    kSin.reference(node);
+  };
+  return counted;
+}();
+
+// Adds up Relu(w) * 100 for many weights, which all lie closer to the kink than a step is long, and f(v) / 10.
+GradientCheck check_many_weights(int count, const Primitive& f) {
+  add_custom_primitive(f);
+  Net net;
+  net.add(std::string(f.name), {"v"}, {"y"}).domain = "custom";
+  net.add("Scale", {"y"}, {"y"}, {{"scale", 0.1}});
+  Workspace workspace;
+  workspace.set("v", Tensor::scalar(0.5));
+  GradientOptions options{.losses = {{"y", "one"}}, .wrt = {"v"}};
+  workspace.set("one", Tensor::scalar(1.0));
+  for (int i = 0; i < count; ++i) {
+    const std::string& weight = options.wrt.emplace_back("w" + std::to_string(i));
+    workspace.set(weight, Tensor::scalar(i % 2 == 0 ? 1e-8 : -1e-8));
+    net.add("Relu", {weight}, {"term"});
+    net.add("Scale", {"term"}, {"term"}, {{"scale", 100.0}});
+    net.add("Add", {"y", "term"}, {"y"});
+  }
+  return check_gradients(net, workspace, options);
+}
+
+TEST(Checker, RunsTheNetAFewTimesForManyWeightsEvenNearKinks) {
+  runs_counted = 0;
+  const GradientCheck check = check_many_weights(500, kCountedSin);
+  EXPECT_TRUE(check.holds()) << check.fault;
+  EXPECT_EQ(check.compared, 501);
+  EXPECT_LT(runs_counted, 40);
+}
+
+TEST(Checker, FindsASmallFaultInASmallGradientAmongManyLargeOnes) {
+  const std::string fault = check_many_weights(500, kNearlySin).fault;
+  EXPECT_NE(fault.find("by \"v\", element 0"), std::string::npos) << fault;
+  EXPECT_NE(fault.find("that of NearlySin"), std::string::npos) << fault;
+}
+
 TEST(Checker, SkipsTheMiddleOfAJump) {
   Net net;
   net.add("Sign", {"x"}, {"sign"});
