@@ -1,6 +1,7 @@
 #include <backflow/io.h>
 #include <backflow/outline.h>
 #include <backflow/program.h>
+#include <fmt/ranges.h>
 
 #include <set>
 
@@ -9,6 +10,8 @@
 #include "controlflow/inline_do.h"
 #include "ops/registry.h"
 #include "plot/drawing.h"
+#include "plot/folding.h"
+#include "plot/graphviz.h"
 #include "plot/listing.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
@@ -17,8 +20,6 @@
 
 namespace backflow {
 namespace {
-
-// Such as the key of random operators.
 
 // The net that a view shows, free of Do, with the blobs to show as its outputs.
 std::pair<Net, std::vector<std::string>> in_view(Net net, const TensorMap& examples, const NetOutline::View& view) {
@@ -82,9 +83,10 @@ std::string NetOutline::text(const View& view) const {
 void NetOutline::draw(const std::string& path, const View& view) const {
   const std::string ending = file_ending(path);
   if (ending != ".dot" && ending != ".svg") fail("{}: the name of a picture must end in .dot or .svg", path);
-  const auto [net, shown] = in_view(net_, examples_, view);
-  const std::string dot = to_dot(net, Outline(net, examples_, shown), parameters_);
-  write_file(path, ending == ".svg" ? dot_to_svg(dot) : dot);
+  in_view(net_, examples_, view);  // So that a fault is told in the user's own names.
+  const auto [net, shown] = in_view(with_distinct_names(net_), examples_, view);
+  const std::vector<std::string> pages = to_dot(net, Outline(net, examples_, shown), parameters_);
+  write_file(path, ending == ".svg" ? dot_to_svg(pages) : fmt::to_string(fmt::join(pages, "")));
 }
 
 std::vector<OperatorSummary> operator_summaries() {

@@ -1,22 +1,13 @@
 #include "plot/drawing.h"
 
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <cstdio>
-#include <cstring>
 #include <list>
-#include <memory>
 
 #include "controlflow/constructs.h"
+#include "plot/pages.h"
 #include "runtime/fail.h"
 #include "runtime/text.h"
-
-extern "C" char** environ;  // Not every unistd.h has it.
 
 namespace backflow {
 namespace {
@@ -41,27 +32,44 @@ std::string escaped(std::string_view name) {
 
 class Drawing {
  public:
-  Drawing(const Outline& outline, const TensorMap& parameters) : outline_(outline), parameters_(parameters) {}
+  Drawing(const Net& net, const Outline& outline, const TensorMap& parameters)
+      : outline_(outline),
+        parameters_(parameters),
+        folded_(net, outline),
+        pages_(net, folded_),
+        sheets_(pages_.count()) {}
 
-  std::string draw(const Net& net) {
-    const std::string boxes = draw_net(net, "");
-    for (const Operator* reader : drawn_) {
-      if (!outline_.sources.contains(reader)) continue;
-      for (const Outline::Version& source : outline_.sources.at(reader)) draw_edge(source, ids_[reader]);
+  std::vector<std::string> draw(const Net& net) {
+    for (int page = 0; page < pages_.count(); ++page) sheets_[page] = draw_net(net, "", page);
+    for (const Folded::Edge& edge : folded_.edges) draw_edge(edge);
+    for (const auto& [name, type] : outline_.output_types) {
+      if (!outputs_.contains(name)) draw_blob(pages_.count() - 1, name_and_type(name, type), kOutputStyle);
     }
-    std::map<std::string, std::string> output_ids;
-    for (const auto& [name, type] : outline_.output_types) output_ids[name] = draw_blob(name, type, "#d9ead3");
-    if (outline_.sources.contains(nullptr)) {
-      for (const Outline::Version& source : outline_.sources.at(nullptr)) draw_edge(source, output_ids[source.second]);
+    for (int page = 0; page < pages_.count(); ++page) {
+      const std::string title = pages_.count() == 1 ? "" : fmt::format("page {} of {}", page + 1, pages_.count());
+      sheets_[page] = fmt::format(
+          "digraph {{\n"
+          "graph [label=\"{}\" labelloc=t fontname=Helvetica fontsize=11 labeljust=l newrank=true ranksep=0.25]\n"
+          "node [fontname=Helvetica fontsize=11 shape=box style=\"filled,rounded\" height=0.3]\n"
+          "edge [fontname=Helvetica fontsize=9 color=\"#666666\" arrowsize=0.6]\n{}}}\n",
+          title, sheets_[page]);
     }
-    return "digraph {\n"
-           "graph [fontname=Helvetica fontsize=11 labeljust=l newrank=true ranksep=0.25]\n"
-           "node [fontname=Helvetica fontsize=11 shape=box style=\"filled,rounded\" height=0.3]\n"
-           "edge [fontname=Helvetica fontsize=9 color=\"#666666\" arrowsize=0.6]\n" +
-           boxes + loose_ + "}\n";
+    return std::move(sheets_);
   }
 
  private:
+  static constexpr std::string_view kInputStyle = R"(style=filled fillcolor="#fff2cc")";
+  static constexpr std::string_view kParameterStyle = R"(style=filled fillcolor="#eeeeee")";
+  static constexpr std::string_view kOutputStyle = R"(style=filled fillcolor="#d9ead3")";
+  static constexpr std::string_view kLinkStyle = R"(style="dashed,rounded" fontsize=9)";
+
+  // A blob as it was last drawn, and the operator that it was drawn for.
+  struct Copy {
+    std::string id;
+    const Operator* beside = nullptr;
+  };
+  using Copies = std::map<std::string, Copy>;
+
   // A scope within one net.
   struct Box {
     std::string name;
@@ -96,103 +104,97 @@ class Drawing {
   }
 
   // `around` is the scope whose box holds the net.
-  std::string draw_net(const Net& net, const std::string& around) {
-    Box top;
+  std::string draw_net(const Net& net, const std::string& around, int page) {
+    std::array<Box, 2> tops;  // A box around a scope's forward and backward operators would span the whole picture.
     for (const Operator& op : net.operators) {
+      if (!pages_.reaches(&op, page)) continue;
       const bool is_within = op.scope == around || op.scope.starts_with(around + "/");
       const size_t skipped = is_within && !around.empty() ? std::min(around.size() + 1, op.scope.size()) : 0;
-      box_at(top, std::string_view(op.scope).substr(skipped)).contents += draw_operator(op);
+      box_at(tops[op.is_gradient ? 1 : 0], std::string_view(op.scope).substr(skipped)).contents +=
+          draw_operator(op, page);
     }
-    return close(top);
+    const std::string forward = close(tops[0]);
+    return forward + close(tops[1]);
   }
 
-  std::string draw_operator(const Operator& op) {
+  std::string draw_operator(const Operator& op, int page) {
     const Construct construct = construct_of(op);
     const bool holds_nets = construct != Construct::kNone;
-    drawn_.push_back(&op);
-    std::string text =
-        fmt::format("{} [label=\"{}\" fillcolor=\"{}\"{}]\n", ids_[&op] = new_id(), escaped(op.type),
-                    op.is_gradient ? "#fbd5b5" : "#cfe2f3", holds_nets ? " shape=diamond style=filled" : "");
+    std::string text, title = op.name.empty() ? "" : escaped(op.name);
+    if (const std::string label = escaped(folded_.labels.at(&op)); folded_.boxes.contains(&op)) {
+      title = label + " " + title;
+    } else if (pages_.page_of(&op) == page) {
+      text = fmt::format("{} [label=\"{}\" fillcolor=\"{}\"{}]\n", ids_[&op] = new_id(), label,
+                         op.is_gradient ? "#fbd5b5" : "#cfe2f3", holds_nets ? " shape=diamond style=filled" : "");
+    }
     if (!holds_nets) return text;
     const auto subnets = subnets_of(op, construct);
     for (size_t side = 0; side < subnets.size(); ++side) {
       if (subnets[side] == nullptr) continue;
-      text += cluster(std::string(subnet_role(construct, side)), "style=dashed", draw_net(*subnets[side], op.scope));
+      text +=
+          cluster(std::string(subnet_role(construct, side)), "style=dashed", draw_net(*subnets[side], op.scope, page));
     }
-    return cluster(op.name.empty() ? "" : escaped(op.name),
-                   op.is_gradient ? R"(style=bold color="#c55a11")" : R"(style=bold color="#2e75b6")", text);
+    return cluster(title, op.is_gradient ? R"(style=bold color="#c55a11")" : R"(style=bold color="#2e75b6")", text);
   }
 
   static std::string name_and_type(const std::string& name, const std::string& type) {
     return escaped(name) + (type.empty() ? "" : "\\n" + type);
   }
 
-  std::string draw_blob(const std::string& name, const std::string& type, std::string_view colour) {
+  std::string draw_blob(int page, const std::string& label, std::string_view style) {
     std::string id = new_id();
-    loose_ += fmt::format("{} [label=\"{}\" style=filled fillcolor=\"{}\"]\n", id, name_and_type(name, type), colour);
+    sheets_[page] += fmt::format("{} [label=\"{}\" {}]\n", id, label, style);
     return id;
   }
 
-  void draw_edge(const Outline::Version& source, const std::string& target) {
-    const auto& [writer, name] = source;
-    const std::string type = outline_.type_of(source);
-    if (writer != nullptr) {
-      loose_ += fmt::format("{} -> {} [label=\" {}\"]\n", ids_[writer], target, name_and_type(name, type));
-      return;
+  // A blob is drawn again rather than joined to an operator far away, as a weight of an unrolled loop would be.
+  std::string blob_near(const Operator* op, Copy& copy, const std::string& label, std::string_view style) {
+    const int page = pages_.page_of(op);
+    const bool is_near = copy.beside != nullptr && pages_.page_of(copy.beside) == page &&
+                         std::abs(pages_.number_of(op) - pages_.number_of(copy.beside)) <= kNear;
+    if (!is_near) copy = {draw_blob(page, label, style), op};
+    return copy.id;
+  }
+
+  void draw_arrow(const Operator* beside, const std::string& from, const std::string& to, std::string_view label = {}) {
+    const std::string attributes = label.empty() ? "" : fmt::format(" [label=\" {}\"]", label);
+    sheets_[pages_.page_of(beside)] += fmt::format("{} -> {}{}\n", from, to, attributes);
+  }
+
+  void draw_edge(const Folded::Edge& edge) {
+    const auto& [from, to, blob, type] = edge;
+    const std::string label = name_and_type(blob, type);
+    if (from == nullptr && to == nullptr) return;
+    if (from == nullptr) {
+      const std::string_view style = parameters_.contains(blob) ? kParameterStyle : kInputStyle;
+      return draw_arrow(to, blob_near(to, inputs_[blob], label, style), ids_[to]);
     }
-    std::string& id = input_ids_[name];
-    if (id.empty()) id = draw_blob(name, type, parameters_.contains(name) ? "#eeeeee" : "#fff2cc");
-    loose_ += fmt::format("{} -> {}\n", id, target);
+    if (to == nullptr) return draw_arrow(from, ids_[from], blob_near(from, outputs_[blob], label, kOutputStyle));
+    const int page = pages_.page_of(from);
+    if (page == pages_.page_of(to)) return draw_arrow(from, ids_[from], ids_[to], label);
+    Copy& link = links_[from][blob];
+    if (link.id.empty()) draw_arrow(from, ids_[from], draw_blob(page, label, kLinkStyle));
+    draw_arrow(to, blob_near(to, link, fmt::format("{}\\nfrom page {}", label, page + 1), kLinkStyle), ids_[to]);
   }
 
   static constexpr int kDeepestScope = 32;
+  static constexpr int kNear = 12;
 
   const Outline& outline_;
   const TensorMap& parameters_;
-  std::vector<const Operator*> drawn_;
+  const Folded folded_;
+  const Pages pages_;
+  std::vector<std::string> sheets_;  // by page
   std::map<const Operator*, std::string> ids_;
-  std::map<std::string, std::string> input_ids_;
-  std::string loose_;  // inputs, outputs and edges
+  Copies inputs_, outputs_;
+  std::map<const Operator*, Copies> links_;  // by writer: where its blobs arrive on other pages
   int count_ = 0;
 };
 
-using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
-
-File temporary_file(std::string_view contents) {
-  File file(std::tmpfile(), std::fclose);
-  if (!file || std::fwrite(contents.data(), 1, contents.size(), file.get()) != contents.size() ||
-      std::fseek(file.get(), 0, SEEK_SET) != 0) {
-    fail("cannot write a temporary file: {}", std::strerror(errno));
-  }
-  return file;
-}
-
 }  // namespace
 
-std::string to_dot(const Net& net, const Outline& outline, const TensorMap& parameters) {
-  return Drawing(outline, parameters).draw(net);
-}
-
-std::string dot_to_svg(const std::string& dot) {
-  const File input = temporary_file(dot);
-  const File output = temporary_file("");
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, fileno(input.get()), STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, fileno(output.get()), STDOUT_FILENO);
-  std::string program = "dot", format = "-Tsvg";
-  const std::array<char*, 3> words{program.data(), format.data(), nullptr};
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, words[0], &actions, nullptr, words.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) fail("cannot run Graphviz's dot: {}. Install graphviz, or write a .dot file.", std::strerror(error));
-  int status = 0;
-  if (waitpid(child, &status, 0) != child || status != 0 || std::fseek(output.get(), 0, SEEK_SET) != 0) {
-    fail("Graphviz's dot could not draw the net");
-  }
-  std::string svg;
-  for (int c = 0; (c = std::fgetc(output.get())) != EOF;) svg += static_cast<char>(c);
-  return svg;
+std::vector<std::string> to_dot(const Net& net, const Outline& outline, const TensorMap& parameters) {
+  return Drawing(net, outline, parameters).draw(net);
 }
 
 }  // namespace backflow

@@ -1,14 +1,11 @@
-// Pictures of nets, through Graphviz.
+// Pictures of nets, in Graphviz's language.
 #pragma once
 
 #include "plot/outline.h"
 
 namespace backflow {
 
-/// Subnets and scopes are nested boxes, and backward operators have another colour.
-std::string to_dot(const Net& net, const Outline& outline, const TensorMap& parameters);
-
-/// Runs Graphviz's `dot`.
-std::string dot_to_svg(const std::string& dot);
+/// A graph for each page. Subnets and scopes are nested boxes. A backward pass is folded, and has another colour.
+std::vector<std::string> to_dot(const Net& net, const Outline& outline, const TensorMap& parameters);
 
 }  // namespace backflow

@@ -64,6 +64,50 @@ TEST_F(Inspect, APictureHasABoxForEachScopeAndSubnetAndKeepsNamesAsText) {
   EXPECT_TRUE(holds(missing.err, {"Graphviz", ".dot"}));
 }
 
+int occurrences(const std::string& text, std::string_view part) {
+  int count = 0;
+  for (size_t at = text.find(part); at != std::string::npos; at = text.find(part, at + 1)) ++count;
+  return count;
+}
+
+TEST_F(Inspect, APictureHasOneBackwardNodeForEachOperator) {
+  output_of("show model.pbtxt --inputs in.npz --loss loss --out net.dot");
+  const std::string dot = read_file(scratch.path("net.dot"));
+  EXPECT_TRUE(holds(dot, {"\"FC gradient", "\"Sin gradient", "\"Sqr gradient", "\"SumElements gradient",
+                          "\"If gradient", "\"Seed", "\"w_grad", "\"b_grad"}));
+  EXPECT_EQ(occurrences(dot, "#fbd5b5"), 5);
+  // Forward 3 into FC, 1 each into If and Sin, 2 into Sqr, and 2 on to the loss. Backward 3, the same 3 past the If,
+  // and 2.
+  EXPECT_EQ(occurrences(dot, " -> "), 17);
+
+  // A saved training net no longer says which operator each primitive serves.
+  output_of("grad model.pbtxt --loss loss --out training.pb");
+  output_of("show training.pb --out saved.dot");
+  const std::string saved = read_file(scratch.path("saved.dot"));
+  EXPECT_TRUE(holds(saved, {"\"MatMul\"", "\"If gradient"}));
+  for (const char* type : {"Shape", "SumTo", "ScalarLike", "Alias", "Push", "Pop"}) {
+    EXPECT_EQ(occurrences(saved, '"' + std::string(type) + '"'), 0) << type;
+  }
+}
+
+TEST_F(Inspect, ALargePictureHasPagesThatHoldEveryOperatorOnce) {
+  Net net;
+  net.initializers = {{"w", Tensor::zeros(DType::kFloat32, {2})}};
+  net.add_if("go", [](Net& branch) {
+    for (int i = 0; i < 400; ++i) branch.add("Mul", {"x", "w"}, {"x"});
+  });
+  net.add("SumElements", {"x"}, {"loss"});
+  save_net(net, scratch.path("long.pbtxt"));
+  output_of("show long.pbtxt --inputs in.npz --loss loss --out long.svg");
+  const std::string svg = read_file(scratch.path("long.svg"));
+  EXPECT_TRUE(holds(svg, {">page 1 of ", ">page 2 of ", ">from page 1<"}));
+  EXPECT_EQ(occurrences(svg, ">Mul<"), 400);
+  EXPECT_EQ(occurrences(svg, ">Mul gradient<"), 400);
+  EXPECT_EQ(occurrences(svg, ">If<"), 1);
+  EXPECT_EQ(occurrences(svg, "<svg "), occurrences(svg, "</svg>"));
+  EXPECT_EQ(occurrences(svg, "<?xml"), 0);
+}
+
 TEST_F(Inspect, AProfileCountsEveryStepUnderItsScope) {
   const Outcome outcome =
       backflow("bench model.pbtxt --inputs in.npz --loss loss --steps 7 --json --profile --trace t.json");
