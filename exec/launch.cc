@@ -20,7 +20,9 @@ void add_output(Launch& launch, const Type& type) {
 }  // namespace
 
 Launch prepare_launch(const Node& node, const Inference& inference) {
-  if (node.primitive->runs_on_tiles() && tile_function(node, inference.dtype(0), inference.output().dtype)) {
+  // Outside a chain, a primitive's own kernel saves the copy through a tile.
+  if (node.primitive->prepare == nullptr && node.primitive->runs_on_tiles() &&
+      tile_function(node, inference.dtype(0), inference.output().dtype)) {
     std::vector<const Type*> types;
     types.reserve(node.inputs.size());
     for (size_t i = 0; i < node.inputs.size(); ++i) types.push_back(&inference.input(i));

@@ -99,7 +99,7 @@ set_source_files_properties(${vectorized} TARGET_DIRECTORY backflow PROPERTIES
                             SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
 
 # At -O2, g++ would leave their loops scalar.
-set(native native/indexed.cc native/lines.cc native/moves.cc)
+set(native native/fourier.cc native/indexed.cc native/lines.cc native/moments.cc native/moves.cc native/windows.cc)
 target_sources(backflow PRIVATE ${native})
 set_source_files_properties(${native} TARGET_DIRECTORY backflow PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 

@@ -143,6 +143,26 @@ bool Window::is_planar() const {
   return sweep(height()) * sweep(width()) <= 16 * (static_cast<double>(inputs()) + outputs()) + 0x1p20;
 }
 
+void Window::for_each_run(int64_t first, int64_t last,
+                          const std::function<void(int64_t, int64_t, int64_t, int64_t)>& visit) const {
+  const auto& [depth, height, width] = axes_;
+  for (int64_t row = first - first % width.output; row < last; row += width.output) {
+    const auto [z, y, x] = reach(row, false);
+    for (int64_t k = 0; k < width.kernel; ++k) {
+      const int64_t origin = x.origin + k * width.dilation;
+      const int64_t begin = std::max({first - row, int64_t{0}, divide_up(-origin, width.stride)});
+      const int64_t end = std::min({last - row, width.output, divide_up(width.input - origin, width.stride)});
+      for (int64_t i = z.first; i < z.end && begin < end; ++i) {
+        for (int64_t j = y.first; j < y.end; ++j) {
+          const int64_t line = (z.origin + i * depth.dilation) * height.input + y.origin + j * height.dilation;
+          visit((i * height.kernel + j) * width.kernel + k, row + begin,
+                line * width.input + origin + begin * width.stride, end - begin);
+        }
+      }
+    }
+  }
+}
+
 std::array<Window::Taps, Window::kMaxRank> Window::reach(int64_t output, bool with_padding) const {
   std::array<Taps, kMaxRank> taps{};
   for (int i = kMaxRank - 1; i >= 0; --i) {

@@ -54,7 +54,7 @@ class Window {
   int64_t outputs() const { return axes_[0].output * axes_[1].output * axes_[2].output; }
   int64_t taps() const { return axes_[0].kernel * axes_[1].kernel * axes_[2].kernel; }
 
-  /// Whether the fast kernels take it. If so, these are their axes.
+  /// Whether the tuned kernels take it. If so, these are their axes.
   bool is_planar() const;
   const kernels::WindowAxis& height() const { return axes_[1]; }
   const kernels::WindowAxis& width() const { return axes_[2]; }
@@ -72,6 +72,10 @@ class Window {
       }
     }
   }
+  /// Calls `visit(tap, output, offset in the input's channel, count)` for each run of the outputs [first, last), along
+  /// the last axis, for which that tap is not padding.
+  void for_each_run(int64_t first, int64_t last,
+                    const std::function<void(int64_t, int64_t, int64_t, int64_t)>& visit) const;
   /// How many taps of an output lie in the input, or in the input and its padding.
   double tap_count(int64_t output, bool with_padding) const;
 

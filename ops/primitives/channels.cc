@@ -3,6 +3,7 @@
 
 #include "kernels/transpose.h"
 #include "ops/float_kernels.h"
+#include "ops/native/moves.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 
@@ -30,21 +31,26 @@ void infer_move(Inference& node) {
 }
 
 template <bool ToFirst>
-void move_elements(Evaluation& node) {
-  Strided part(as_matrices<ToFirst>(node.input(0).shape()));
+Strided moved(const Shape& shape) {
+  Strided part(as_matrices<ToFirst>(shape));
   std::swap(part.shape[1], part.shape[2]);
   std::swap(part.strides[1], part.strides[2]);
-  node.set(read_strided(node.input(0), part));
+  return part;
+}
+
+template <bool ToFirst>
+void move_elements(Evaluation& node) {
+  node.set(read_strided(node.input(0), moved<ToFirst>(node.input(0).shape())));
 }
 
 template <bool ToFirst>
 Kernel prepare_move(const Inference& node) {
   if (node.shape(0).size() == 0) return {};
   const Shape dims = as_matrices<ToFirst>(node.shape(0));
-  return float_kernel(node.dtype(0), [&]<class T>(T) -> Kernel {
-    if (dims[1] == 1 || dims[2] == 1) {
-      return [count = dims.size()](const Operands& data) { std::copy_n(data.in<T>(0), count, data.out<T>()); };
-    }
+  if (!is_float(node.dtype(0)) || dims[1] == 1 || dims[2] == 1) {
+    return native::read_kernel(node.dtype(0), moved<ToFirst>(node.shape(0)));
+  }
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
     return [=](const Operands& data) { kernels::transpose(dims[0], dims[1], dims[2], data.in<T>(0), data.out<T>()); };
   });
 }

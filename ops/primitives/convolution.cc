@@ -1,6 +1,7 @@
 // Convolution and its two transposes. The gradient of each of the three is made of the other two.
 #include "kernels/conv.h"
 #include "ops/channels.h"
+#include "ops/native/windows.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 #include "ops/window.h"
@@ -178,26 +179,36 @@ std::optional<kernels::Conv> fast_conv(const Inference& node, const Shape& x, co
   return kernels::Conv{x[0], x[1], w[0], conv.groups, conv.window.height(), conv.window.width()};
 }
 
+Kernel native_conv(const Inference& node, const Shape& x, const Shape& w, bool has_bias, native::ConvResult result) {
+  const Convolution conv(node.args, x, w);
+  if (x.size() == 0 || w.size() == 0 || conv.window.outputs() == 0) return {};
+  return native::conv_kernel(node.dtype(0), {conv.window, x[0], conv.groups, w[1], w[0] / conv.groups, has_bias},
+                             result);
+}
+
 template <bool Relu>
 Kernel prepare_conv(const Inference& node) {
   const auto conv = fast_conv(node, node.shape(0), node.shape(1));
-  if (!conv) return {};
-  return [conv = *conv, bias = node.input_count() == 3](const Operands& data) {
+  const bool bias = node.input_count() == 3;
+  constexpr auto kResult = Relu ? native::ConvResult::kRectifiedOutput : native::ConvResult::kOutput;
+  if (!conv) return native_conv(node, node.shape(0), node.shape(1), bias, kResult);
+  return [conv = *conv, bias](const Operands& data) {
     kernels::conv_forward(conv, data.in(0), data.in(1), bias ? data.in(2) : nullptr, Relu, data.out());
   };
 }
 
 Kernel prepare_input_gradient(const Inference& node) {
   const auto conv = fast_conv(node, node.output().shape, node.shape(1));
-  if (!conv) return {};
+  if (!conv) return native_conv(node, node.output().shape, node.shape(1), false, native::ConvResult::kInputGradient);
   return
       [conv = *conv](const Operands& data) { kernels::conv_input_gradient(conv, data.in(0), data.in(1), data.out()); };
 }
 
 Kernel prepare_weight_gradient(const Inference& node) {
   const auto conv = fast_conv(node, node.shape(0), node.output().shape);
-  if (!conv) return {};
-  return [conv = *conv, bias = node.output_count() == 2](const Operands& data) {
+  const bool bias = node.output_count() == 2;
+  if (!conv) return native_conv(node, node.shape(0), node.output().shape, bias, native::ConvResult::kWeightGradient);
+  return [conv = *conv, bias](const Operands& data) {
     kernels::conv_weight_gradient(conv, data.in(0), data.in(1), data.out(), bias ? data.out(1) : nullptr);
   };
 }

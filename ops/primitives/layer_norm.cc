@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/normalize.h"
+#include "ops/native/moments.h"
 #include "ops/normalization.h"
 #include "ops/reference.h"
 #include "ops/shorthand.h"
@@ -139,20 +140,26 @@ bool is_fast(const Inference& node, const Shape& scale, const Shape& bias) {
   const auto is_row = [&](const Shape& part) {
     return part.size() == settings.rows(x).width && product(part, 0, std::max(part.rank() - row_rank, 0)) == 1;
   };
-  return node.dtype(0) == DType::kFloat32 && x.size() > 0 && is_row(scale) && is_row(bias);
+  return x.size() > 0 && is_row(scale) && is_row(bias);
 }
 
 Kernel prepare_norm(const Inference& node) {
   if (!is_fast(node, node.shape(1), node.shape(node.input_count() - 1))) return {};
-  return [rows = NormSettings::of(node.args).rows(node.shape(0)), epsilon = NormSettings::epsilon(node.args),
-          bias = node.input_count() == 3](const Operands& at) {
+  const kernels::NormalizedRows rows = NormSettings::of(node.args).rows(node.shape(0));
+  const double epsilon = NormSettings::epsilon(node.args);
+  const bool bias = node.input_count() == 3;
+  if (node.dtype(0) == DType::kFloat64) return native::layer_norm_kernel(rows, epsilon, bias);
+  return [=](const Operands& at) {
     kernels::layer_norm(rows, epsilon, at.in(0), at.in(1), bias ? at.in(2) : nullptr, at.out(), at.out(1), at.out(2));
   };
 }
 
 Kernel prepare_layer_norm_gradient(const Inference& node) {
   if (!is_fast(node, node.shape(2), node.output(node.output_count() - 1).shape)) return {};
-  return [rows = NormSettings::of(node.args).rows(node.shape(0)), bias = node.output_count() == 3](const Operands& at) {
+  const kernels::NormalizedRows rows = NormSettings::of(node.args).rows(node.shape(0));
+  const bool bias = node.output_count() == 3;
+  if (node.dtype(0) == DType::kFloat64) return native::layer_norm_gradient_kernel(rows, bias);
+  return [=](const Operands& at) {
     kernels::layer_norm_gradient(rows, {at.in(0), at.in(1), at.in(2), at.in(3), at.in(4)}, at.out(), at.out(1),
                                  bias ? at.out(2) : nullptr);
   };

@@ -5,6 +5,7 @@
 
 #include "kernels/normalize.h"
 #include "ops/channels.h"
+#include "ops/native/moments.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 
@@ -85,7 +86,7 @@ void standardize_gradient_elements(Evaluation& node) {
 }
 
 std::optional<kernels::Channels> fast_standardize(const Inference& node) {
-  if (node.dtype(0) != DType::kFloat32 || node.shape(0).size() == 0) return {};
+  if (node.shape(0).size() == 0) return {};
   const Around dims(node.shape(0), 1);
   return kernels::Channels{dims.outer, dims.length, dims.inner};
 }
@@ -93,8 +94,12 @@ std::optional<kernels::Channels> fast_standardize(const Inference& node) {
 Kernel prepare_standardize(const Inference& node) {
   const auto channels = fast_standardize(node);
   if (!channels) return {};
-  return [channels = *channels, epsilon = node.args.real("epsilon"),
-          has_factor = node.output_count() == 4](const Operands& data) {
+  const double epsilon = node.args.real("epsilon");
+  const bool has_factor = node.output_count() == 4;
+  if (node.dtype(0) == DType::kFloat64 || native::are_columns(*channels)) {
+    return native::standardize_kernel(node.dtype(0), *channels, epsilon, has_factor);
+  }
+  return [channels = *channels, epsilon, has_factor](const Operands& data) {
     kernels::normalize(channels, epsilon, data.in(0), data.out(), data.out(1), data.out(2),
                        has_factor ? data.out(3) : nullptr);
   };
@@ -103,6 +108,9 @@ Kernel prepare_standardize(const Inference& node) {
 Kernel prepare_standardize_gradient(const Inference& node) {
   const auto channels = fast_standardize(node);
   if (!channels) return {};
+  if (node.dtype(0) == DType::kFloat64 || native::are_columns(*channels)) {
+    return native::standardize_gradient_kernel(node.dtype(0), *channels);
+  }
   return [channels = *channels](const Operands& data) {
     kernels::normalize_gradient(channels, data.in(0), data.in(1), data.in(2), data.out());
   };

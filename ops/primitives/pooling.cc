@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "kernels/pool.h"
+#include "ops/native/windows.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 #include "ops/window.h"
@@ -112,25 +113,40 @@ std::optional<kernels::Pool> fast_pool(const Inference& node, const Shape& x) {
   return kernels::Pool{x[0] * x[1], window.height(), window.width()};
 }
 
+using native::PoolResult;
+
+Kernel native_pool(const Inference& node, const Shape& x, PoolResult result) {
+  const auto settings = WindowSettings::of(node.args);
+  if (settings.all_ties || x.size() == 0) return {};
+  return native::pool_kernel(node.dtype(0), Window(settings, x), x[0] * x[1], settings.count_padding, result);
+}
+
 Kernel prepare_max(const Inference& node) {
   const auto pool = fast_pool(node, node.shape(0));
-  if (!pool) return {};
+  if (!pool) return native_pool(node, node.shape(0), PoolResult::kMax);
   return [pool = *pool](const Operands& data) { kernels::max_pool(pool, data.in(0), data.out()); };
 }
 
 template <bool ThroughRelu>
 Kernel prepare_max_gradient(const Inference& node) {
   const auto pool = fast_pool(node, node.shape(1));
-  if (!pool || node.dtype(1) != DType::kFloat32) return {};
+  if (node.dtype(1) != node.dtype(0)) return {};
+  if (!pool)
+    return native_pool(node, node.shape(1), ThroughRelu ? PoolResult::kMaxReluGradient : PoolResult::kMaxGradient);
   return [pool = *pool](const Operands& data) {
     kernels::max_pool_gradient(pool, data.in(1), data.in(0), data.out(), ThroughRelu);
   };
 }
 
+Kernel prepare_max_select(const Inference& node) {
+  return node.dtype(1) == node.dtype(0) ? native_pool(node, node.shape(1), PoolResult::kMaxSelect) : Kernel();
+}
+
 template <bool Backwards>
 Kernel prepare_average(const Inference& node) {
-  const auto pool = fast_pool(node, Backwards ? node.output().shape : node.shape(0));
-  if (!pool) return {};
+  const Shape& x = Backwards ? node.output().shape : node.shape(0);
+  const auto pool = fast_pool(node, x);
+  if (!pool) return native_pool(node, x, Backwards ? PoolResult::kAverageGradient : PoolResult::kAverage);
   return [pool = *pool, count_padding = WindowSettings::of(node.args).count_padding](const Operands& data) {
     (Backwards ? kernels::average_pool_gradient : kernels::average_pool)(pool, count_padding, data.in(0), data.out());
   };
@@ -184,6 +200,7 @@ constinit const Primitive kMaxPoolSelect{
           node.set(node.dtype(0), pooled_shape(node.args, node.shape(1)));
         },
     .reference = [](Evaluation& node) { route_elements(node, false); },
+    .prepare = prepare_max_select,
     .differentiable = 1,
     .gradient =
         [](Backward& back) { back.give(0, emit(kMaxPoolGradient, {back.grad(), back.input(1)}, back.args.all())); },

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "ops/float_kernels.h"
 #include "ops/type_rules.h"
 
 namespace backflow {
@@ -211,9 +212,10 @@ void step_copies(Evaluation& node) {
 
 template <class Rule>
 Kernel prepare_step(const Inference& node) {
-  if (node.dtype(0) != DType::kFloat32) return {};
   const Type& indices = node.input(Rule::kTables + 1);
-  return Step<Rule, float>(node.args, node.shape(0), indices.dtype, indices.shape.size());
+  return float_kernel(node.dtype(0), [&]<class T>(T) {
+    return Step<Rule, T>(node.args, node.shape(0), indices.dtype, indices.shape.size());
+  });
 }
 
 template <class Rule>

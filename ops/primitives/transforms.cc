@@ -5,6 +5,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "ops/native/fourier.h"
 #include "ops/native/lines.h"
 #include "ops/reference.h"
 #include "ops/shorthand.h"
@@ -171,6 +172,12 @@ void fourier(Evaluation& node) {
   node.set(result);
 }
 
+Kernel prepare_fourier(const Inference& node) {
+  if (node.shape(0).size() == 0) return {};
+  return native::fourier_kernel(node.dtype(0), Around(node.shape(0), axis_operand(node).value_or(0)),
+                                node.args.flag("inverse"));
+}
+
 // A matrix with its rows and columns reordered, as L D U, where L and U have ones on their diagonals. Each pivot is the
 // largest element that is left, so L and U stay small and can be inverted, also for a singular matrix.
 class Factors {
@@ -329,6 +336,7 @@ constinit const Primitive kFourier{
     .arguments = "inverse",
     .infer = infer_fourier,
     .reference = fourier,
+    .prepare = prepare_fourier,
     .differentiable = 1,
     .gradient =
         [](Backward& back) {

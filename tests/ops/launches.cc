@@ -79,7 +79,8 @@ Route compare_on_node(const Node& node, std::span<const Blob> inputs, std::span<
       EXPECT_TRUE(agrees_with_reference(node, results[i], outputs[i].tensor())) << "output " << i;
     }
   }
-  return Route::kFast;
+  const bool is_native = std::strstr(launch.kernel.target_type().name(), "8backflow6native") != nullptr;
+  return is_native ? Route::kNative : Route::kOtherFast;
 }
 
 }  // namespace

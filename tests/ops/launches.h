@@ -14,8 +14,11 @@ enum class Route : uint8_t {
   kRefused,    ///< By its type rule.
   kNoKernel,   ///< It needs none: it is a view, measures its input, or handles whole blobs.
   kReference,  ///< It has no other kernel for them.
-  kFast,
+  kNative,     ///< A kernel in ops/native/.
+  kOtherFast,
 };
+
+inline bool is_fast(Route route) { return route >= Route::kNative; }
 
 /// A net of one primitive, from x0, x1 and so on to y0, y1 and so on.
 Net lone_primitive(const std::string& primitive, size_t inputs, const Arguments& arguments, int outputs);

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "ops/reference.h"
+#include "ops/type_rules.h"
 #include "tests/ops/launches.h"
 #include "tests/support/errors.h"
 #include "tests/support/nets.h"
@@ -14,6 +15,9 @@ class NativeKernels : public testing::Test {
  protected:
   int64_t between(int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(random_); }
   Tensor filled(const Shape& shape) { return retyped(random_tensor(shape, random_(), -9, 9), dtype_); }
+
+  // For long sums, whose rounding errors would else exceed the tolerance.
+  Tensor small(const Shape& shape) { return retyped(random_tensor(shape, random_(), -0.1, 0.1), dtype_); }
 
   // Of a random type. One in ten such tensors has some that are out of range.
   Tensor indices(const Shape& shape, int64_t length, bool wrap) {
@@ -31,7 +35,14 @@ class NativeKernels : public testing::Test {
   }
   static void check(const std::string& primitive, const std::vector<Tensor>& inputs, const Arguments& arguments = {},
                     int outputs = 1) {
-    EXPECT_EQ(compare_kernels(primitive, inputs, arguments, outputs), Route::kFast) << primitive;
+    EXPECT_TRUE(is_fast(compare_kernels(primitive, inputs, arguments, outputs))) << primitive;
+  }
+
+  static Tensor result_of(const std::string& primitive, const std::vector<Tensor>& inputs,
+                          const Arguments& arguments = {}) {
+    TensorMap named;
+    for (const Tensor& input : inputs) named.emplace("x" + std::to_string(named.size()), input);
+    return interpreted(lone_primitive(primitive, inputs.size(), arguments, 1), named, {"y0"})["y0"];
   }
 
   // Calls `test(x, axis)`. No x is empty.
@@ -47,6 +58,28 @@ class NativeKernels : public testing::Test {
       const Tensor large = filled({3, 101, 301});
       for (int axis = 0; axis < 3; ++axis) test(large, axis);
     }
+  }
+
+  // Calls `test(x, geometry, kernel)`, in float32 over three axes and in float64 over one to three.
+  void for_random_windows(const std::function<void(const Tensor&, Arguments, const Shape&)>& test) {
+    for (int round = 0; round < 80 && !HasFailure(); ++round) {
+      const int rank = std::min(round % 4 + 1, 3);
+      dtype_ = round % 4 == 3 ? DType::kFloat32 : DType::kFloat64;
+      Shape shape{between(1, 2), between(1, 3)};
+      std::vector<int64_t> kernel, strides, dilations, pads(2 * size_t(rank));
+      for (int64_t& pad : pads) pad = between(-1, 3);
+      for (int axis = 0; axis < rank; ++axis) {
+        kernel.push_back(between(1, 3));
+        strides.push_back(between(1, 3));
+        dilations.push_back(between(1, 2));
+        shape.push_back(between(7, 9));
+      }
+      test(small(shape), {{"kernel", kernel}, {"strides", strides}, {"dilations", dilations}, {"pads", pads}},
+           Shape(kernel));
+    }
+    // Its patches come in several blocks, and its planes in several runs.
+    dtype_ = DType::kFloat64;
+    test(small({2, 20, 47, 45}), {{"kernel", {3, 3}}, {"pads", {1, 1, 1, 1}}}, {3, 3});
   }
 
  private:
@@ -73,6 +106,13 @@ TEST_F(NativeKernels, ReduceAndTranspose) {
   });
 }
 
+// The rows that ask for a tuned kernel rest on this.
+TEST_F(NativeKernels, AreToldFromTunedOnes) {
+  EXPECT_EQ(compare_kernels("Transpose", {ints({1, 2, 3, 4}).reshaped({2, 2})}), Route::kNative);
+  EXPECT_EQ(compare_kernels("MaxPool", {filled({1, 1, 2, 2, 2})}), Route::kNative);
+  EXPECT_EQ(compare_kernels("MaxPool", {filled({1, 1, 2, 2})}), Route::kOtherFast);
+}
+
 TEST_F(NativeKernels, CutAndJoin) {
   for_random_tensors([&](const Tensor& x, int axis) {
     const Shape& shape = x.shape();
@@ -89,9 +129,7 @@ TEST_F(NativeKernels, CutAndJoin) {
     }
     const Tensor first = ints(starts), last = ints(ends), axes = ints(order), by = ints(steps);
     check("Slice", {x, first, last, axes, by});
-    const TensorMap operands{{"x0", x}, {"x1", first}, {"x2", last}, {"x3", axes}, {"x4", by}};
-    const Tensor box = interpreted(lone_primitive("Slice", 5, {}, 1), operands, {"y0"})["y0"];
-    check("Unslice", {box, dims(shape), first, last, axes, by});
+    check("Unslice", {result_of("Slice", {x, first, last, axes, by}), dims(shape), first, last, axes, by});
   });
 }
 
@@ -168,6 +206,75 @@ TEST_F(NativeKernels, RankTiesAndSpecialValuesAsTheReferenceDoes) {
   }
   for (const char* keep : {"max", "min"}) {
     check("Scatter", {floats({1, 3}, {NAN, 1, 2}), floats({1, 3}, {1, NAN, 3}), ints({0})}, {{"keep", keep}});
+  }
+}
+
+TEST_F(NativeKernels, Convolve) {
+  for_random_windows([&](const Tensor& x, Arguments geometry, const Shape& kernel) {
+    const int64_t groups = between(0, 1) == 0 ? 1 : x.shape()[1], filters = groups * between(1, 3);
+    geometry.emplace_back("groups", groups);
+    const Tensor w = small(Shape{filters, x.shape()[1] / groups} + kernel);
+    const Tensor dy = small(result_of("Conv", {x, w}, geometry).shape());
+    check("Conv", {x, w, small({filters})}, geometry);
+    check("ConvInputGradient", {dy, w, dims(x.shape())}, geometry);
+    check("ConvWeightGradient", {x, dy, dims(w.shape())}, geometry, 2);
+  });
+}
+
+TEST_F(NativeKernels, Pool) {
+  for_random_windows([&](const Tensor& smooth, Arguments geometry, const Shape&) {
+    std::vector<double> with_ties = smooth.to_vector<double>();
+    for (double& value : with_ties) value = between(0, 40) == 0 ? NAN : std::round(20 * value);
+    const Tensor x = Tensor::from(smooth.shape(), with_ties).cast(smooth.dtype());
+    const Tensor g = small(result_of("MaxPool", {x}, geometry).shape());
+    check("MaxPool", {x}, geometry);
+    check("MaxPoolGradient", {g, x}, geometry);
+    check("MaxPoolSelect", {smooth, x}, geometry);
+    geometry.emplace_back("count_padding", between(0, 1));
+    check("AveragePool", {smooth}, geometry);
+    check("AveragePoolGradient", {g, dims(x.shape())}, geometry);
+  });
+}
+
+// Passes fuse these, so no net can name them.
+TEST_F(NativeKernels, RectifyInsideAConvolutionAndAPoolsGradient) {
+  Net net;
+  net.add("Conv", {"x", "w", "b"}, {"y"});
+  net.add("Relu", {"y"}, {"y"});
+  net.add("MaxPool", {"y"}, {"y"}, {{"kernel", {2, 2, 2}}});
+  for (Operator& op : net.operators) op.domain = "backflow";
+  const auto [training, gradients] = differentiate(net, {{"y"}, {"x"}});
+  const TensorMap inputs{
+      {"x", small({2, 2, 6, 6, 6})}, {"w", small({3, 2, 2, 2, 2})}, {"b", floats({3}, {0, -0.02F, -1})}};
+  EXPECT_TRUE(plan_agrees(training, inputs, {"y", gradients[0].name}));
+}
+
+TEST_F(NativeKernels, Normalise) {
+  for_random_tensors([&](const Tensor& x, int axis) {
+    if (!is_float(x.dtype())) return;
+    const Shape& shape = x.shape();
+    const Tensor matrix = x.reshaped({x.size() / shape[axis], shape[axis]});
+    check("Standardize", {matrix}, {{"epsilon", 0.5}}, 4);
+    check("StandardizeGradient", {small(matrix.shape()), matrix, small({shape[axis]})});
+    if (x.dtype() == DType::kFloat32) return;
+    const Shape row = sub_shape(shape, axis, shape.rank());
+    Shape moments = shape;
+    for (int i = axis; i < shape.rank(); ++i) moments[i] = 1;
+    const Arguments arguments{{"axis", axis}, {"rms", between(0, 1)}};
+    check("LayerNorm", {x, filled(row), filled(row)}, {arguments[0], arguments[1], {"epsilon", 0.5}}, 3);
+    check("LayerNormGradient", {small(shape), x, small(row), small(moments), small(moments), dims(row)}, arguments, 3);
+    if (x.rank() < 2) return;
+    check("Standardize", {x}, {{"epsilon", 0.5}}, 4);
+    check("StandardizeGradient", {small(shape), x, small({shape[1]})});
+  });
+}
+
+TEST_F(NativeKernels, Fourier) {
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    for (const int64_t length : {1, 2, 3, 4, 8, 9, 25, 49, 60, 64, 77, 131, 400, 512}) {
+      const Shape shape{between(1, 3), length, between(0, 1) == 0 ? 1 : between(2, 19), 2};
+      check("Fourier", {small(shape).cast(dtype), ints({1})}, {{"inverse", between(0, 1)}});
+    }
   }
 }
 

@@ -13,6 +13,8 @@
 namespace backflow::test {
 namespace {
 
+std::string title(const Case& c) { return c.primitive + (c.inputs.empty() ? "" : " of " + to_string(c.inputs[0])); }
+
 struct Lone {
   explicit Lone(const Case& c) : net(lone_primitive(c.primitive, c.inputs.size(), c.arguments, c.outputs)) {
     for (size_t i = 0; i < c.inputs.size(); ++i) {
@@ -48,7 +50,7 @@ void check_values(const Case& c, const Lone& lone) {
 
 TEST(Primitives, AgreeWithTheReferenceAndWithFiniteDifferences) {
   for (const Case& c : differentiable_cases()) {
-    SCOPED_TRACE(c.primitive + (c.inputs.empty() ? "" : " of " + to_string(c.inputs[0])));
+    SCOPED_TRACE(title(c));
     Lone lone(c);
     check_values(c, lone);
     // A sine afterwards gives even a linear primitive higher derivatives that pass through its rule's rules.
@@ -71,8 +73,9 @@ Tier tier_found(const Case& c) {
     for (Tensor& input : inputs) input = retyped(input, dtype);
     routes[dtype] = compare_kernels(c.primitive, inputs, c.arguments, c.outputs);
   }
-  if (routes[DType::kFloat32] != Route::kFast)
-    return routes[DType::kFloat32] == Route::kNoKernel ? kNoKernel : kReference;
+  const Route as_given = routes[DType::kFloat32];
+  if (!is_fast(as_given)) return as_given == Route::kNoKernel ? kNoKernel : kReference;
+  EXPECT_FALSE((c.tier & kTuned) != 0 && as_given == Route::kNative) << "the tuned kernel declines";
   if (routes[DType::kFloat64] == Route::kReference) return kFloat32;
   return routes[DType::kInt32] == Route::kReference || routes[DType::kInt64] == Route::kReference ? kFloats : kFast;
 }
@@ -80,8 +83,8 @@ Tier tier_found(const Case& c) {
 TEST(Primitives, RunOnTheTierOfTheirRow) {
   for (const auto family : {differentiable_cases, update_cases}) {
     for (const Case& c : family()) {
-      EXPECT_GE(int{tier_found(c)}, int{c.tier})
-          << c.primitive << (c.inputs.empty() ? "" : " of " + to_string(c.inputs[0]));
+      SCOPED_TRACE(title(c));
+      EXPECT_EQ(int{tier_found(c)}, c.tier & ~kTuned) << "in the order of Tier";
     }
   }
 }

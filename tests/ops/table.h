@@ -5,18 +5,19 @@
 
 namespace backflow::test {
 
-// The element types for which a row must have a fast kernel, tuned or native. Its float32 inputs are tried in each.
+// The element types for which a row has a fast kernel, tuned or native. Its float32 inputs are tried in each.
 enum Tier : uint8_t {
   kNoKernel,   // a view, a measurement, or something done to whole blobs
   kReference,  // none
   kFloat32,
   kFloats,
-  kFast,  // all that it takes, of float32, float64, int32 and int64
+  kFast,       // all that it takes, of float32, float64, int32 and int64
+  kTuned = 8,  // added where ops/native/ could hide that the tuned kernel declines: float32 must not go there
 };
 
 struct Case {
   std::string primitive;
-  Tier tier;
+  int tier;
   std::vector<Tensor> inputs;
   Arguments arguments;
   int outputs = 1;
