@@ -56,9 +56,27 @@ HWY_INLINE void copy_exactly(int64_t count, const T* x, T* out) {
   }
 }
 
-/// Writes elements `begin` to `begin + count` of the broadcast input, and up to a vector more.
+/// Writes `rows` runs of `length` elements: each of `rows` elements repeated, or else the same elements again.
 template <class T>
-HWY_NOINLINE void expand(const Broadcast& shape, const T* x, int64_t begin, int64_t count, T* out) {
+HWY_INLINE void write_runs(bool repeats, int64_t rows, int64_t length, const T* x, T* out) {
+  if (length <= kLanesOf<T> && repeats) {
+    for (int64_t row = 0; row < rows; ++row) store(splat<T>(x[row]), out + row * length);
+  } else if (repeats) {
+    for (int64_t row = 0; row < rows; ++row) fill_vectors(length, x[row], out + row * length);
+  } else if (length <= kLanesOf<T>) {
+    copy_vectors(length, x, out);
+    const VectorOf<T> run = load(out);
+    for (int64_t row = 1; row < rows; ++row) store(run, out + row * length);
+  } else {
+    for (int64_t row = 0; row < rows; ++row) copy_vectors(length, x, out + row * length);
+  }
+}
+
+/// Gives elements `begin` to `begin + count` of the broadcast input. They are written to `buffer`, with up to a vector
+/// more, unless they lie side by side and `may_point` into the input.
+template <class T>
+HWY_NOINLINE const T* expand(const Broadcast& shape, const T* x, int64_t begin, int64_t count, bool may_point,
+                             T* buffer) {
   int64_t position[Broadcast::kMaxRank] = {}, stride[Broadcast::kMaxRank] = {};
   int64_t size = 1;
   for (int axis = 0; axis < shape.rank; ++axis) {
@@ -69,22 +87,25 @@ HWY_NOINLINE void expand(const Broadcast& shape, const T* x, int64_t begin, int6
     size *= shape.extents[axis];
     if (axis > 0) x += position[axis] * stride[axis];
   }
+  const int64_t length = shape.extents[0];
+  if (may_point && !shape.innermost_repeats && position[0] + count <= length) return x + position[0];
+  T* out = buffer;
   for (int64_t start = position[0]; count > 0; start = 0) {
-    const int64_t run = std::min(count, shape.extents[0] - start);
-    if (shape.innermost_repeats) {
-      fill_vectors(run, *x, out);
-    } else {
-      copy_vectors(run, x + start, out);
-    }
-    out += run;
-    count -= run;
-    for (int axis = 1; axis < shape.rank; ++axis) {
-      x += stride[axis];
-      if (++position[axis] < shape.extents[axis]) break;
+    const int64_t run = std::min(count, length - start);
+    int64_t rows = run == length ? shape.extents[1] - position[1] : 1;
+    if (rows * run > count) rows = count / run;
+    write_runs(shape.innermost_repeats, rows, run, x + start * stride[0], out);
+    out += rows * run;
+    count -= rows * run;
+    for (int axis = 1; axis < shape.rank; ++axis, rows = 1) {
+      x += rows * stride[axis];
+      position[axis] += rows;
+      if (position[axis] < shape.extents[axis]) break;
       x -= stride[axis] * shape.extents[axis];
       position[axis] = 0;
     }
   }
+  return buffer;
 }
 
 HWY_INLINE bool repeats_after(const Broadcast& shape, int64_t elements) {
@@ -128,7 +149,7 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const void* const*
         slots[i] = place(i, begin);
         continue;
       }
-      // The buffer may be right as the last tile, which was no shorter, left it.
+      // The slot may be right as the last tile, which was no shorter, left it.
       if (!is_full(i) && previous > 0 && repeats_after(broadcasts[i], previous)) continue;
       slots[i] = buffers + i * kBufferStride;
       with_size(code.ports[i].size, [&]<class T>(T) HWY_ATTR {
@@ -136,7 +157,7 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const void* const*
         auto* buffer = static_cast<T*>(slots[i]);
         if (is_full(i)) return copy_vectors(count, x + begin, buffer);
         if (broadcasts[i].is_scalar()) return fill_vectors(count, *x, buffer);
-        expand(broadcasts[i], x, begin, count, buffer);
+        slots[i] = const_cast<T*>(expand(broadcasts[i], x, begin, count, !partial, buffer));
       });
     }
     bool any_buffered = false;

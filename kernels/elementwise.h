@@ -62,7 +62,7 @@ class ElementwiseProgram {
  public:
   /// The first registers start as the inputs. Any register may be written, and more than once; there is no gain in
   /// reusing them. `outputs` names the registers whose last values are the results.
-  ElementwiseProgram(std::span<const DType> inputs, std::span<const Instruction> instructions,
+  ElementwiseProgram(std::span<const DType> input_dtypes, std::span<const Instruction> instructions,
                      std::span<const int> outputs);
 
   /// Computes `count` elements of each output. `broadcasts` has an entry for each input, or is null if all are full.

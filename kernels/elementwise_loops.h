@@ -1,6 +1,7 @@
 // Turns a formula on numbers into a plain typed loop that an elementwise program can call, once for each tile.
 #pragma once
 
+#include <array>
 #include <cstring>
 #include <type_traits>
 #include <utility>
@@ -21,16 +22,21 @@ void with_sources(const Instruction& step, void* const* slots, const Visit& visi
   visit(static_cast<const Stored<In>*>(slots[step.sources[kSource]])...);
 }
 
+template <class T>
+std::array<T, kLoopBlock> block_at(const T* x) {
+  std::array<T, kLoopBlock> block;
+  std::memcpy(block.data(), x, sizeof block);
+  return block;
+}
+
 /// Each block is read before it is written, so the compiler can use SIMD although the result may replace a source.
 template <const auto& kFormula, class Out, class... In>
 void loop_in_blocks(const Instruction& step, void* const* slots, int64_t count) {
-  auto* out = static_cast<Stored<Out>*>(slots[step.destination]);
-  const auto loop = [=](const auto*... x) {
-    for (int64_t i = 0; i < count; i += kLoopBlock) {
-      Stored<Out> block[kLoopBlock];
-      for (int k = 0; k < kLoopBlock; ++k) block[k] = static_cast<Out>(kFormula(x[i + k]...));
-      std::memcpy(out + i, block, sizeof block);
-    }
+  const auto write = [](Stored<Out>* out, const auto&... x) {
+    for (int k = 0; k < kLoopBlock; ++k) out[k] = static_cast<Out>(kFormula(x[k]...));
+  };
+  const auto loop = [=, out = static_cast<Stored<Out>*>(slots[step.destination])](const auto*... x) {
+    for (int64_t i = 0; i < count; i += kLoopBlock) write(out + i, block_at(x + i)...);
   };
   with_sources<In...>(step, slots, loop, std::index_sequence_for<In...>());
 }

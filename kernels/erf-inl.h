@@ -32,7 +32,7 @@ HWY_INLINE Bundle<double> tail_ratio(const Bundle<double>& s) {
   return each([](V u, V q) HWY_ATTR { return u * q; }, t, p);
 }
 
-/// Only within 8 ulp.
+/// Only within 9 ulp.
 template <class T>
 HWY_INLINE Bundle<T> normal_cdf(const Bundle<T>& x) {
   using V = VectorOf<T>;

@@ -74,10 +74,9 @@ bool simplify_reshape(Rewriter& edit, const Node& node) {
   return edit.replace(node, edit.reshaped(source, edit.type(node.output()).shape));
 }
 
-// A vector kernel broadcasts by itself, so a Broadcast before it can go if the other input gives the shape.
+// An elementwise program broadcasts by itself, so a Broadcast before it can go if the other input gives the shape.
 bool absorb_broadcast(Rewriter& edit, const Node& node) {
-  const bool repeats_for_free = node.primitive->has(kBroadcasts) && node.primitive->runs_on_tiles();
-  if (!repeats_for_free || node.inputs.size() != 2 || !edit.types.is_static(node)) return false;
+  if (!node.primitive->has(kBroadcasts) || node.inputs.size() != 2 || !edit.types.is_static(node)) return false;
   for (size_t i = 0; i < 2; ++i) {
     const Node* spread = node.inputs[i].made_by(kBroadcast);
     if (spread == nullptr || edit.type(spread->inputs[1]).partial) continue;

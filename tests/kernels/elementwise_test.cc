@@ -99,7 +99,8 @@ TEST(Elementwise, RandomProgramsBroadcastAndRunInPlace) {
     check_random_program(shape);
   }
   for (int i = 0; i < 4; ++i) {
-    for (const std::vector<int64_t>& shape : {std::vector<int64_t>{3, 0, 5}, {7, 3, 1031}, {2, 3, 2, 3, 2, 3, 2, 3}})
+    for (const std::vector<int64_t>& shape :
+         {std::vector<int64_t>{3, 0, 5}, {7, 3, 1031}, {3, 700, 3}, {40, 5, 20}, {2, 3, 2, 3, 2, 3, 2, 3}})
       check_random_program(shape);
   }
 }

@@ -187,7 +187,7 @@ template <class T>
 std::vector<T> test_points() {
   using Limits = std::numeric_limits<T>;
   using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): a test should repeat.
   std::uniform_real_distribution<T> uniform(-1, 1);
   const T overflow = std::log(Limits::max()), underflow = std::log(Limits::denorm_min());
   std::vector<T> points{0, 0.5, 1, Limits::denorm_min(), Limits::min(), Limits::max(), Limits::infinity(), overflow};
@@ -287,10 +287,25 @@ TYPED_TEST(Ulps, PowersAreWithinThree) {
   std::vector<Exact> expected;
   for (size_t i = 0; i < bases.size(); ++i) {
     const TypeParam u = uniform[i], overflowing = std::log(std::numeric_limits<TypeParam>::max()) / std::log(bases[i]);
-    const std::array<TypeParam, 5> kinds{std::round(5 * u), u / 3, 7 * u, 60 * u, overflowing * u * TypeParam(1.1)};
-    expected.push_back(std::pow(Exact{bases[i]}, Exact{exponents.emplace_back(kinds[i % kinds.size()])}));
+    const std::array<TypeParam, 5> kinds{std::round(9 * u), u / 3, 7 * u, 60 * u, overflowing * u * TypeParam(1.1)};
+    expected.push_back(std::pow(Exact{bases[i]}, Exact{exponents.emplace_back(i < 500 ? TypeParam(i < 250 ? 2 : 3)
+                                                                                      : kinds[i % kinds.size()])}));
   }
   expect_within<TypeParam>({kPow, {as_row(bases), as_row(exponents)}}, expected, std::vector(bases.size(), 3.0));
+}
+
+TYPED_TEST(Ulps, APowerThatNeedsNoRoundingIsExact) {
+  std::vector<TypeParam> bases, exponents;
+  std::vector<Exact> expected;
+  for (const TypeParam root : {2.0F, 3.0F, -3.0F, 7.0F, 10.0F, 0.5F, 1.25F, 41.0F}) {
+    Exact power = root;
+    for (int n = 1; n < 40 && static_cast<TypeParam>(power) == power; ++n, power *= root) {
+      bases.insert(bases.end(), {root, root * root});
+      exponents.insert(exponents.end(), {TypeParam(n), TypeParam(n) / 2});
+      expected.insert(expected.end(), {power, std::abs(power)});
+    }
+  }
+  expect_within<TypeParam>({kPow, {as_row(bases), as_row(exponents)}}, expected, std::vector(bases.size(), 0.0));
 }
 
 }  // namespace
