@@ -5,6 +5,7 @@
 #include "kernels/transpose.h"
 #include "ops/float_kernels.h"
 #include "ops/native/moves.h"
+#include "ops/native/sum_type.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/settings.h"
@@ -175,7 +176,8 @@ void range_elements(Evaluation& node) {
 }
 
 Kernel prepare_range(const Inference& node) {
-  return dispatch(node.dtype(0), [count = node.output().shape.size()]<class T>(T) -> Kernel {
+  return dispatch(node.dtype(0), [count = node.output().shape.size()]<class Element>(Element) -> Kernel {
+    using T = native::SumType<Element>;
     return [count](const Operands& at) {
       using Wide = std::conditional_t<std::is_floating_point_v<T>, double, uint64_t>;
       const auto start = static_cast<Wide>(*at.in<T>(0)), step = static_cast<Wide>(*at.in<T>(2));

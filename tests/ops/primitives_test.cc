@@ -89,6 +89,21 @@ TEST(Primitives, RunOnTheTierOfTheirRow) {
   }
 }
 
+// They have no rows, because tests/recurrent/ checks their derivatives, and the records must be those of the layer.
+TEST(Primitives, RecurrentLayersHaveTunedKernelsForFloat32) {
+  Case layer{"Recurrent",
+             kFloat32,
+             {any({3, 2, 4}), any({15, 4}), any({15, 5}), any({30}), any({2, 5})},
+             {{"cell", "gru"}},
+             3};
+  EXPECT_EQ(tier_found(layer), kFloat32);
+  const Lone lone(layer);
+  layer.inputs.insert(layer.inputs.end(),
+                      {interpreted(lone.net, lone.inputs, {"y2"})["y2"], any({3, 2, 5}), any({2, 5})});
+  const Arguments arguments{{"cell", "gru"}, {"wanted", {0, 1, 2, 3, 4}}};
+  EXPECT_EQ(tier_found({"RecurrentGradient", kFloat32, layer.inputs, arguments, 5}), kFloat32);
+}
+
 std::optional<Error> refusal_of(const Lifted& lone, std::vector<Type> arguments) {
   const Types types(lone.graph, std::move(arguments));
   for (const Node* node : lone.graph.top().nodes) {
