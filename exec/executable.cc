@@ -22,6 +22,7 @@ namespace backflow {
 // What one thread needs to run the program.
 struct Executable::Runner {
   Machine& machine_for(std::span<const Blob* const> blobs, PlanCache& plans) {
+    if (!machines.empty() && machines.front()->plan().fits(blobs)) return *machines.front();
     if (!bring_to_front(machines, [&](const auto& machine) { return machine->plan().fits(blobs); })) {
       const BufferPool::Use no_pool(nullptr);  // A plan outlives the run.
       if (!machines.empty() && machines.size() >= plans_kept(machines.back()->plan())) {
@@ -48,6 +49,8 @@ struct Executable::Runner {
     Blob unset;
     std::vector<Blob*> stores;
     Workspace workspace{nullptr};
+    // From before the inputs are set. Those made for this run end up in the pool, so they must come from it.
+    std::optional<BufferPool::Use> pool;
   } nameless;
 };
 
@@ -141,11 +144,27 @@ Executable::Run::~Run() {
   }
 }
 
+template <class Start>
+std::span<Blob> Executable::Run::execute(std::span<const Blob* const> inputs, const Workspace& workspace,
+                                         const Start& start) {
+  std::optional<ThreadLimit> limit;
+  if (executable_.threads_ > 0) limit.emplace(executable_.threads_);
+  return in_file(executable_.source_.net, [&] {
+    const std::span<Blob> results = start(runner_->machine_for(inputs, *executable_.plans_));
+    for (size_t i = 0; i < executable_.source_.fetch_count; ++i) {
+      if (!results[i].is_set()) executable_.fail_to_fetch(i, workspace);
+    }
+    has_succeeded_ = true;
+    return results;
+  });
+}
+
 void Executable::Run::on(Workspace& workspace) {
   Runner& runner = *runner_;
   if (runner.stamp != WorkspaceBinding::stamp(workspace)) executable_.bind(runner, workspace);
   const BufferPool::Use pool(runner.pool);
-  const std::span<Blob> results = execute(runner.inputs, runner.stores, workspace);
+  const std::span<Blob> results = execute(
+      runner.inputs, workspace, [&](Machine& machine) { return machine.run(runner.inputs, runner.stores, workspace); });
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i].is_set()) WorkspaceBinding::store(workspace, *runner.stores[i], std::move(results[i]));
   }
@@ -158,32 +177,19 @@ std::span<Blob> Executable::Run::inputs() {
     for (const Blob& blob : nameless.blobs) nameless.inputs.push_back(&blob);
     nameless.stores.resize(executable_.source_.stores.size(), &nameless.unset);
   }
+  nameless.pool.emplace(runner_->pool);
   return nameless.blobs;
 }
 
 std::span<Blob> Executable::Run::on_inputs() {
   auto& nameless = runner_->nameless;
-  std::span<Blob> results;
-  {
-    const BufferPool::Use pool(runner_->pool);
-    results = execute(nameless.inputs, nameless.stores, nameless.workspace);
-  }
-  for (Blob& blob : nameless.blobs) detail::Access::take(blob);
-  return results;
-}
-
-std::span<Blob> Executable::Run::execute(std::span<const Blob* const> inputs, std::span<Blob* const> stores,
-                                         const Workspace& workspace) {
-  std::optional<ThreadLimit> limit;
-  if (executable_.threads_ > 0) limit.emplace(executable_.threads_);
-  return in_file(executable_.source_.net, [&] {
-    const std::span<Blob> results = runner_->machine_for(inputs, *executable_.plans_).run(inputs, stores, workspace);
-    for (size_t i = 0; i < executable_.source_.fetch_count; ++i) {
-      if (!results[i].is_set()) executable_.fail_to_fetch(i, workspace);
-    }
-    has_succeeded_ = true;
-    return results;
+  const std::span<Blob> results = execute(nameless.inputs, nameless.workspace, [&](Machine& machine) {
+    machine.take(nameless.blobs);
+    for (Blob& unread : nameless.blobs) detail::Access::take(unread);
+    return machine.run({}, nameless.stores, nameless.workspace);
   });
+  nameless.pool.reset();
+  return results;
 }
 
 }  // namespace backflow

@@ -45,8 +45,8 @@ class Executable {
     std::span<Blob> on_inputs();
 
    private:
-    std::span<Blob> execute(std::span<const Blob* const> inputs, std::span<Blob* const> stores,
-                            const Workspace& workspace);
+    template <class Start>
+    std::span<Blob> execute(std::span<const Blob* const> inputs, const Workspace& workspace, const Start& start);
 
     const Executable& executable_;
     const bool has_first_;

@@ -18,6 +18,13 @@ class Machine {
 
   const Plan& plan() const { return *plan_; }
 
+  /// Moves the inputs in, for a run that is then given none.
+  void take(std::span<Blob> inputs) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (plan_->input_slots[i] >= 0) slots_[plan_->input_slots[i]] = std::move(inputs[i]);
+    }
+  }
+
   /// `stores` are the workspace's entries that the results are meant for. `workspace` only helps with messages.
   /// The caller takes the results out of the span.
   std::span<Blob> run(std::span<const Blob* const> inputs, std::span<Blob* const> stores, const Workspace& workspace);

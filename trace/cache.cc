@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <list>
+#include <new>
 
 #include "controlflow/dataflow.h"
 #include "runtime/access.h"
@@ -250,15 +251,18 @@ class TraceCache::Impl {
 
   const JitOptions options;
   std::atomic<bool> is_enabled = true;
-  std::atomic<int64_t> hits = 0;
   std::atomic<int64_t> misses = 0;
   std::mutex mutex;
+  int64_t hits = 0;
   std::list<std::shared_ptr<Entry>> entries;  // the last used first
 };
 
 TraceCache::TraceCache(const JitOptions& options) : impl_(std::make_shared<Impl>(options)) {}
 
-int64_t TraceCache::hits() const { return impl_->hits; }
+int64_t TraceCache::hits() const {
+  const std::lock_guard lock(impl_->mutex);
+  return impl_->hits;
+}
 
 int64_t TraceCache::misses() const { return impl_->misses; }
 
@@ -281,12 +285,24 @@ void TraceCache::clear() const {
 
 void TraceCache::set_enabled(bool enabled) const { impl_->is_enabled = enabled; }
 
-bool TraceCache::run_if_held(NestWriter& arguments, const std::type_info& types,
-                             const detail::ResultReader& read) const {
-  if (Tracer::current() != nullptr || !impl_->is_enabled) return false;
-  const std::shared_ptr<Entry> entry = impl_->look_up(arguments, types);
-  if (entry != nullptr) entry->compiled.run(arguments, read);
-  return entry != nullptr;
+struct TraceCache::Hit::State {
+  State(std::shared_ptr<Entry>&& found, const NestWriter& arguments)
+      : entry(std::move(found)), call(entry->compiled, arguments) {}
+
+  std::shared_ptr<Entry> entry;
+  detail::CompiledRecording::Call call;
+};
+
+TraceCache::Hit::Hit(const TraceCache& cache, NestWriter& arguments, const std::type_info& types) {
+  static_assert(sizeof(State) <= sizeof(state_));
+  if (Tracer::current() != nullptr || !cache.impl_->is_enabled) return;
+  if (std::shared_ptr<Entry> entry = cache.impl_->look_up(arguments, types)) {
+    result_ = &(new (state_.data()) State(std::move(entry), arguments))->call.result;
+  }
+}
+
+TraceCache::Hit::~Hit() {
+  if (result_ != nullptr) std::destroy_at(std::launder(reinterpret_cast<State*>(state_.data())));
 }
 
 Flat TraceCache::run(const Call& call) const {

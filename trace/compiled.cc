@@ -17,14 +17,13 @@ CompiledRecording::CompiledRecording(const Recording& recording, int threads)
   key_place_ = inputs.find(kRandomState);
 }
 
-void CompiledRecording::run(const NestWriter& arguments, const ResultReader& read) const {
+Blob* CompiledRecording::execute(Executable::Run& run, const NestWriter& arguments) const {
   const Dependencies& dependencies = recording_.dependencies;
-  Executable::Run run(executable_);
   const std::span<Blob> inputs = run.inputs();
   for (size_t i = 0; i < argument_places_.size(); ++i) {
     const NestWriter::Leaf& leaf = arguments.leaves()[i];
     if (leaf.array != nullptr && leaf.array->is_traced()) fail_escaped();
-    if (argument_places_[i] >= 0) inputs[argument_places_[i]] = leaf_tensor(leaf);
+    if (argument_places_[i] >= 0) put_leaf(leaf, inputs[argument_places_[i]]);
   }
   for (size_t i = 0; i < parameter_places_.size(); ++i) {
     if (parameter_places_[i] >= 0) inputs[parameter_places_[i]] = dependencies.parameters[i].parameter.tensor();
@@ -37,14 +36,11 @@ void CompiledRecording::run(const NestWriter& arguments, const ResultReader& rea
     if (capture.is_written) Inside::state(capture.parameter)->store(take_tensor(*changed++));
   }
   if (dependencies.is_random) random_key() = take_tensor(*changed);
-  NestReader result(recording_.result, fetches.data());
-  read(result);
+  return fetches.data();
 }
 
 Flat CompiledRecording::run(const Flat& arguments) const {
-  Flat result;
-  run(NestWriter(arguments), [&](NestReader& in) { result = Inside::flat(in.nest()); });
-  return result;
+  return Inside::flat(Call(*this, NestWriter(arguments)).result.nest());
 }
 
 Flat run_once(const FlatFunction& f, const Flat& arguments) {

@@ -11,11 +11,22 @@ class CompiledRecording {
   /// The recording must outlive it.
   CompiledRecording(const Recording& recording, int threads);
 
-  /// Stores what the function changes, and lets `read` take its result.
-  void run(const NestWriter& arguments, const ResultReader& read) const;
+  /// Runs it, and stores what the function changes. The result can be read for as long as this lives.
+  class Call {
+    Executable::Run run_;
+
+   public:
+    Call(const CompiledRecording& compiled, const NestWriter& arguments)
+        : run_(compiled.executable_), result(compiled.recording_.result, compiled.execute(run_, arguments)) {}
+
+    NestReader result;
+  };
+
   Flat run(const Flat& arguments) const;
 
  private:
+  Blob* execute(Executable::Run& run, const NestWriter& arguments) const;
+
   const Recording& recording_;
   const Executable executable_;
   // Where the executable takes each, or -1 if it does not read it.

@@ -1,5 +1,6 @@
 #include <backflow/nest.h>
 
+#include "runtime/access.h"
 #include "runtime/fail.h"
 #include "trace/tracer.h"
 
@@ -66,6 +67,15 @@ void check_count(const Flat& flat, size_t wanted) {
        flat.leaves.size() < wanted ? "few" : "many", quote(flat.descriptor), wanted, flat.leaves.size());
 }
 
+const Tensor& scalar_layout(DType dtype) {
+  static const auto layouts = [] {
+    std::array<Tensor, static_cast<size_t>(DType::kBool) + 1> all;
+    for (size_t i = 0; i < all.size(); ++i) all[i] = Access::layout(static_cast<DType>(i), {});
+    return all;
+  }();
+  return layouts[static_cast<size_t>(dtype)];
+}
+
 char mark_in_descriptor(const Array& x) { return is_typed(x) && !is_float(x.dtype()) ? 'n' : Inside::mark(x); }
 
 }  // namespace
@@ -113,17 +123,20 @@ Flat NestWriter::finish() {
   Flat whole{.descriptor = marked_descriptor()};
   whole.leaves.reserve(count_);
   for (const Leaf& x : leaves()) {
-    whole.leaves.push_back(x.array != nullptr ? *x.array : Inside::as_number(leaf_tensor(x), is_number_leaf(x)));
+    Blob blob;
+    if (x.array == nullptr) put_leaf(x, blob);
+    whole.leaves.push_back(x.array != nullptr ? *x.array : Inside::as_number(take_tensor(blob), is_number_leaf(x)));
   }
   return whole;
 }
 
-Tensor leaf_tensor(const NestWriter::Leaf& x) {
-  if (x.array != nullptr) return x.array->tensor();
-  if (x.tensor != nullptr) return *x.tensor;
-  Tensor number = Tensor::uninitialized(x.number_type, {});
-  std::memcpy(number.mutable_bytes(), &x.number_bits, size_of(x.number_type));
-  return number;
+void put_leaf(const NestWriter::Leaf& x, Blob& blob) {
+  if (const Tensor* tensor = x.array != nullptr ? &Inside::tensor(*x.array) : x.tensor) {
+    return Access::assign(blob, *tensor, Access::buffer(*tensor));
+  }
+  Buffer memory(sizeof(x.number_bits));
+  std::memcpy(memory.data(), &x.number_bits, sizeof(x.number_bits));
+  Access::assign(blob, scalar_layout(x.number_type), std::move(memory));
 }
 
 NestReader::NestReader(const Flat& flat) : flat_(flat) { check_count(flat, Parsed(flat.descriptor).leaves.size()); }

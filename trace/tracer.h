@@ -51,6 +51,7 @@ struct ParameterState {
 
 /// The private parts of the public handles.
 struct Inside {
+  static const Tensor& tensor(const Array& x) { return x.tensor_; }
   static const Traced* traced(const Array& x) { return x.traced_.get(); }
   static Array make(Traced traced) {
     Array x;
@@ -59,7 +60,8 @@ struct Inside {
   }
   /// The tensor as a number if `model` is one, and with its mark.
   static Array make(Tensor&& tensor, const Array& model) {
-    Array x(std::move(tensor));
+    Array x;
+    x.tensor_ = std::move(tensor);
     x.is_number_ = model.is_number_;
     x.mark_ = model.mark_;
     return x;
@@ -106,7 +108,7 @@ inline DType leaf_dtype(const NestWriter::Leaf& x) {
 inline bool is_number_leaf(const NestWriter::Leaf& x) {
   return x.array != nullptr ? Inside::is_number(*x.array) : x.tensor == nullptr && x.number_type != DType::kBool;
 }
-Tensor leaf_tensor(const NestWriter::Leaf& x);
+void put_leaf(const NestWriter::Leaf& x, Blob& blob);
 /// For moving from. Throws if the blob holds something else.
 inline Tensor&& take_tensor(Blob& blob) { return std::move(const_cast<Tensor&>(blob.tensor())); }
 

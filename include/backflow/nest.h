@@ -211,9 +211,10 @@ struct Nesting<std::array<Item, N>> {
   using Nested = std::array<detail::Nested<Item>, N>;
   static void write(NestWriter& out, const std::array<Item, N>& list) { write_list(out, list); }
   static Nested read(NestReader& in) {
-    Nested list;
     in.expect('[');
-    for (auto& item : list) item = Nesting<Item>::read(in);
+    Nested list = [&]<size_t... I>(std::index_sequence<I...>) {
+      return Nested{(void(I), Nesting<Item>::read(in))...};
+    }(std::make_index_sequence<N>());
     in.expect(']');
     return list;
   }

@@ -1,11 +1,11 @@
 // Control flow, gradients and compilation, for ordinary functions whose arguments and results are nests of arrays.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -32,7 +32,6 @@ using FlatFunction = std::function<Flat(const Flat&)>;
 /// From a seed for each order to the pair of the arguments' gradients and the parameters'.
 using FlatPullback = std::function<Flat(const std::vector<Flat>& seeds, bool with_parameters)>;
 using FlatVjp = std::pair<Flat, FlatPullback>;
-using ResultReader = std::function<void(NestReader&)>;
 
 Flat cond(const Array& condition, const std::function<Flat()>& yes, const std::function<Flat()>& no);
 Flat while_loop(const FlatFunction& test, const FlatFunction& body, Flat state);
@@ -172,9 +171,25 @@ class TraceCache {
     const std::type_info& types;
   };
 
+  /// The short way to make a call, which is open outside a trace and where the cache holds a trace for it.
+  class Hit {
+   public:
+    Hit(const TraceCache& cache, detail::NestWriter& arguments, const std::type_info& types);
+    Hit(const Hit&) = delete;
+    Hit& operator=(const Hit&) = delete;
+    ~Hit();
+
+    /// Null if the way was closed.
+    detail::NestReader* result() const { return result_; }
+
+   private:
+    struct State;
+
+    detail::NestReader* result_ = nullptr;
+    alignas(std::max_align_t) std::array<std::byte, 128> state_;  // in place, so that a hit allocates nothing
+  };
+
   explicit TraceCache(const JitOptions& options);
-  /// The short way, which is open outside a trace and where the cache holds a trace for the call. Says whether it was.
-  bool run_if_held(detail::NestWriter& arguments, const std::type_info& types, const detail::ResultReader& read) const;
   Flat run(const Call& call) const;
   detail::FlatVjp run_for_pullback(const Call& call) const;
   bool holds(const Call& call) const;
@@ -201,9 +216,8 @@ class Jit : public TraceCache {
     const std::type_info& types = typeid(std::tuple<detail::Nested<Args>...>);
     detail::NestWriter out;
     detail::write_tuple(out, arguments...);
-    std::optional<Result> result;
-    const auto read = [&](detail::NestReader& in) { result.emplace(detail::NestingOf<Result>::read(in)); };
-    if (run_if_held(out, types, read)) return std::move(*result);
+    if (const Hit hit(*this, out, types); hit.result() != nullptr)
+      return detail::NestingOf<Result>::read(*hit.result());
     return detail::rebuild<Result>(run({detail::on_flat<Args...>(f_), out.finish(), types}));
   }
   /// The result, and its Pullback.

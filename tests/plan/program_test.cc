@@ -124,6 +124,14 @@ TEST(Program, NorDoesACompiledFunctionOfAFewScalars) {
     EXPECT_EQ(scaled.item<double>(), 2 * c);
   }
   EXPECT_EQ(allocations, before);
+
+  // More buffers go in than come out.
+  const auto total = jit([](const Array& x, const Array& y, const Array& z) { return x + y + z; });
+  for (int z = 0; z < 200; ++z) {
+    if (z == 5) before = allocations;
+    EXPECT_EQ(total(1, 2, z).item<int64_t>(), 3 + z);
+  }
+  EXPECT_EQ(allocations, before);
 }
 
 TEST(Program, UpdatesInPlaceButNeverWhatOthersHold) {
