@@ -3,6 +3,8 @@
 
 #include <type_traits>
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the name of a template cannot stand in parentheses.
+
 /// Goes after the template, in the namespace of the instruction set.
 #define BACKFLOW_FOR_BOTH_FLOATS(name)     \
   constexpr auto& name##_32 = name<float>; \
@@ -21,10 +23,12 @@
   template decltype(name<float>) name<float>; \
   template decltype(name<double>) name<double>
 
+// NOLINTEND(bugprone-macro-parentheses)
+
 namespace backflow::kernels {
 
 template <class T, class Narrow, class Wide>
-constexpr auto& pick_float(Narrow& narrow, Wide& wide) {
+constexpr auto pick_float(Narrow narrow, Wide wide) {
   if constexpr (std::is_same_v<T, float>) {
     return narrow;
   } else {

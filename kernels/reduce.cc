@@ -140,7 +140,7 @@ BACKFLOW_EXPORT_BOTH_FLOATS(norm_alone);
 namespace {
 
 template <class T, class Sum>
-void share_among_threads(Sum& sum, int64_t outer, int64_t n, int64_t inner, T scale, const T* a, const T* b, T* y) {
+void share_among_threads(Sum sum, int64_t outer, int64_t n, int64_t inner, T scale, const T* a, const T* b, T* y) {
   const auto b_from = [b](int64_t offset) { return b == nullptr ? b : b + offset; };
   const int64_t tasks = outer == 1 ? task_count(n * inner / 2, n / 8) : 1;
   if (tasks == 1) {
