@@ -213,7 +213,7 @@ class ScatterFuser {
             .push_back(term);
       }
     }
-    std::ranges::stable_sort(terms.others, {}, [&](Value term) { return position_in(block, term); });
+    std::ranges::sort(terms.others, {}, [&](Value term) { return std::pair(position_in(block, term), term->id); });
     return terms;
   }
 

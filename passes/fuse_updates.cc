@@ -7,6 +7,7 @@
 // Where the gradient comes out of an If, the If gives the operands instead. They are absent if their branch did not
 // run, and the step then does nothing. Last, all updates move to the end, behind everything that can fail.
 #include <algorithm>
+#include <unordered_set>
 
 #include "ops/bags.h"
 #include "ops/regions.h"
@@ -222,16 +223,19 @@ class StepBuilder {
     const Node* maker = gradient->node;
     if (maker == nullptr || edit_.uses(gradient) != 1 || depth > kDeepestTerm) return false;
     if (!maker->is(kIf)) return step_for(edit_, *maker) != nullptr || is_sparse(edit_, path_, gradient, depth);
+    if (sparing_branches_.contains(gradient->id)) return true;
     bool spares = false;
     if (path_.can_enter(gradient)) {
       path_.enter(gradient, [&](Value term) { spares = spares || spares_dense_tensor(term, depth + 1); });
     }
+    if (spares) sparing_branches_.insert(gradient->id);
     return spares;
   }
 
   Rewriter& edit_;
   const Value rate_;
   Path path_;
+  std::unordered_set<int> sparing_branches_;  // Outputs of Ifs, so that each level need not search those inside it.
 };
 
 // Clipping leaves zeros as they are, so it needs only the rows that have a gradient.

@@ -4,7 +4,8 @@
 //                                                               xs, gs = StackRecords(tape)
 //                                                               dw = Sum(dw0, MatMul(xs, gs) transpose_a)
 //
-// It does the same for sums of rows and of scatters. hoist_invariants() moves out what is the same in each iteration:
+// It does the same for sums of rows and of scatters, and transposes a sum once instead of each of its terms.
+// hoist_invariants() moves out what is the same in each iteration:
 //
 //   y = Loop(y0) { y * Sin(w) }                            =>   s = Sin(w)
 //                                                               y = Loop(y0) { y * s }
@@ -58,6 +59,18 @@ const Node* running_term(Rewriter& edit, const Node& loop, size_t carry) {
                                                                                                     : nullptr;
 }
 
+// Has a carry add up what its term transposes, which may be a scatter. Returns the old first value.
+Value sum_before_transposing(Rewriter& edit, Node& loop, size_t carry, const Node& term) {
+  const Value initial = std::exchange(loop.inputs[carry], edit.graph.add(kAbsent, {}).output());
+  Type type = Type::tensor(edit.type(term.inputs[0]).dtype, edit.type(term.inputs[0]).shape);
+  type.partial = true;
+  edit.types.assume(loop.outputs[carry], type);
+  Block& body = body_of(loop);
+  const Graph::Appending appending(body, term);
+  body.results[carry] = emit(kSum, {body.arguments[carry], term.inputs[0]});
+  return initial;
+}
+
 bool defer_sums(Rewriter& edit, Node& loop) {
   if (!loop.is(kLoop)) return false;
   struct Deferred {
@@ -67,13 +80,15 @@ bool defer_sums(Rewriter& edit, Node& loop) {
     Value initial;
     std::vector<Value> stacks;
   };
-  std::vector<Deferred> deferred;
+  std::vector<Deferred> deferred, transposed;
   for (size_t i = 0; i < loop.inputs.size(); ++i) {
     const Node* term = running_term(edit, loop, i);
     const size_t stacked = term == nullptr ? 0 : stackable_inputs(edit, *term);
     if (stacked > 0) deferred.push_back({i, term, stacked, loop.inputs[i]});
+    if (term != nullptr && term->is(kTranspose) && edit.types.is_static(*term)) transposed.push_back({i, term});
   }
-  if (deferred.empty()) return false;
+  if (deferred.empty() && transposed.empty()) return false;
+  for (Deferred& sum : transposed) sum.initial = sum_before_transposing(edit, loop, sum.carry, *sum.term);
 
   // A bias sums the rows that its weight's product stacks anyway.
   const auto stacker_for = [&](Deferred& sum) -> Deferred& {
@@ -96,9 +111,17 @@ bool defer_sums(Rewriter& edit, Node& loop) {
   }
   Block& block = edit.graph.current_block();
   block.nodes.push_back(&loop);
+  const auto finish = [&](const Deferred& sum, ValueList inputs) {
+    const Value total = emit(*sum.term->primitive, inputs, sum.term->arguments);
+    edit.replace(loop.outputs[sum.carry],
+                 sum.initial.made_by(kAbsent) != nullptr ? total : emit(kSum, {sum.initial, total}));
+  };
+  for (const Deferred& sum : transposed) {
+    const Graph::Appending appending(block, *sum.term);
+    finish(sum, {loop.outputs[sum.carry]});
+  }
   for (Deferred& sum : deferred) {
     const Graph::Appending appending(block, *sum.term);
-    const Value tape = loop.outputs[sum.carry];
     Deferred& stacker = stacker_for(sum);
     if (stacker.stacks.empty()) {
       const Values& stacks = edit.graph.add(kStackRecords, {loop.outputs[stacker.carry]}, {}, stacker.stacked).outputs;
@@ -108,8 +131,7 @@ bool defer_sums(Rewriter& edit, Node& loop) {
     if (const int shape = sum.term->primitive->shape_input; shape >= 0) {
       inputs.push_back(constant(edit.graph, *edit.types.constant(sum.term->inputs[shape])));
     }
-    const Value total = emit(*sum.term->primitive, inputs, sum.term->arguments);
-    edit.replace(tape, sum.initial.made_by(kAbsent) != nullptr ? total : emit(kSum, {sum.initial, total}));
+    finish(sum, inputs);
   }
   return true;
 }

@@ -22,7 +22,19 @@ void onnx_op(Net& net, const std::string& type, const Names& inputs, const Names
 }
 
 // The programs read the tables "x" and "y", of 6 by 5 by some width, near the place "t", and mix that into "h".
-enum class Reading : uint8_t { kRow, kColumn, kRows, kSlice, kElements, kCoordinates, kBags, kOfBoth, kOfView, kCount };
+enum class Reading : uint8_t {
+  kRow,
+  kColumn,
+  kRows,
+  kSlice,
+  kElements,
+  kCoordinates,
+  kBags,
+  kOfBoth,
+  kOfView,
+  kOfTranspose,
+  kCount
+};
 
 void mix_in(Net& net, const std::string& part) {
   core_op(net, "Sin", {part}, {"part"});
@@ -69,6 +81,10 @@ void read_table(Net& net, Reading how) {
       onnx_op(net, "Gather", {"x", "t"}, {"part"});
       onnx_op(net, "Gather", {"y", "t"}, {"other"});
       core_op(net, "Sum", {"part", "other"}, {"part"});
+      break;
+    case Reading::kOfTranspose:
+      core_op(net, "Transpose", {"x"}, {"view"}, {{"axes", {1, 2, 0}}});
+      onnx_op(net, "Gather", {"view", "t"}, {"part"});
       break;
     default:
       core_op(net, "Flatten", {"y"}, {"view"}, {{"axis", 2}});
@@ -247,6 +263,18 @@ size_t count_of(const std::string& word, const std::string& text) {
   size_t count = 0;
   for (size_t at = text.find(word); at != std::string::npos; at = text.find(word, at + 1)) ++count;
   return count;
+}
+
+TEST(Scatters, ALoopThatTransposesItsTableTransposesTheGradientOnce) {
+  Net net;
+  repeat(net, "i", "two",
+         [](Net& outer) { repeat(outer, "j", "two", [](Net& inner) { read_table(inner, Reading::kOfTranspose); }); });
+  const Net training = differentiate(net, {.losses = {"h"}, .wrt = {"x"}}).net;
+  const TensorMap inputs = tables(DType::kFloat32, 40);
+  EXPECT_TRUE(plan_agrees(training, inputs, {"x_grad"}));
+  const std::string text = plan_text(training, inputs, {"x_grad"});
+  EXPECT_EQ(count_of("ScatterAdd", text), 0) << text;
+  EXPECT_GT(text.rfind("Transpose"), text.rfind("  }")) << text;
 }
 
 TEST(Scatters, HundredsOfLookupsMakeNoDenseGradient) {
