@@ -1,2 +1,3 @@
-target_sources(backflow PRIVATE executable.cc known_values.cc launch.cc machine.cc plan.cc plan_cache.cc profile.cc
-                                program.cc)
+target_sources(backflow PRIVATE blame.cc executable.cc known_values.cc launch.cc machine.cc plan.cc plan_cache.cc
+                                profile.cc program.cc)
+add_subdirectory(small)

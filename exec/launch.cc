@@ -39,6 +39,20 @@ Launch prepare_launch(const Node& node, const Inference& inference) {
   return launch;
 }
 
+Launch prepare_launch(const Node& node, const Types& types) {
+  std::vector<const Type*> inputs;
+  for (const Value input : node.inputs) inputs.push_back(&types[input]);
+  if (!node.regions.empty()) {
+    const Block& chain = *node.regions[0];
+    return prepare_chain(std::vector<const Node*>(chain.nodes.begin(), chain.nodes.end()), ValueList(node.inputs),
+                         ValueList(chain.results), inputs, types[node.output()]);
+  }
+  std::vector<Type> outputs(node.outputs.size());
+  Inference inference(node.args(), inputs, outputs);
+  node.primitive->infer(inference);
+  return prepare_launch(node, inference);
+}
+
 Launch prepare_chain(std::span<const Node* const> members, ValueList inputs, ValueList results,
                      std::span<const Type* const> input_types, const Type& result_type) {
   std::vector<Value> registers(inputs.begin(), inputs.end());

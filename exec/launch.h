@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "graph/primitive.h"
+#include "passes/types.h"
 
 namespace backflow {
 
@@ -18,6 +18,9 @@ struct Launch {
 
 /// For a node whose type rule has just run, completely.
 Launch prepare_launch(const Node& node, const Inference& inference);
+
+/// For a FusedChain, or a node with static types.
+Launch prepare_launch(const Node& node, const Types& types);
 
 /// For a FusedChain, or a single node that runs on tiles. All results have the shape of `result_type`.
 Launch prepare_chain(std::span<const Node* const> members, ValueList inputs, ValueList results,

@@ -7,6 +7,8 @@
 #include "controlflow/constructs.h"
 #include "controlflow/faults.h"
 #include "controlflow/runaway.h"
+#include "exec/blame.h"
+#include "exec/small/whole_tapes.h"
 #include "runtime/access.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
@@ -25,21 +27,14 @@ std::span<T> first(std::vector<T>& scratch, size_t count) {
   return {scratch.data(), count};
 }
 
-// The inputs of an operator that lead to a node, which may lie deep inside its lowering.
-void find_operands(const Node& node, std::vector<Value>& found) {
-  for (const Value input : node.inputs) {
-    if (input->node != nullptr && input->node->origin == node.origin && input->name.empty()) {
-      find_operands(*input->node, found);
-    } else if (!input->name.empty() && std::find(found.begin(), found.end(), input) == found.end()) {
-      found.push_back(input);
-    }
-  }
-}
-
 }  // namespace
 
 Machine::Machine(std::shared_ptr<const Plan> plan)
     : plan_(std::move(plan)), caches_(plan_->cache_count), results_(plan_->top.results.size()) {
+  if (plan_->tier != nullptr) {
+    runners_.resize(plan_->tier->islands.size());
+    arenas_.resize(plan_->tier->tapes.arena_count());
+  }
   reset();
 }
 
@@ -49,6 +44,7 @@ void Machine::reset() {
   inputs_.clear();
   outputs_.clear();
   evaluator_.forget();
+  for (scalar::Arena& arena : arenas_) arena.clear();
 }
 
 std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob* const> stores,
@@ -66,6 +62,7 @@ std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob
     reset();
     throw;
   }
+  for (scalar::Arena& arena : arenas_) arena.clear();
   for (size_t i = 0; i < results_.size(); ++i) {
     const auto [slot, is_last] = plan_->top.results[i];
     results_[i] = is_last ? std::move(slots_[slot]) : slots_[slot];
@@ -75,6 +72,7 @@ std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob
 
 void Machine::run(const Routine& routine) {
   for (const int slot : routine.unused_arguments) Access::take(slots_[slot]);
+  if (routine.arena >= 0) arenas_[routine.arena].room = arenas_[routine.arena].start;
   std::optional<CancelWhen> committed;
   for (const Step& step : routine.steps) {
     stop_if_cancelled(*cancellation_);
@@ -84,6 +82,8 @@ void Machine::run(const Routine& routine) {
       run_if(step);
     } else if (step.kind == Step::Kind::kLoop) {
       run_loop(step);
+    } else if (step.kind == Step::Kind::kIsland) {
+      run_island(step);
     } else {
       run_step(step);
     }
@@ -116,7 +116,8 @@ void Machine::run_step(const Step& step) {
         return run_on_blobs(step);
     }
   } catch (const Error& error) {
-    report(step, error);
+    // A blob that was moved from has lost only its memory.
+    blame(*step.node, plan_->types(), error, [&](size_t i) { return describe(slots_[step.inputs[i].slot]); });
   }
 }
 
@@ -297,26 +298,21 @@ void Machine::run_on_blobs(const Step& step) {
     const std::string_view name = node.inputs[i]->name;
     if (!slots_[step.inputs[i].slot].is_set()) fail_unset(name, did_you_mean(name, workspace_->names()));
   }
-  Evaluator::apply_to_blobs(node, gather(step, true), first(outputs_, step.outputs.size()));
+  const std::span<Blob> inputs = gather(step, true), outputs = first(outputs_, step.outputs.size());
+  if (step.flat_tape != nullptr) {
+    small::apply_to_flat_tape(node, *step.flat_tape, arenas_, inputs, outputs);
+  } else {
+    Evaluator::apply_to_blobs(node, inputs, outputs);
+  }
   scatter(step);
 }
 
-void Machine::report(const Step& step, const Error& error) const {
-  if (step.node->origin == nullptr) throw error;
-  // A blob that was moved from has lost only its memory.
-  InputNotes notes;
-  std::vector<Value> operands;
-  find_operands(*step.node, operands);
-  for (const Value operand : operands) {
-    const auto& inputs = step.node->inputs;
-    const auto direct = std::find(inputs.begin(), inputs.end(), operand);
-    if (direct != inputs.end()) {
-      notes.add(operand->name, describe(slots_[step.inputs[direct - inputs.begin()].slot]));
-    } else if (const Type& type = plan_->type_of(operand); type.is_tensor()) {
-      notes.add(operand->name, to_string(type));
-    }
-  }
-  fail_at(*step.node->origin, error, notes);
+void Machine::run_island(const Step& step) {
+  std::unique_ptr<small::Runner>& runner = runners_[step.island];
+  if (runner == nullptr) runner = std::make_unique<small::Runner>(plan_->tier->islands[step.island], plan_->types(), plan_->tier->tapes);
+  for (size_t i = 0; i < step.inputs.size(); ++i) runner->set_input(i, slots_[step.inputs[i].slot]);
+  runner->run({arenas_, cancellation_, workspace_});
+  for (size_t i = 0; i < step.outputs.size(); ++i) slots_[step.outputs[i]] = runner->output(i);
 }
 
 }  // namespace backflow

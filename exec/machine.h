@@ -6,6 +6,7 @@
 
 #include "exec/plan.h"
 #include "exec/profile.h"
+#include "exec/small/runner.h"
 #include "graph/evaluator.h"
 
 namespace backflow {
@@ -44,6 +45,7 @@ class Machine {
   void run_step(const Step& step);
   void run_if(const Step& step);
   void run_loop(const Step& step);
+  void run_island(const Step& step);
   bool condition(const Step& step, Read read) const;
   void deliver(const Routine& routine, std::span<const int> targets);
 
@@ -56,12 +58,13 @@ class Machine {
   std::span<Blob> gather(const Step& step, bool may_take);
   void scatter(const Step& step);
 
-  [[noreturn]] void report(const Step& step, const Error& error) const;
   void reset();
 
   std::shared_ptr<const Plan> plan_;
   std::vector<Blob> slots_;
   std::vector<Cache> caches_;
+  std::vector<std::unique_ptr<small::Runner>> runners_;  // by island, once it has run
+  std::vector<scalar::Arena> arenas_;
   std::vector<Blob> results_;
   std::span<Blob* const> stores_;
   const Workspace* workspace_ = nullptr;

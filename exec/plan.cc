@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "exec/known_values.h"
+#include "exec/small/whole_tapes.h"
 #include "ops/primitives.h"
 #include "ops/regions.h"
 #include "passes/fused.h"
@@ -23,6 +24,7 @@ class Planner {
         last_reader_(graph.value_count()),
         reader_in_(graph.block_count()),
         reads_from_outside_(graph.block_count()) {
+    if (plan.tier != nullptr) find_islands(graph.top());
     find_last_readers(graph.top());
   }
 
@@ -37,6 +39,23 @@ class Planner {
   }
 
  private:
+  void find_islands(const Block& block) {
+    for (std::vector<const Node*>& nodes : plan_.tier->islands_in(block)) {
+      for (const Node* node : nodes) leaders_[node] = nodes[0];
+      islands_[nodes[0]] = nodes;
+    }
+    for (const Node* node : block.nodes) {
+      if (leaders_.contains(node) || node->is(kFusedChain)) continue;
+      for (const Block* region : node->regions) find_islands(*region);
+    }
+  }
+
+  // The node whose step does the work of this one: the first of its island, or itself.
+  const Node* leader_of(const Node* node) const {
+    const auto entry = leaders_.find(node);
+    return entry == leaders_.end() ? node : entry->second;
+  }
+
   // A read inside a region counts as a read by the node that holds it, and a result as a read by the block.
   void find_last_readers(const Block& block) {
     const auto read = [&](const Values& values) {
@@ -49,7 +68,7 @@ class Planner {
     };
     open_blocks_.push_back(&block);
     for (const Node* node : block.nodes) {
-      reader_in_[block.id] = node;
+      reader_in_[block.id] = leader_of(node);
       read(node->inputs);
       for (const Block* region : node->regions) find_last_readers(*region);
     }
@@ -78,7 +97,7 @@ class Planner {
   }
 
   Routine plan_block(const Block& block) {
-    Routine routine;
+    Routine routine{.arena = plan_.tier == nullptr ? -1 : plan_.tier->tapes.arena_of(block)};
     std::unordered_map<const void*, std::vector<int>> dying;
     const auto note_death = [&](Value value) { dying[last_reader_[value->id]].push_back(slot(value)); };
     for (const Value argument : block.arguments) note_death(argument);
@@ -90,8 +109,9 @@ class Planner {
         plan_.constants.emplace_back(slot(node->output()), node->args().tensor("value"));
         continue;
       }
-      Step step = plan_step(*node);
-      for (const Value output : node->outputs) note_death(output);
+      if (leader_of(node) != node) continue;
+      Step step = islands_.contains(node) ? plan_island(islands_[node]) : plan_step(*node);
+      for (const Value output : step.island < 0 ? ValueList(node->outputs) : ValueList(plan_.tier->islands[step.island].outputs)) note_death(output);
       for (const void* reader : {static_cast<const void*>(node), static_cast<const void*>(nullptr)}) {
         if (auto entry = dying.extract(reader))
           step.releases.insert(step.releases.end(), entry.mapped().begin(), entry.mapped().end());
@@ -128,11 +148,19 @@ class Planner {
     return routine;
   }
 
+  Step plan_island(const std::vector<const Node*>& nodes) {
+    const auto is_read_later = [&](Value value) { return last_reader_[value->id] != nullptr && last_reader_[value->id] != nodes[0]; };
+    Step step{.kind = Step::Kind::kIsland, .node = nodes[0], .island = plan_.tier->add_island(nodes, is_read_later)};
+    const small::Island& island = plan_.tier->islands[step.island];
+    step.inputs = reads({island.inputs.begin(), island.inputs.end()}, nodes[0]);
+    for (const Value output : island.outputs) step.outputs.push_back(slot(output));
+    return step;
+  }
+
   Step plan_step(const Node& node) {
     Step step{.node = &node, .inputs = reads(node.inputs, &node)};
     for (const Value output : node.outputs) step.outputs.push_back(slot(output));
-    std::vector<const Type*> input_types;
-    for (const Value input : node.inputs) input_types.push_back(&types_[input]);
+    if (plan_.tier != nullptr) step.flat_tape = small::whole_tape_of(node, plan_.tier->tapes);
 
     if (node.is(kIf) || node.is(kLoop)) {
       step.kind = node.is(kIf) ? Step::Kind::kIf : Step::Kind::kLoop;
@@ -146,23 +174,18 @@ class Planner {
         }
       }
     } else if (node.is(kFusedChain)) {
-      const Block& chain = *node.regions[0];
       step.kind = Step::Kind::kKernel;
-      step.launch = prepare_chain(std::vector<const Node*>(chain.nodes.begin(), chain.nodes.end()),
-                                  ValueList(node.inputs), ValueList(chain.results), input_types, types_[node.output()]);
-      if (std::any_of(input_types.begin(), input_types.end(), [](const Type* type) { return type->partial; })) {
-        step.regions.push_back(plan_block(chain));
+      step.launch = prepare_launch(node, types_);
+      if (std::ranges::any_of(node.inputs, [&](Value input) { return types_[input].partial; })) {
+        step.regions.push_back(plan_block(*node.regions[0]));
       }
-    } else if (node.primitive->reference == nullptr) {
+    } else if (node.primitive->reference == nullptr || step.flat_tape != nullptr) {
       step.kind = Step::Kind::kBlobs;
     } else if (!types_.is_static(node)) {
       step.kind = Step::Kind::kDynamic;
       step.cache = plan_.cache_count++;
     } else {
-      std::vector<Type> output_types(node.outputs.size());
-      Inference inference(node.args(), input_types, output_types);
-      node.primitive->infer(inference);
-      step.launch = prepare_launch(node, inference);
+      step.launch = prepare_launch(node, types_);
       step.kind = node.primitive->has(kView) ? Step::Kind::kView
                   : step.launch.kernel       ? Step::Kind::kKernel
                                              : Step::Kind::kReference;
@@ -179,12 +202,17 @@ class Planner {
     return inputs_are_set && (node.is(kFusedChain) || types_.cannot_fail(node));
   }
 
+  bool cannot_fail(const Step& step) const {
+    const auto is_safe = [&](const Node* node) { return cannot_fail(*node); };
+    return step.island < 0 ? is_safe(step.node) : std::ranges::all_of(plan_.tier->islands[step.island].nodes, is_safe);
+  }
+
   // A failed run must leave the workspace as it was, so only the updates after the last possible fault work in place.
   void allow_updates_in_place(const Block& top) {
     std::vector<int> store_of(slots_.size(), -1);
     for (size_t i = 0; i < top.results.size(); ++i) store_of[top.results[i]->id] = static_cast<int>(i);
     Step* first_update = nullptr;
-    for (auto step = plan_.top.steps.rbegin(); step != plan_.top.steps.rend() && cannot_fail(*step->node); ++step) {
+    for (auto step = plan_.top.steps.rbegin(); step != plan_.top.steps.rend() && cannot_fail(*step); ++step) {
       if (!step->final_stores.empty()) first_update = &*step;
       for (size_t i = 0; i < step->final_stores.size(); ++i) {
         step->final_stores[i] = store_of[step->node->inputs[i]->id] = store_of[step->node->outputs[i]->id];
@@ -204,6 +232,8 @@ class Planner {
   std::vector<const Block*> open_blocks_;  // during the search
   // By block, in order: the values of enclosing blocks that it reads, each with its reader there.
   std::vector<std::vector<std::pair<Value, const void*>>> reads_from_outside_;
+  std::unordered_map<const Node*, const Node*> leaders_;
+  std::unordered_map<const Node*, std::vector<const Node*>> islands_;  // by leader
 };
 
 }  // namespace
@@ -214,7 +244,10 @@ Plan::Plan(const PlanSource& source, std::vector<Type> input_types, void (*after
   remove_dead_code(graph);
   Types& types = types_.emplace(infer_with_needed_values(graph, input_types_));
   optimize(graph, types, after_pass);
+  const small::Mode mode = small::mode();
+  if (mode != small::Mode::kOff) tier = std::make_unique<small::Tier>(graph, types);
   Planner(*this, graph, types).plan_top(graph.top(), source.inputs.size(), source.fetch_count);
+  if (tier != nullptr) tier->finish(mode);
 }
 
 bool Plan::fits(std::span<const Blob* const> inputs) const {

@@ -9,6 +9,7 @@
 
 #include "controlflow/lift.h"
 #include "exec/launch.h"
+#include "exec/small/tier.h"
 #include "passes/types.h"
 
 namespace backflow {
@@ -25,6 +26,7 @@ struct Routine {
   std::vector<int> unused_arguments;
   std::vector<Step> steps;
   std::vector<Read> results;
+  int arena = -1;  ///< That of the flat tapes which last for one run of it.
   bool results_cross = false;  ///< A carry moves to the slot of another, so all must be read before any is written.
 };
 
@@ -37,6 +39,7 @@ struct Step {
     kBlobs,      ///< a primitive that has only `apply`
     kIf,
     kLoop,
+    kIsland,  ///< several nodes as scalar code, of which `node` is the first
   };
 
   Kind kind;
@@ -53,6 +56,8 @@ struct Step {
   std::vector<int> growing_tapes;  ///< Of a Loop: the slots of the carries that it only pushes onto.
   bool commits = false;  ///< The first update that works in place. From its start on, the run is not cancelled.
   int cache = -1;        ///< Of a dynamic step: the number of its list of launches.
+  int island = -1;
+  const small::RecordLayout* flat_tape = nullptr;  ///< Of a step on blobs that reads or makes one whole.
 };
 
 /// What all plans of a program have in common.
@@ -74,13 +79,14 @@ class Plan {
   /// With the values that it relies on.
   const std::vector<Type>& input_types() const { return input_types_; }
   const Graph& graph() const { return lifted_.graph; }
-  const Type& type_of(Value value) const { return (*types_)[value]; }
+  const Types& types() const { return *types_; }
 
   Routine top;
   std::vector<int> input_slots;                   ///< -1 for an input that is not read.
   std::vector<std::pair<int, Tensor>> constants;  ///< Their slots are filled once, and never emptied.
   int slot_count = 0;
   int cache_count = 0;
+  std::unique_ptr<small::Tier> tier;  ///< Null if it is switched off.
 
  private:
   std::vector<Type> input_types_;

@@ -2,6 +2,8 @@
 
 #include "controlflow/faults.h"
 #include "exec/plan.h"
+#include "ops/primitives.h"
+#include "ops/regions.h"
 #include "passes/fused.h"
 
 namespace backflow {
@@ -19,15 +21,37 @@ std::string kernel_name(const Plan& plan, const Step& step) {
   }
   if (step.kind == Step::Kind::kReference) text += " (plain)";
   if (step.kind == Step::Kind::kDynamic) text += " (dynamic)";
-  if (node.outputs.empty() || !plan.type_of(node.output()).is_tensor()) return text;
-  return text + " " + to_string(plan.type_of(node.output()));
+  if (node.outputs.empty() || !plan.types()[node.output()].is_tensor()) return text;
+  return text + " " + to_string(plan.types()[node.output()]);
+}
+
+// "machine code: 2 loops, 51 nodes"
+std::string island_name(const small::Island& island) {
+  int loops = 0, nodes = 0;
+  const auto count = [&](const Node& node) {
+    loops += node.is(kLoop) ? 1 : 0;
+    nodes += node.regions.empty() && !node.is(kConstant) ? 1 : 0;
+  };
+  for (const Node* node : island.nodes) {
+    count(*node);
+    for (const Block* region : node->regions) for_each_node(*region, count);
+  }
+  const auto counted = [](int number, const char* what) { return fmt::format("{} {}{}", number, what, number == 1 ? "" : "s"); };
+  return fmt::format("{}: {}{}", island.machine_code != nullptr ? "machine code" : "bytecode",
+                     loops == 0 ? "" : counted(loops, "loop") + ", ", counted(nodes, "node"));
 }
 
 Profile::Row row_for(const Plan& plan, const Step& step) {
-  const Operator* origin = step.node->origin;
-  return {.scope = step.node->scope->path(),
+  const small::Island* island = step.island < 0 ? nullptr : &plan.tier->islands[step.island];
+  const Node* node = step.node;
+  if (island != nullptr) {  // Its first loop speaks for it, if it has one.
+    const auto loop = std::ranges::find(island->nodes, &kLoop, &Node::primitive);
+    if (loop != island->nodes.end()) node = *loop;
+  }
+  const Operator* origin = node->origin;
+  return {.scope = node->scope->path(),
           .source = origin == nullptr ? "" : type_and_name(*origin),
-          .kernel = kernel_name(plan, step),
+          .kernel = island != nullptr ? island_name(*island) : kernel_name(plan, step),
           .is_backward = origin != nullptr && origin->is_gradient,
           .holds_steps = step.kind == Step::Kind::kIf || step.kind == Step::Kind::kLoop};
 }

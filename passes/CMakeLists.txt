@@ -15,5 +15,7 @@ target_sources(backflow PRIVATE
   simplify.cc
   strided_products.cc
   sparse_steps.cc
+  tape_groups.cc
+  trade_fields.cc
   types.cc
 )

@@ -43,7 +43,7 @@ bool is_loop_invariant(Rewriter& edit, Value value) {
 
 Value gemm(Rewriter& edit, std::vector<Value> inputs, GemmSettings settings) {
   const Shape b = edit.type(inputs[1]).shape;
-  if (is_loop_invariant(edit, inputs[1]) && b.size() > 0) {
+  if (is_loop_invariant(edit, inputs[1]) && b.size() > kMostUnrolled) {
     inputs[1] = emit(kPackMatrix, {inputs[1]}, {{"transpose_b", settings.transpose_b}});
     settings.packed_columns = b[settings.transpose_b ? 0 : 1];
   }

@@ -7,6 +7,9 @@
 
 namespace backflow {
 
+/// A compiled loop holds a tensor of up to so many elements in registers, so passes do not pack it or put its work off.
+inline constexpr int64_t kMostUnrolled = 64;
+
 /// The reference kernel of these primitives is the nodes that they replace, so this stands where one is expected.
 void never_called(Evaluation& node);
 

@@ -33,7 +33,7 @@ size_t stackable_inputs(Rewriter& edit, const Node& term) {
   if (!edit.types.is_static(term) || !is_float(edit.type(term.output()).dtype)) return 0;
   const Shape& first = edit.type(term.inputs[0]).shape;
   const Shape& result = edit.type(term.output()).shape;
-  if (result.size() < kSmallestDeferredSum) return 0;
+  if (result.size() < kSmallestDeferredSum || std::max(result.size(), first.size()) <= kMostUnrolled) return 0;
   const bool has_known_shape = edit.types.constant(term.inputs.back()) != nullptr;
   if (term.is(kScatterAdd)) {
     return has_known_shape && IndexSettings::of(term.args()).axis == 0 && edit.type(term.inputs[1]).shape.rank() > 0

@@ -35,6 +35,7 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
   merge_common_subexpressions(graph);
   delay_writes(graph, types);
   checkpoint();
+  if (trade_fields(graph, types)) tidy();
   fuse_elementwise(graph, types);
   checkpoint();
 }

@@ -30,6 +30,9 @@ void fuse_scatters(Graph& graph, Types& types);
 void delay_writes(Graph& graph, const Types& types);
 /// Moves what cannot fail, and is the same on every trip, out of loops.
 void hoist_invariants(Graph& graph, const Types& types);
+/// Takes small values off tapes where the reverse can cheaply compute them, and puts on what it would dearly.
+/// Returns whether it changed anything.
+bool trade_fields(Graph& graph, Types& types);
 /// Groups chains of float32 elementwise nodes. It keeps the types, and must come last.
 void fuse_elementwise(Graph& graph, Types& types);
 

@@ -4,7 +4,7 @@ find_package(GTest REQUIRED)
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
 add_compile_options(-O0)
 
-add_library(test_support STATIC support/nets.cc support/scratch.cc)
+add_library(test_support STATIC support/modes.cc support/nets.cc support/scratch.cc)
 target_link_libraries(test_support PUBLIC backflow_internal GTest::gtest)
 target_precompile_headers(test_support PRIVATE ${BACKFLOW_COMMON_HEADERS} <gtest/gtest.h> <random>)
 
@@ -39,6 +39,7 @@ backflow_test(gradient random_nets.cc)
 target_compile_definitions(gradient_test PRIVATE BACKFLOW_STORED="${CMAKE_CURRENT_SOURCE_DIR}/gradient/stored")
 backflow_test(plan)
 target_compile_definitions(plan_test PRIVATE BACKFLOW_DOCS="${PROJECT_SOURCE_DIR}/docs")
+backflow_test(small scalar_programs.cc)
 backflow_test(proto)
 backflow_test(onnx_import models.cc)
 target_include_directories(onnx_import_test PRIVATE ${PROJECT_BINARY_DIR})
@@ -84,7 +85,7 @@ target_compile_definitions(tables_test PRIVATE BACKFLOW_BINARY="$<TARGET_FILE:ba
                                                BACKFLOW_EXAMPLES="${PROJECT_SOURCE_DIR}/examples")
 
 add_library(fuzz_targets STATIC fuzz/exercise.cc fuzz/mutate_net.cc fuzz/mutate_onnx.cc fuzz/seeds.cc fuzz/targets.cc
-                                gradient/random_nets.cc onnx_import/models.cc)
+                                gradient/random_nets.cc onnx_import/models.cc small/scalar_programs.cc)
 target_include_directories(fuzz_targets PRIVATE ${PROJECT_BINARY_DIR})
 target_link_libraries(fuzz_targets PUBLIC test_support protobuf::libprotobuf)
 reuse_precompiled_header(fuzz_targets)

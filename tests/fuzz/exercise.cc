@@ -10,6 +10,7 @@
 #include "ops/registry.h"
 #include "runtime/fail.h"
 #include "tests/fuzz/targets.h"
+#include "tests/support/modes.h"
 #include "tests/support/scratch.h"
 
 namespace backflow::fuzz {
@@ -121,15 +122,19 @@ class Reference {
 
 void compare_plan(const Net& net, const Reference& reference, const Names& fetch) {
   if (fetch.empty()) return;
-  Workspace actual;
-  try {
-    compile(net, {.fetch = fetch, .threads = 1}).run(actual);
-  } catch (const Error& error) {
-    const bool met_limit = std::string_view(error.what()).find("The limit is") != std::string_view::npos;
-    if (met_limit || !reference.is_tame() || reference.is_sensitive(fetch[0], INFINITY)) return;
-    throw Finding(fmt::format("only the plan fails: {}\n{}", error.what(), to_text(net)));
+  std::vector<test::Outcome> outcomes;
+  for (const test::Mode mode : test::kModes) {
+    const test::Outcome& actual = outcomes.emplace_back(test::outcome_in(mode, net, {}, fetch));
+    if (actual.error.find("The limit is") != std::string::npos) return;
+    if (!actual.error.empty() && reference.is_tame() && !reference.is_sensitive(fetch[0], INFINITY)) {
+      throw Finding(fmt::format("only the plan fails, as {}: {}\n{}", test::name_of(mode), actual.error, to_text(net)));
+    }
+    for (const auto& [name, tensor] : actual.tensors) reference.expect(name, tensor, test::name_of(mode));
   }
-  for (const std::string& name : fetch) reference.expect(name, actual.tensor(name), "the plan");
+  // However wild the numbers are.
+  if (const std::string gap = test::difference(outcomes[2], outcomes[1]); !gap.empty()) {
+    throw Finding(fmt::format("machine code against bytecode: {}\n{}", gap, to_text(net)));
+  }
 }
 
 // Export may refuse a net. What it writes must mean the same.

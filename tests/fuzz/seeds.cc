@@ -90,6 +90,13 @@ std::vector<std::string> onnx_seeds() {
   return seeds;
 }
 
+std::vector<std::string> scalar_seeds() {
+  std::vector<std::string> seeds(8, std::string(800, '\0'));
+  Dice dice(1);
+  for (std::string& choices : seeds) std::ranges::generate(choices, [&] { return static_cast<char>(dice.below(256)); });
+  return seeds;
+}
+
 std::vector<std::string> program_seeds() {
   std::vector<std::string> seeds{proto::write_binary_netdef(image_layers())};
   for (unsigned seed = 0; seed < 8; ++seed) seeds.push_back(proto::write_binary_netdef(with_inputs(seed)));

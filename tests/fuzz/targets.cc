@@ -11,6 +11,7 @@
 #include "runtime/fail.h"
 #include "runtime/reserved.h"
 #include "runtime/text.h"
+#include "tests/small/scalar_programs.h"
 #include "tests/support/limits.h"
 #include "tests/support/scratch.h"
 #include "train/checkpoint.h"
@@ -133,6 +134,14 @@ std::string mutate_program(const std::string& bytes, const std::string& other, D
   return proto::write_binary_netdef(net);
 }
 
+// The bytes are the generator's choices, so a change to one changes a part of the program.
+void take_scalars(const std::string& bytes) {
+  size_t next = 0;
+  const Net net = test::scalar_program([&](size_t bound) { return next < bytes.size() ? uint8_t(bytes[next++]) % bound : 0; });
+  const std::string gap = test::disagreement(net);
+  if (!gap.empty()) throw Finding(gap + "\n" + to_text(net));
+}
+
 void train_in(const std::string& folder, bool stop_early) {
   Net net;
   net.add("Mul", {"x", "w"}, {"y"}, {{"broadcast", 1}});
@@ -210,6 +219,7 @@ std::span<const Target> targets() {
       {"netdef", take_netdef, netdef_seeds},
       {"onnx", take_onnx, onnx_seeds, mutate_onnx},
       {"programs", take_program, program_seeds, mutate_program},
+      {"scalars", take_scalars, scalar_seeds},
   };
   return kTargets;
 }

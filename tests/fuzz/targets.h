@@ -66,5 +66,6 @@ std::vector<std::string> word_seeds();
 std::vector<std::string> netdef_seeds();
 std::vector<std::string> onnx_seeds();
 std::vector<std::string> program_seeds();
+std::vector<std::string> scalar_seeds();
 
 }  // namespace backflow::fuzz

@@ -15,6 +15,7 @@
 #include "controlflow/writer.h"
 #include "exec/plan.h"
 #include "tests/gradient/random_nets.h"
+#include "tests/support/modes.h"
 #include "tests/support/nets.h"
 
 namespace backflow::test {
@@ -66,7 +67,7 @@ Tensor in_float64(const Net& net, const TensorMap& inputs, int runs, const std::
   return workspace.tensor(name);
 }
 
-// Runs `planned` compiled and `net` interpreted, twice each, and compares the fetches and the state.
+// Runs `planned` compiled in each mode and `net` interpreted, twice each, and compares the fetches and the state.
 void compare_runs(const Net& net, const Net& planned, const TensorMap& inputs, const Names& names) {
   PlanSource source{.net = planned, .stores = names, .fetch_count = names.size()};
   inline_do(source.net);
@@ -82,26 +83,37 @@ void compare_runs(const Net& net, const Net& planned, const TensorMap& inputs, c
   }
   const Plan verified(source, types, verify);
 
-  const Program program = compile(planned, {.fetch = names, .threads = 1});
-  Workspace expected;
-  Workspace actual;
-  expected.set(inputs);
-  for (auto [name, tensor] : inputs) {
-    tensor.mutable_bytes();  // Only a sole owner is updated in place.
-    actual.set(name, std::move(tensor));
+  std::vector<Program> programs;
+  std::array<Workspace, kModes.size()> actual{Workspace(), Workspace(), Workspace()};
+  for (Workspace& workspace : actual) {
+    programs.push_back(compile(planned, {.fetch = names, .threads = 1}));
+    for (auto [name, tensor] : inputs) {
+      tensor.mutable_bytes();  // Only a sole owner is updated in place.
+      workspace.set(name, std::move(tensor));
+    }
   }
+  Workspace expected;
+  expected.set(inputs);
   for (int runs = 1; runs <= 2; ++runs) {
     run_reference(net, expected);
-    program.run(actual);
-    for (const std::string& name : source.stores) {
-      const Tensor& wanted = expected.tensor(name);
-      const double size = 1 + largest(wanted);
-      const auto same = is_close(in_units_of(size, actual.tensor(name)), in_units_of(size, wanted), 1e-4);
-      if (same) continue;
-      // Rounding is to blame only if it also moves the interpreter, which rounds far less often than a fast kernel.
-      const Tensor exact = in_float64(net, inputs, runs, name).cast(wanted.dtype());
-      if (!is_close(in_units_of(size, wanted), in_units_of(size, exact), 1e-5)) throw Unsuitable();
-      throw Error("run " + std::to_string(runs) + ", '" + name + "': " + same.message());
+    for (size_t i = 0; i < kModes.size(); ++i) {
+      const WithMode chosen(kModes[i]);
+      programs[i].run(actual[i]);
+      for (const std::string& name : source.stores) {
+        const Tensor& wanted = expected.tensor(name);
+        const double size = 1 + largest(wanted);
+        const std::string place = fmt::format("run {} as {}, '{}': ", runs, name_of(kModes[i]), name);
+        if (kModes[i] == Mode::kMachineCode) {
+          const std::string gap = difference({{{name, actual[i].tensor(name)}}}, {{{name, actual[i - 1].tensor(name)}}});
+          if (!gap.empty()) throw Error(place + gap);
+        }
+        const auto same = is_close(in_units_of(size, actual[i].tensor(name)), in_units_of(size, wanted), 1e-4);
+        if (same) continue;
+        // Rounding is to blame only if it also moves the interpreter, which rounds far less often than a fast kernel.
+        const Tensor exact = in_float64(net, inputs, runs, name).cast(wanted.dtype());
+        if (!is_close(in_units_of(size, wanted), in_units_of(size, exact), 1e-5)) throw Unsuitable();
+        throw Error(place + same.message());
+      }
     }
   }
 }

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <random>
 
+#include "tests/support/modes.h"
+
 namespace backflow::test {
 namespace {
 
@@ -55,14 +57,18 @@ testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, 
 testing::AssertionResult plan_agrees(const Net& net, const TensorMap& inputs, const std::vector<std::string>& fetch,
                                      double tolerance) {
   const TensorMap expected = interpreted(net, inputs, fetch);
-  const Program program = compile(net, {.fetch = fetch});
-  for (const char* which : {"first", "second"}) {
-    Workspace workspace;
-    workspace.set(inputs);
-    program.run(workspace);
-    for (const auto& [name, tensor] : expected) {
-      testing::AssertionResult result = is_close(workspace.tensor(name), tensor, tolerance);
-      if (!result) return result << ", in '" << name << "' after the plan's " << which << " run";
+  // Small tensors would otherwise never meet the kernels.
+  for (const Mode mode : kModes) {
+    const WithMode chosen(mode);
+    const Program program = compile(net, {.fetch = fetch});
+    for (const char* which : {"first", "second"}) {
+      Workspace workspace;
+      workspace.set(inputs);
+      program.run(workspace);
+      for (const auto& [name, tensor] : expected) {
+        testing::AssertionResult result = is_close(workspace.tensor(name), tensor, tolerance);
+        if (!result) return result << ", in '" << name << "' after the " << which << " run as " << name_of(mode);
+      }
     }
   }
   return testing::AssertionSuccess();

@@ -22,7 +22,7 @@ TensorMap compiled(const Net& net, const TensorMap& inputs, const std::vector<st
 /// The same type and shape, and elements within `tolerance * (1 + |expected|)`. NaN matches NaN.
 testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, double tolerance = 1e-5);
 
-/// The plan gives what the interpreter gives, on a first run and on a second.
+/// In each mode of the small tier, the plan gives what the interpreter gives, on a first run and on a second.
 testing::AssertionResult plan_agrees(const Net& net, const TensorMap& inputs, const std::vector<std::string>& fetch,
                                      double tolerance = 1e-5);
 

@@ -117,7 +117,7 @@ TEST(Optimizers, GiveATableNoDenseGradientAndAgreeWithTheInterpreter) {
       std::array<Workspace, 2> both{Workspace(), Workspace()};
       for (Workspace& workspace : both) {
         workspace.set(
-            {{"table", random_tensor({9, 5}, 1)}, {"w", random_tensor({5}, 2)}, {"lengths", ints({2, 0, 1})}});
+            {{"table", random_tensor({19, 5}, 1)}, {"w", random_tensor({5}, 2)}, {"lengths", ints({2, 0, 1})}});
         for (const int64_t i : {2, 0, 1, 3}) {
           workspace.set(
               {{"rows", ints({8 - i, 2 * i, 8 - i})}, {"c", Tensor::scalar(i % 2 == 1)}, {"trips", Tensor::scalar(i)}});

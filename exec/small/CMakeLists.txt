@@ -1,0 +1,14 @@
+target_sources(backflow PRIVATE
+  control.cc
+  elementwise.cc
+  flat_tapes.cc
+  folding.cc
+  lowering.cc
+  moving.cc
+  ownership.cc
+  partition.cc
+  plumbing.cc
+  runner.cc
+  tier.cc
+  whole_tapes.cc
+)

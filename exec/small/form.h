@@ -1,0 +1,35 @@
+// How the small tier holds a value.
+#pragma once
+
+#include "passes/fused.h"
+
+namespace backflow::small {
+
+/// A tensor of more than kMostUnrolled elements is an array: it lies in memory. Arrays are copied onto tapes and from
+/// trip to trip, so beyond this size counted buffers cost less.
+inline constexpr int64_t kLargestArrayBytes = 4096;
+
+/// What a value is at run time.
+enum State : uint8_t { kIsAbsent, kIsThere, kIsUnset };
+
+/// A flat tape is the address of its newest record, which starts with that of the next older one. These two end it.
+inline constexpr int64_t kAbsentEnd = 0;
+inline constexpr int64_t kEmptyEnd = 8;
+
+struct Form {
+  /// Of a static tensor, of a flat tape, which is one int64, or of what is never there, which has no elements.
+  static Form of(const Type& type) {
+    if (type.kind == Type::Kind::kTape) return {DType::kInt64, 1};
+    return {type.dtype, type.is_tensor() ? type.shape.size() : 0};
+  }
+
+  int64_t stride() const { return static_cast<int64_t>(size_of(dtype)); }
+  int64_t bytes() const { return size * stride(); }
+  bool is_array() const { return size > kMostUnrolled; }
+  bool is_large() const { return size > kLargestArrayBytes / stride(); }
+
+  DType dtype;
+  int64_t size;
+};
+
+}  // namespace backflow::small

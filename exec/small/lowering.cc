@@ -1,0 +1,264 @@
+#include "exec/small/lowering.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "exec/small/rules.h"
+#include "exec/small/whole_tapes.h"
+#include "ops/primitives.h"
+#include "ops/regions.h"
+#include "passes/fused.h"
+
+namespace backflow::small {
+
+using scalar::kind_of;
+using scalar::Op;
+using scalar::Relation;
+
+scalar::Code Lowering::lower(Island& island, const Types& types, const FlatTapes& tapes) {
+  Lowering self(island, types, tapes);
+  scalar::Builder& code = self.code;
+  Ports& ports = island.input_ports = {.count = island.inputs.size()};
+  ports.offset = code.reserve(ports.bytes());
+  for (size_t i = 0; i < ports.count; ++i) {
+    const Value input = island.inputs[i];
+    if (types.constant(input) != nullptr) continue;
+    Held held = self.found_at(code.load(DType::kInt64, kNone, ports.address_at(i)), self.form(input));
+    if (types[input].partial) held.state = code.load(DType::kUint8, kNone, ports.state_at(i));
+    held.may_be_unset = tapes.may_be_unset(input);
+    self.bind(input, std::move(held));
+  }
+  for (const Node* node : island.nodes) self.lower_node(*node);
+  island.output_ports = self.offer(ValueList(island.outputs), true);
+  return std::move(code).finish();
+}
+
+Lowering::Lowering(Island& island, const Types& all_types, const FlatTapes& flat_tapes)
+    : types(all_types), tapes(flat_tapes), island_(island), ownership_(island.nodes, island.outputs, all_types) {
+  code.reserve(sizeof(Context));
+  arenas_ = context(offsetof(Context, arenas));
+}
+
+const Held& Lowering::held(Value value) {
+  if (const auto entry = held_.find(value->id); entry != held_.end()) return entry->second;
+  const Tensor& tensor = *types.constant(value);
+  Held constant{.state = there(), .address = code.pointer(tensor.bytes())};
+  if (!form(value).is_array()) {
+    const scalar::Kind kind = kind_of(tensor.dtype());
+    const Tensor wide = kind == scalar::Kind::kInteger ? tensor.cast(DType::kInt64) : tensor;
+    for (int64_t i = 0, stride = Form::of(Type::of(wide)).stride(); i < wide.size(); ++i) {
+      scalar::Cell bits = 0;
+      std::memcpy(&bits, static_cast<const std::byte*>(wide.bytes()) + i * stride, stride);
+      constant.elements.push_back(code.constant(kind, bits));
+    }
+  }
+  return held_[value->id] = std::move(constant);
+}
+
+Held Lowering::taken(const Value& use) {
+  Held result = held(use);
+  result.is_owned = result.is_owned && ownership_.may_take(use);
+  return result;
+}
+
+// What is never there has no elements, but may stand where a tensor is expected.
+void Lowering::bind(Value value, Held held) {
+  const Form wanted = form(value);
+  if (wanted.is_array()) {
+    if (held.address == kNone) held.address = code.integer(0);
+  } else if (std::ssize(held.elements) != wanted.size || is_known(held.state, kIsAbsent)) {
+    held.elements.assign(wanted.size, code.number(kind_of(wanted.dtype), -0.0));
+    held.address = kNone;
+    held.is_neutral = true;
+  }
+  held.is_neutral |= is_known(held.state, kIsThere);
+  held.may_be_unset &= !is_known(held.state, kIsThere) && !is_known(held.state, kIsAbsent);
+  held_[value->id] = std::move(held);
+}
+
+Reg Lowering::is_there(const Held& held) {
+  return held.may_be_unset ? code.test(Relation::kEqual, held.state, there()) : held.state;
+}
+
+Reg Lowering::both(Reg a, Reg b) {
+  return code.is(a, 1) ? b : code.is(b, 1) ? a : code.apply(Op::kAnd, a, b);
+}
+
+Reg Lowering::either(Reg a, Reg b) { return code.is(a, 1) || code.is(b, 1) ? there() : code.apply(Op::kOr, a, b); }
+
+Regs Lowering::neutral(const Held& held, Form form) {
+  Regs elements = held.elements;
+  if (held.is_neutral) return elements;
+  for (Reg& element : elements) element = code.select(held.state, element, code.number(kind_of(form.dtype), -0.0));
+  return elements;
+}
+
+Reg Lowering::address_of(const Held& held, Form form) {
+  if (held.address != kNone) return held.address;
+  const Reg buffer = new_buffer(form);
+  store(held, form, buffer, 0);
+  return buffer;
+}
+
+void Lowering::store(const Held& held, Form form, Reg base, int64_t offset) {
+  if (!form.is_array()) {
+    for (int64_t i = 0; i < std::ssize(held.elements); ++i) code.store(form.dtype, base, offset + i * form.stride(), held.elements[i]);
+    return;
+  }
+  when(is_there(held), [&] { code.copy(code.apply(Op::kAdd, base, code.integer(offset)), held.address, form.bytes()); });
+}
+
+Held Lowering::found_at(Reg address, Form form, bool is_owned) {
+  Held held{.state = there(), .address = address, .is_owned = is_owned && form.is_array()};
+  for (int64_t i = 0; i < form.size && !form.is_array(); ++i) held.elements.push_back(code.load(form.dtype, address, i * form.stride()));
+  return held;
+}
+
+int Lowering::add_site(Site site) {
+  island_.sites.push_back(site);
+  return static_cast<int>(island_.sites.size()) - 1;
+}
+
+void Lowering::require(Reg condition, const Node& node, size_t input, Reg culprit) {
+  if (code.bits(condition).value_or(0) != 0) return;
+  code.check(condition, add_site({Site::Kind::kRefusal, &node, input}), culprit == kNone ? code.integer(0) : culprit);
+}
+
+void Lowering::require_set(const Node& node) {
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (const Held& input = held(node.inputs[i]); input.may_be_unset) {
+      const Reg is_unset = code.test(Relation::kEqual, input.state, code.integer(kIsUnset));
+      code.check(code.negation(is_unset), add_site({Site::Kind::kUnset, &node, i}));
+    }
+  }
+}
+
+Reg Lowering::arena(int index) { return code.apply(Op::kAdd, arenas_, code.integer(index * int64_t{sizeof(scalar::Arena)})); }
+
+Reg Lowering::new_record(const Node& push, const RecordLayout& layout) {
+  if (std::ranges::find(island_.arenas, layout.arena) == island_.arenas.end()) island_.arenas.push_back(layout.arena);
+  return code.allocate(arena(layout.arena), layout.bytes, add_site({.kind = Site::Kind::kRecord, .node = &push, .recorder = recorder_}));
+}
+
+Ports Lowering::offer(ValueList values, bool with_states) {
+  Ports ports{.count = values.size()};
+  ports.offset = code.reserve(ports.bytes());
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Held& value = held(values[i]);
+    code.store(DType::kInt64, kNone, ports.address_at(i), address_of(value, form(values[i])));
+    if (with_states) code.store(DType::kUint8, kNone, ports.state_at(i), value.state);
+  }
+  return ports;
+}
+
+const Launch* Lowering::launch_of(const Node& node) {
+  if (!node.is(kFusedChain) && (!types.is_static(node) || node.primitive->reference == nullptr)) return nullptr;
+  const auto [entry, is_new] = island_.launches.try_emplace(&node);
+  if (is_new) entry->second = prepare_launch(node, types);
+  return &entry->second;
+}
+
+void Lowering::call(const Node& node) {
+  const Launch* launch = launch_of(node);
+  if (launch == nullptr || !launch->kernel) return call_on_blobs(node);
+  Site site{.kind = Site::Kind::kKernel, .node = &node, .launch = launch, .inputs = offer(ValueList(node.inputs), false)};
+  site.outputs = {.offset = code.reserve(std::ssize(node.outputs) * int64_t{sizeof(void*)}), .count = node.outputs.size()};
+  Regs addresses;
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    Reg address = kNone;
+    for (const int donor : launch->donors[i]) {
+      const Held input = taken(node.inputs[donor]);
+      if (input.is_owned && address == kNone && std::ranges::find(addresses, input.address) == addresses.end()) address = input.address;
+    }
+    addresses.push_back(address != kNone ? address : new_buffer(form(node.outputs[i])));
+    code.store(DType::kInt64, kNone, site.outputs.address_at(i), addresses[i]);
+  }
+  code.call(add_site(site));
+  for (size_t i = 0; i < node.outputs.size(); ++i) bind(node.outputs[i], found_at(addresses[i], form(node.outputs[i]), true));
+}
+
+void Lowering::call_on_blobs(const Node& node) {
+  Site site{.kind = Site::Kind::kBlobs, .node = &node, .launch = launch_of(node), .inputs = offer(ValueList(node.inputs), true)};
+  site.outputs = {.count = node.outputs.size()};
+  site.outputs.offset = code.reserve(site.outputs.bytes());
+  Regs addresses;
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    code.store(DType::kInt64, kNone, site.outputs.address_at(i), addresses.emplace_back(new_buffer(form(node.outputs[i]))));
+  }
+  code.call(add_site(site));
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    const Value output = node.outputs[i];
+    Held result = found_at(addresses[i], form(output), true);
+    if (type(output).partial && node.primitive->apply != nullptr) result.state = code.load(DType::kUint8, kNone, site.outputs.state_at(i));
+    bind(output, std::move(result));
+  }
+}
+
+void Lowering::where_present(const Node& node, const std::function<void()>& rule) {
+  Reg present = there();
+  for (const Value input : node.inputs) {
+    present = both(present, type(input).kind == Type::Kind::kNothing ? code.integer(0) : is_there(held(input)));
+  }
+  const auto leave_absent = [&] {
+    for (const Value output : node.outputs) bind(output, absent());
+  };
+  if (code.bits(present)) return code.is(present, 0) ? leave_absent() : rule();
+  // Arithmetic on what is absent does no harm, and costs less than a branch.
+  const scalar::Builder::Mark start = code.mark();
+  const size_t site_count = island_.sites.size();
+  rule();
+  if (code.is_pure_since(start)) {
+    for (const Value output : node.outputs) {
+      Held& result = held_[output->id];
+      result.is_neutral &= result.state == present;
+      result.state = present;
+      result.may_be_unset = false;
+    }
+    return;
+  }
+  code.go_back(start);
+  island_.sites.resize(site_count);
+  branch(present, ValueList(node.outputs), rule, leave_absent);
+}
+
+void Lowering::lower_chain(const Node& chain) {
+  const Block& members = *chain.regions[0];
+  const auto one_by_one = [&] {
+    const Helds results = lower_region(members, {});
+    for (size_t i = 0; i < results.size(); ++i) bind(chain.outputs[i], results[i]);
+  };
+  if (!form(chain.output()).is_array()) return one_by_one();
+  Reg present = there();
+  for (const Value input : chain.inputs) present = both(present, is_there(held(input)));
+  branch(present, ValueList(chain.outputs), [&] { call(chain); }, one_by_one);
+}
+
+void Lowering::lower_node(const Node& node) {
+  if (node.is(kConstant)) return;
+  if (node.is(kIf)) return lower_if(node);
+  if (node.is(kLoop)) return lower_loop(node);
+  if (node.is(kFusedChain)) return lower_chain(node);
+  if (!node.primitive->has(kTakesUnset)) require_set(node);
+  if (node.primitive->apply != nullptr) {
+    const Rule rule = plumbing_rule(node, types, tapes);
+    return rule != nullptr ? rule(*this, node) : call_on_blobs(node);
+  }
+  const Rule rule = tensor_rule(node, types);
+  where_present(node, [&] { rule != nullptr ? rule(*this, node) : call(node); });
+}
+
+Helds Lowering::lower_region(const Block& region, Helds arguments) {
+  if (const int index = tapes.arena_of(region); index >= 0) {
+    const Reg base = arena(index);
+    for (int64_t at = 0; at < int64_t{sizeof(scalar::Arena::Room)}; at += 8) {
+      code.store(DType::kInt64, base, at, code.load(DType::kInt64, base, int64_t{sizeof(scalar::Arena::Room)} + at));
+    }
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) bind(region.arguments[i], std::move(arguments[i]));
+  for (const Node* node : region.nodes) lower_node(*node);
+  Helds results;
+  for (const Value& result : region.results) results.push_back(taken(result));
+  return results;
+}
+
+}  // namespace backflow::small

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "controlflow/runaway.h"
+#include "exec/small/island.h"
+
+namespace backflow::small {
+
+/// Runs one island, on one thread at a time, and does for its code what that leaves to the host.
+class Runner final : scalar::Host {
+ public:
+  /// What a run needs of the machine around it.
+  struct Surroundings {
+    std::span<scalar::Arena> arenas;
+    const std::atomic<bool>* cancelled;
+    const Workspace* workspace;  ///< Only for messages.
+  };
+
+  Runner(const Island& island, const Types& types, const FlatTapes& tapes);
+
+  /// The blob must stay as it is until the outputs have been taken.
+  void set_input(size_t i, const Blob& blob);
+  void run(const Surroundings& surroundings);
+  Blob output(size_t i) const;
+
+ private:
+  template <class T>
+  T& at(int64_t offset) const {
+    return *reinterpret_cast<T*>(static_cast<std::byte*>(frame_.data()) + offset);
+  }
+  Context& context() const { return at<Context>(Context::kOffset); }
+
+  void call(int site) override;
+  void call_on_blobs(const Site& site);
+  void grow(scalar::Arena& arena, size_t bytes, int site) override;
+  [[noreturn]] void refuse(const Site& site) const;
+  [[noreturn]] void raise(const Site& site);
+  [[noreturn]] void stop(const Site& site);
+
+  const Island& island_;
+  const Types& types_;
+  const FlatTapes& tapes_;
+  detail::Buffer frame_;
+  std::vector<const Blob*> inputs_;
+  std::vector<Tensor> layouts_;  // by output
+
+  Surroundings around_{};
+  RunawayWatch* watch_ = nullptr;
+  std::vector<scalar::Arena::Room> rooms_;  // as they were at the start
+  // While it looks ahead: the loop, where its records go, and how much memory they would have left.
+  const Node* watched_ = nullptr;
+  detail::Buffer waste_;
+  int64_t room_left_ = 0;
+
+  Evaluator evaluator_;
+  std::vector<Blob> in_, out_;
+};
+
+}  // namespace backflow::small

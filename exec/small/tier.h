@@ -1,0 +1,34 @@
+// The small tier of one plan: its flat tapes, its islands, and their code.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "exec/small/island.h"
+#include "exec/small/mode.h"
+#include "exec/small/partition.h"
+
+namespace backflow::small {
+
+class Tier {
+ public:
+  Tier(const Graph& graph, const Types& types) : tapes(graph, types), types_(types), partition_(graph, types, tapes) {}
+
+  std::vector<std::vector<const Node*>> islands_in(const Block& block) const { return partition_.islands_in(block); }
+  /// Returns its index.
+  int add_island(const std::vector<const Node*>& nodes, const std::function<bool(Value)>& is_read_later);
+  /// Makes all islands ready to run.
+  void finish(Mode how);
+
+  FlatTapes tapes;
+  std::deque<Island> islands;
+
+ private:
+  const Types& types_;
+  const Partition partition_;
+  std::shared_ptr<const void> machine_code_;
+};
+
+}  // namespace backflow::small
