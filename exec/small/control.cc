@@ -93,7 +93,7 @@ void Lowering::branch(Reg condition, ValueList outputs, const std::function<void
     Held merged = from_parts(std::move(parts), merged_form);
     merged.may_be_unset = first[i].may_be_unset || second[i].may_be_unset;
     merged.is_neutral = first[i].is_neutral && second[i].is_neutral;
-    merged.is_owned = first[i].is_owned && second[i].is_owned;
+    merged.is_owned = first[i].is_owned && second[i].is_owned && claim(first[i]) && claim(second[i]);
     bind(outputs[i], std::move(merged));
   }
 }
@@ -120,7 +120,7 @@ void Lowering::lower_if(const Node& node) {
 // Writes one loop. Between trips, its state is what the loop's outputs are bound to.
 class Lowering::Carries {
  public:
-  Carries(Lowering& lower, const Node& loop) : lower_(lower), code_(lower.code), loop_(loop), spares_(loop.outputs.size(), kNone) {
+  Carries(Lowering& lower, const Node& loop) : lower_(lower), code_(lower.code), loop_(loop) {
     const auto [entry, is_new] = lower.island_.trips.try_emplace(&loop);
     if (is_new) entry->second = code_.reserve(sizeof(int64_t));
     counter_ = entry->second;
@@ -186,23 +186,24 @@ class Lowering::Carries {
     run_head(std::move(results));
   }
 
-  // An array that changes lies in one of two buffers of the loop's own, which no node in it writes unasked.
+  // An array that changes has memory to itself, so the body may write over it.
   void move_in(size_t i) {
-    if (!form(i).is_array()) return;
-    spares_[i] = lower_.new_buffer(form(i));
-    if (carry(i).is_owned) return;
+    if (!form(i).is_array() || lower_.claim(carry(i))) return;
     const Reg own = lower_.new_buffer(form(i));
     lower_.store(carry(i), form(i), own, 0);
     carry(i).address = own;
     carry(i).is_owned = true;
   }
 
+  // A new array lies where the next trip will write, or is another's. So it is copied, but not over the old one, which
+  // may be on its way to another carry.
   void move_back(size_t i, Reg home) {
     if (!form(i).is_array() || carry(i).address == home) return;
-    const Reg has_moved = code_.negation(code_.test(scalar::Relation::kEqual, carry(i).address, home));
-    lower_.when(has_moved, [&] { lower_.store(carry(i), form(i), spares_[i], 0); });
-    carry(i).address = code_.select(has_moved, spares_[i], home);
-    spares_[i] = code_.select(has_moved, home, spares_[i]);
+    const auto is_home = [&](Reg address) { return code_.test(scalar::Relation::kEqual, address, home); };
+    const Reg first = lower_.new_buffer(form(i));
+    const Reg spare = code_.select(is_home(first), lower_.new_buffer(form(i)), first);
+    lower_.when(code_.negation(is_home(carry(i).address)), [&] { lower_.store(carry(i), form(i), spare, 0); });
+    carry(i).address = code_.select(is_home(carry(i).address), home, spare);
   }
 
   // Which carries come to be there, and then stay so. It tries trips out, and takes their code back.
@@ -210,16 +211,14 @@ class Lowering::Carries {
     if (std::ranges::all_of(changing_, [&](size_t i) { return certain[i]; })) return certain;
     const Helds start = state();
     const auto after_trip = [&](const std::vector<bool>& assumed) {
-      const scalar::Builder::Mark mark = code_.mark();
-      const size_t site_count = lower_.island_.sites.size();
-      const std::tuple saved(trip_, again_, spares_);
+      const Mark mark = lower_.mark();
+      const std::pair saved(trip_, again_);
       assume(take_all(variables()), assumed);
       go_round();
       std::vector<bool> found = certain;
       for (const size_t i : changing_) found[i] = certain[i] || lower_.is_known(carry(i).state, kIsThere);
-      code_.go_back(mark);
-      lower_.island_.sites.resize(site_count);
-      std::tie(trip_, again_, spares_) = saved;
+      lower_.go_back(mark);
+      std::tie(trip_, again_) = saved;
       for (size_t i = 0; i < start.size(); ++i) carry(i) = start[i];
       return found;
     };
@@ -243,7 +242,6 @@ class Lowering::Carries {
       held.elements = lower_.neutral(held, form(i));
       const Regs own = parts_of(held, form(i));
       all.insert(all.end(), own.begin(), own.end());
-      if (form(i).is_array()) all.push_back(spares_[i]);
     }
     return all;
   }
@@ -266,7 +264,6 @@ class Lowering::Carries {
     for (const size_t i : changing_) {
       const auto first = std::exchange(next, next + (form(i).is_array() ? 1 : form(i).size) + 1);
       Held held = from_parts({first, next}, form(i));
-      if (form(i).is_array()) spares_[i] = *next++;
       if (known[i]) held.state = lower_.there();
       held.may_be_unset = lower_.tapes.may_be_unset(loop_.outputs[i]);
       held.is_neutral = true;
@@ -299,8 +296,12 @@ class Lowering::Carries {
     for (const size_t i : changing_) move_back(i, homes[i].address);
     hand_over();
     code_.end_loop(test);
+    const Helds last = state();
     for (size_t i = 0; i < start.size(); ++i) carry(i) = start[i];
     assume(take_all(carried), known);
+    for (const size_t i : changing_) {
+      if (form(i).is_array() && last[i].address == homes[i].address) carry(i).address = start[i].address;
+    }
     again_ = code_.take(condition);
   }
 
@@ -308,7 +309,6 @@ class Lowering::Carries {
   scalar::Builder& code_;
   const Node& loop_;
   std::vector<size_t> changing_;
-  Regs spares_;  // by carry that is an array: its other buffer
   int64_t counter_;
   Reg trip_ = kNone;
   Reg again_ = kNone;

@@ -20,16 +20,23 @@ scalar::Code Lowering::lower(Island& island, const Types& types, const FlatTapes
   scalar::Builder& code = self.code;
   Ports& ports = island.input_ports = {.count = island.inputs.size()};
   ports.offset = code.reserve(ports.bytes());
+  island.is_overwritten.resize(ports.count);
   for (size_t i = 0; i < ports.count; ++i) {
     const Value input = island.inputs[i];
     if (types.constant(input) != nullptr) continue;
     Held held = self.found_at(code.load(DType::kInt64, kNone, ports.address_at(i)), self.form(input));
     if (types[input].partial) held.state = code.load(DType::kUint8, kNone, ports.state_at(i));
     held.may_be_unset = tapes.may_be_unset(input);
+    held.is_owned = self.form(input).is_large();
+    held.input = static_cast<int>(i);
     self.bind(input, std::move(held));
   }
   for (const Node* node : island.nodes) self.lower_node(*node);
   island.output_ports = self.offer(ValueList(island.outputs), true);
+  // After looking ahead, a run starts again from its inputs.
+  if (std::ranges::count(island.is_overwritten, true) > 0) {
+    for (Site& site : island.sites) site.recorder = nullptr;
+  }
   return std::move(code).finish();
 }
 
@@ -91,6 +98,22 @@ Regs Lowering::neutral(const Held& held, Form form) {
   if (held.is_neutral) return elements;
   for (Reg& element : elements) element = code.select(held.state, element, code.number(kind_of(form.dtype), -0.0));
   return elements;
+}
+
+Reg Lowering::new_buffer(Form form) {
+  if (!form.is_large()) return code.address(code.reserve(form.bytes()));
+  return code.load(DType::kInt64, kNone, island_.large_buffers.emplace_back(code.reserve(sizeof(void*)), form.bytes()).first);
+}
+
+bool Lowering::claim(const Held& held) {
+  if (held.is_owned && held.input >= 0) island_.is_overwritten[held.input] = true;
+  return held.is_owned;
+}
+
+void Lowering::go_back(const Mark& mark) {
+  code.go_back(mark.code);
+  island_.sites.resize(mark.sites);
+  island_.large_buffers.resize(mark.large_buffers);
 }
 
 Reg Lowering::address_of(const Held& held, Form form) {
@@ -168,7 +191,7 @@ void Lowering::call(const Node& node) {
     Reg address = kNone;
     for (const int donor : launch->donors[i]) {
       const Held input = taken(node.inputs[donor]);
-      if (input.is_owned && address == kNone && std::ranges::find(addresses, input.address) == addresses.end()) address = input.address;
+      if (address == kNone && std::ranges::count(addresses, input.address) == 0 && claim(input)) address = input.address;
     }
     addresses.push_back(address != kNone ? address : new_buffer(form(node.outputs[i])));
     code.store(DType::kInt64, kNone, site.outputs.address_at(i), addresses[i]);
@@ -204,10 +227,9 @@ void Lowering::where_present(const Node& node, const std::function<void()>& rule
   };
   if (code.bits(present)) return code.is(present, 0) ? leave_absent() : rule();
   // Arithmetic on what is absent does no harm, and costs less than a branch.
-  const scalar::Builder::Mark start = code.mark();
-  const size_t site_count = island_.sites.size();
+  const Mark start = mark();
   rule();
-  if (code.is_pure_since(start)) {
+  if (code.is_pure_since(start.code)) {
     for (const Value output : node.outputs) {
       Held& result = held_[output->id];
       result.is_neutral &= result.state == present;
@@ -216,8 +238,7 @@ void Lowering::where_present(const Node& node, const std::function<void()>& rule
     }
     return;
   }
-  code.go_back(start);
-  island_.sites.resize(site_count);
+  go_back(start);
   branch(present, ValueList(node.outputs), rule, leave_absent);
 }
 

@@ -23,6 +23,7 @@ struct Held {
   bool may_be_unset = false;
   bool is_neutral = false;  ///< Where it is absent, the elements are -0.0, which changes no sum.
   bool is_owned = false;    ///< Nothing else lies at the address, which can be written even if the value is absent.
+  int input = -1;  ///< The island's input that lies there, if it is owned only on request. See claim().
 };
 using Helds = std::vector<Held>;
 
@@ -56,7 +57,9 @@ class Lowering {
   void store(const Held& held, Form form, Reg base, int64_t offset);
   /// A value that is there, at this address.
   Held found_at(Reg address, Form form, bool is_owned = false);
-  Reg new_buffer(Form form) { return code.address(code.reserve(form.bytes())); }
+  Reg new_buffer(Form form);
+  /// Whether its memory may be written, which the caller then does.
+  bool claim(const Held& held);
 
   /// Binds the outputs to what the first or the second gives them, as the condition says.
   void branch(Reg condition, ValueList outputs, const std::function<void()>& yes, const std::function<void()>& no);
@@ -76,6 +79,13 @@ class Lowering {
 
  private:
   class Carries;
+  struct Mark {
+    scalar::Builder::Mark code;
+    size_t sites, large_buffers;
+  };
+
+  Mark mark() const { return {code.mark(), island_.sites.size(), island_.large_buffers.size()}; }
+  void go_back(const Mark& mark);
 
   Lowering(Island& island, const Types& all_types, const FlatTapes& flat_tapes);
 

@@ -115,7 +115,7 @@ class Table {
     for (Reg& element : held_.elements) element = code_.select(present, element, zero);
     held_.state = present;
     held_.may_be_unset = false;
-    if (!held_.is_owned) {
+    if (!lower_.claim(held_)) {
       const Reg buffer = is_in_memory_ ? lower_.new_buffer(form_) : kNone;
       if (is_in_memory_) lower_.store(held_, form_, buffer, 0);
       held_.address = buffer;

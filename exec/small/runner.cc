@@ -24,7 +24,7 @@ using detail::Access;
 // Scalar code reads the elements of an input before it asks whether that is there.
 alignas(scalar::Cell) constexpr std::array<std::byte, kMostUnrolled * sizeof(scalar::Cell)> kNoElements{};
 
-constexpr size_t kWasteBytes = size_t{1} << 20;
+constexpr size_t kWasteBytes = size_t{1} << 16;
 
 State state_of_blob(const Blob& blob) { return blob.is_tensor() ? kIsThere : blob.is_set() ? kIsAbsent : kIsUnset; }
 Blob missing_blob(int64_t state) { return state == kIsAbsent ? absent_blob() : Blob(); }
@@ -40,9 +40,15 @@ Runner::Runner(const Island& island, const Types& types, const FlatTapes& tapes)
   for (const Value output : island.outputs) layouts_.push_back(layout_of(types[output]));
 }
 
-void Runner::set_input(size_t i, const Blob& blob) {
+void Runner::set_input(size_t i, const Blob& blob, bool is_last) {
   inputs_[i] = &blob;
-  at<const void*>(island_.input_ports.address_at(i)) = blob.is_tensor() ? Access::buffer(blob).data() : kNoElements.data();
+  const void* address = blob.is_tensor() ? Access::buffer(blob).data() : kNoElements.data();
+  if (island_.is_overwritten[i] && !(is_last && blob.is_tensor() && Access::buffer(blob).owners() == 1)) {
+    const int64_t bytes = Form::of(types_[island_.inputs[i]]).bytes();
+    void* copy = buffers_.emplace_back(bytes).data();
+    address = blob.is_tensor() ? std::memcpy(copy, address, bytes) : copy;
+  }
+  at<const void*>(island_.input_ports.address_at(i)) = address;
   at<State>(island_.input_ports.state_at(i)) = state_of_blob(blob);
 }
 
@@ -51,10 +57,18 @@ Blob Runner::output(size_t i) const {
   if (state != kIsThere) return missing_blob(state);
   const void* address = at<const void*>(island_.output_ports.address_at(i));
   const size_t bytes = layouts_[i].byte_size();
-  const auto is_source = [&](const Blob* input) { return Access::buffer(*input).data() == address && input->is_tensor() && input->tensor().byte_size() == bytes; };
-  const auto source = std::ranges::find_if(inputs_, is_source);
-  detail::Buffer memory = source != inputs_.end() ? Access::buffer(**source) : detail::Buffer(bytes);
-  if (source == inputs_.end() && bytes > 0) std::memcpy(memory.data(), address, bytes);
+  // A whole input, or a large buffer, is handed on without a copy.
+  detail::Buffer memory;
+  for (const Blob* input : inputs_) {
+    if (Access::buffer(*input).data() == address && input->is_tensor() && input->tensor().byte_size() == bytes) memory = Access::buffer(*input);
+  }
+  for (const detail::Buffer& buffer : buffers_) {
+    if (buffer.data() == address) memory = buffer;
+  }
+  if (memory.data() == nullptr) {
+    memory = detail::Buffer(bytes);
+    if (bytes > 0) std::memcpy(memory.data(), address, bytes);
+  }
   Blob blob;
   Access::assign(blob, layouts_[i], std::move(memory));
   return blob;
@@ -64,6 +78,7 @@ void Runner::run(const Surroundings& surroundings) {
   around_ = surroundings;
   RunawayWatch watch;
   watch_ = &watch;
+  for (const auto& [offset, bytes] : island_.large_buffers) at<void*>(offset) = buffers_.emplace_back(bytes).data();
   rooms_.clear();
   for (const int arena : island_.arenas) rooms_.push_back(around_.arenas[arena].room);
   while (true) {
@@ -83,8 +98,8 @@ void Runner::grow(scalar::Arena& arena, size_t bytes, int site) {
   const Node* recorder = island_.sites[site].recorder;
   if (context().is_looking_ahead == 0) {
     if (recorder == nullptr || bytes > kWasteBytes || !watch_->has_grown()) return arena.grow(bytes);
-    waste_ = detail::Buffer(kWasteBytes);
     room_left_ = limit(Limit::kMemoryBytes) - bytes_held();
+    waste_ = detail::Buffer(kWasteBytes);
     context().is_looking_ahead = 1;
   }
   if (bytes > kWasteBytes) return arena.grow(bytes);

@@ -20,10 +20,12 @@ class Runner final : scalar::Host {
 
   Runner(const Island& island, const Types& types, const FlatTapes& tapes);
 
-  /// The blob must stay as it is until the outputs have been taken.
-  void set_input(size_t i, const Blob& blob);
+  /// The blob must stay as it is until finish(). One that nothing else will read may be written over.
+  void set_input(size_t i, const Blob& blob, bool is_last);
   void run(const Surroundings& surroundings);
   Blob output(size_t i) const;
+  /// Lets go of the run's memory.
+  void finish() { buffers_.clear(); }
 
  private:
   template <class T>
@@ -44,6 +46,7 @@ class Runner final : scalar::Host {
   const FlatTapes& tapes_;
   detail::Buffer frame_;
   std::vector<const Blob*> inputs_;
+  std::vector<detail::Buffer> buffers_;  // the large ones, and copies of inputs
   std::vector<Tensor> layouts_;  // by output
 
   Surroundings around_{};

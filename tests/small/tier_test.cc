@@ -151,7 +151,7 @@ double decay_slope(int64_t trips) {
 TEST(FlatTapes, HoldOnlyWhatTheReverseNeeds) {
   constexpr int64_t kTrips = 60'000;
   for (const Mode mode : {Mode::kBytecode, Mode::kMachineCode}) {
-    const WithLimit memory(Limit::kMemoryBytes, bytes_held() + kTrips * 22 + (1 << 20));
+    const WithLimit memory(Limit::kMemoryBytes, bytes_held() + kTrips * 22);
     const Outcome outcome = outcome_in(mode, decay_gradient(), decay_inputs(kTrips), {"rate_grad"});
     ASSERT_EQ(outcome.error, "");
     EXPECT_TRUE(is_close(outcome.tensors.at("rate_grad"), Tensor::scalar(decay_slope(kTrips)), 1e-10));
