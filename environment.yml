@@ -19,4 +19,5 @@ dependencies:
   - libzip
   - nlohmann_json
   - tbb-devel
+  - xbyak
   - zlib

@@ -117,8 +117,12 @@ void Machine::run_step(const Step& step) {
         return run_on_blobs(step);
     }
   } catch (const Error& error) {
-    // A blob that was moved from has lost only its memory.
-    blame(*step.node, plan_->types(), error, [&](size_t i) { return describe(slots_[step.inputs[i].slot]); });
+    blame(*step.node, plan_->types(), error, [&](size_t i) {
+      const Blob& blob = slots_[step.inputs[i].slot];
+      const Type& type = plan_->types()[step.node->inputs[i]];
+      // The step may have taken its input.
+      return blob.is_set() || type.partial ? describe(blob) : to_string(type);
+    });
   }
 }
 

@@ -80,22 +80,22 @@ void write_strided(Tensor& target, const Strided& part, const Tensor& source) {
                [=](size_t dense, size_t strided, auto bytes) { std::memcpy(to + strided, from + dense, bytes); });
 }
 
-void add_strided(Tensor& target, const Strided& part, const Tensor& source) {
+void add_strided(DType dtype, void* target, const Strided& part, const void* source) {
   using AddRun = void (*)(void* to, const void* from, size_t count);
-  const AddRun add = dispatch(target.dtype(), []<class T>(T) -> AddRun {
+  const AddRun add = dispatch(dtype, []<class T>(T) -> AddRun {
     return [](void* to, const void* from, size_t count) {
       T* const sums = static_cast<T*>(to);
       const T* const terms = static_cast<const T*>(from);
-      if constexpr (std::is_same_v<T, float>) {
+      if constexpr (std::is_floating_point_v<T>) {
         // At that rate it is an exact sum.
         if (count > 1) return kernels::sgd_update(static_cast<int64_t>(count), -1, terms, sums);
       }
       std::transform(sums, sums + count, terms, sums, kWrappingAdd);
     };
   });
-  auto* to = static_cast<char*>(target.mutable_bytes());
-  const auto* from = static_cast<const char*>(source.bytes());
-  const size_t element = size_of(target.dtype());
+  auto* to = static_cast<char*>(target);
+  const auto* from = static_cast<const char*>(source);
+  const size_t element = size_of(dtype);
   // With elements of one byte, the walk counts elements.
   for_each_run(part, 1, [=](size_t dense, size_t strided, size_t count) {
     add(to + strided * element, from + dense * element, count);

@@ -25,7 +25,10 @@ struct Strided {
 Tensor read_strided(const Tensor& source, const Strided& part);
 void write_strided(Tensor& target, const Strided& part, const Tensor& source);
 /// As write_strided(), but adds.
-void add_strided(Tensor& target, const Strided& part, const Tensor& source);
+void add_strided(DType dtype, void* target, const Strided& part, const void* source);
+inline void add_strided(Tensor& target, const Strided& part, const Tensor& source) {
+  add_strided(target.dtype(), target.mutable_bytes(), part, source.bytes());
+}
 Tensor broadcast_to(const Tensor& source, const Shape& shape);
 
 /// Calls `visit(offset)` for each element of `part`, in order.

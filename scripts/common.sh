@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 build_packages=(
   g++ cmake ninja-build protobuf-compiler
   libbenchmark-dev libcli11-dev libeigen3-dev libfmt-dev libgtest-dev libhwy-dev libprotobuf-dev libtbb-dev
-  libutf8proc-dev libzip-dev nlohmann-json3-dev zlib1g-dev
+  libutf8proc-dev libxbyak-dev libzip-dev nlohmann-json3-dev zlib1g-dev
 )
 test_packages=(libopenmpi-dev openmpi-bin graphviz)
 sanitizer_packages=(clang-22 libclang-rt-22-dev llvm-22)

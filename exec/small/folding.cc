@@ -108,13 +108,16 @@ void lower_product(Lowering& lower, const Node& node) {
   lower.set(node.output(), std::move(elements));
 }
 
+// With more multiplications, the kernel is quicker.
+int64_t most_unrolled_products() { return scalar::has_back_end() ? 256 : 32; }
+
 bool is_small_product(const Node& node, const Types& types) {
   const GemmSettings settings = GemmSettings::of(node.args());
   const Shape& first = types[node.inputs[0]].shape;
   const int64_t count = types[node.output()].shape.size();
   const bool calls_library = settings.activation != kernels::Activation::kNone && settings.activation != kernels::Activation::kRelu;
   return settings.packed_columns == 0 && !(calls_library && count >= kFewestForVectors) &&
-         count * first[first.rank() - (settings.transpose_a ? 2 : 1)] <= kMostUnrolledProducts;
+         count * first[first.rank() - (settings.transpose_a ? 2 : 1)] <= most_unrolled_products();
 }
 
 }  // namespace

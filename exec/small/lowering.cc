@@ -181,11 +181,17 @@ const Launch* Lowering::launch_of(const Node& node) {
   return &entry->second;
 }
 
+Ports Lowering::call_host(Site::Kind kind, const Node& node, const Launch* launch, ValueList inputs, const Regs& outputs) {
+  Site site{.kind = kind, .node = &node, .launch = launch, .inputs = offer(inputs, kind == Site::Kind::kBlobs), .outputs = {.count = outputs.size()}};
+  site.outputs.offset = code.reserve(site.outputs.bytes());
+  for (size_t i = 0; i < outputs.size(); ++i) code.store(DType::kInt64, kNone, site.outputs.address_at(i), outputs[i]);
+  code.call(add_site(site));
+  return site.outputs;
+}
+
 void Lowering::call(const Node& node) {
   const Launch* launch = launch_of(node);
   if (launch == nullptr || !launch->kernel) return call_on_blobs(node);
-  Site site{.kind = Site::Kind::kKernel, .node = &node, .launch = launch, .inputs = offer(ValueList(node.inputs), false)};
-  site.outputs = {.offset = code.reserve(std::ssize(node.outputs) * int64_t{sizeof(void*)}), .count = node.outputs.size()};
   Regs addresses;
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     Reg address = kNone;
@@ -194,25 +200,23 @@ void Lowering::call(const Node& node) {
       if (address == kNone && std::ranges::count(addresses, input.address) == 0 && claim(input)) address = input.address;
     }
     addresses.push_back(address != kNone ? address : new_buffer(form(node.outputs[i])));
-    code.store(DType::kInt64, kNone, site.outputs.address_at(i), addresses[i]);
   }
-  code.call(add_site(site));
+  call_host(Site::Kind::kKernel, node, launch, ValueList(node.inputs), addresses);
   for (size_t i = 0; i < node.outputs.size(); ++i) bind(node.outputs[i], found_at(addresses[i], form(node.outputs[i]), true));
 }
 
+void Lowering::call(const Node& node, Kernel kernel, Value input, Reg output) {
+  call_host(Site::Kind::kKernel, node, &(island_.launches[&node] = {.kernel = std::move(kernel)}), {input}, {output});
+}
+
 void Lowering::call_on_blobs(const Node& node) {
-  Site site{.kind = Site::Kind::kBlobs, .node = &node, .launch = launch_of(node), .inputs = offer(ValueList(node.inputs), true)};
-  site.outputs = {.count = node.outputs.size()};
-  site.outputs.offset = code.reserve(site.outputs.bytes());
   Regs addresses;
-  for (size_t i = 0; i < node.outputs.size(); ++i) {
-    code.store(DType::kInt64, kNone, site.outputs.address_at(i), addresses.emplace_back(new_buffer(form(node.outputs[i]))));
-  }
-  code.call(add_site(site));
+  for (const Value output : node.outputs) addresses.push_back(new_buffer(form(output)));
+  const Ports results = call_host(Site::Kind::kBlobs, node, launch_of(node), ValueList(node.inputs), addresses);
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     const Value output = node.outputs[i];
     Held result = found_at(addresses[i], form(output), true);
-    if (type(output).partial && node.primitive->apply != nullptr) result.state = code.load(DType::kUint8, kNone, site.outputs.state_at(i));
+    if (type(output).partial && node.primitive->apply != nullptr) result.state = code.load(DType::kUint8, kNone, results.state_at(i));
     bind(output, std::move(result));
   }
 }

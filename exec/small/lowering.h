@@ -70,7 +70,9 @@ class Lowering {
   Reg new_record(const Node& push, const RecordLayout& layout);
   /// Has the host run a node whose inputs are there, by its kernel if it has one.
   void call(const Node& node);
-  /// The same, for inputs in any state.
+  /// Has it run a kernel of the rule's own, for that node, on one input and one output.
+  void call(const Node& node, Kernel kernel, Value input, Reg output);
+  /// Has it run a node on inputs in any state.
   void call_on_blobs(const Node& node);
 
   scalar::Builder code;
@@ -100,6 +102,8 @@ class Lowering {
   void require_set(const Node& node);
   int add_site(Site site);
   Ports offer(ValueList values, bool with_states);
+  /// Returns the ports of the outputs, which are written at these addresses.
+  Ports call_host(Site::Kind kind, const Node& node, const Launch* launch, ValueList inputs, const Regs& outputs);
   const Launch* launch_of(const Node& node);
   Reg arena(int index);
   Reg context(size_t member) { return code.load(DType::kInt64, kNone, Context::kOffset + int64_t(member)); }

@@ -72,13 +72,17 @@ std::vector<Place> index_places(Lowering& lower, const Node& node, size_t input,
   return places;
 }
 
+Strided box_in(const Shape& table, const Lowering& lower, const Node& node, size_t first_bound) {
+  SliceBounds bounds{};
+  for (size_t i = first_bound; i < node.inputs.size(); ++i) bounds[i - first_bound] = &*lower.type(node.inputs[i]).value;
+  return slice_of(table, bounds);
+}
+
 // The places in `table` of what `reader` (Gather, GatherElements or Slice) gives. `input` is the node's first index.
 std::vector<Place> places_in(const Shape& table, const Primitive& reader, Lowering& lower, const Node& node, size_t input) {
   std::vector<Place> places;
   if (&reader == &kSlice) {
-    SliceBounds bounds{};
-    for (size_t i = input; i < node.inputs.size(); ++i) bounds[i - input] = &*lower.type(node.inputs[i]).value;
-    for_each_offset(slice_of(table, bounds), [&](int64_t offset) { places.push_back({kNone, offset}); });
+    for_each_offset(box_in(table, lower, node, input), [&](int64_t offset) { places.push_back({kNone, offset}); });
     return places;
   }
   const auto settings = IndexSettings::of(node.args());
@@ -139,6 +143,11 @@ class Table {
     for (size_t i = 0; i < places.size(); ++i) write(places[i], code_.narrow(form_.dtype, code_.apply(Op::kAdd, read(places[i]), terms[i])));
   }
 
+  Reg address(Place place) {
+    const auto [base, offset] = locate(place);
+    return code_.apply(Op::kAdd, base, code_.integer(offset));
+  }
+
   Held result() {
     return is_in_memory_ ? lower_.found_at(held_.address, form_, true) : Held{.state = lower_.there(), .elements = held_.elements};
   }
@@ -176,15 +185,33 @@ const Primitive* reader_for(const Node& node) {
   return nullptr;
 }
 
+// For an array of values, which fill one box of the total.
+void add_box(Lowering& lower, const Node& node, size_t first, Table& table) {
+  const Type& total = lower.type(node.output());
+  Strided box(total.shape);
+  Place start{kNone, 0};
+  if (reader_for(node) == &kSlice) {
+    box = box_in(total.shape, lower, node, first + 2);
+  } else {
+    const auto settings = IndexSettings::of(node.args());
+    const int axis = checked_axis(settings.axis, total.shape.rank());
+    start = index_places(lower, node, first + 1, std::exchange(box.shape[axis], 1), box.strides[axis], settings.wrap)[0];
+  }
+  const auto add = [dtype = total.dtype, box](const Operands& at) { add_strided(dtype, at.outputs[0], box, at.inputs[0]); };
+  lower.call(node, add, node.inputs[first], table.address(start));
+}
+
 // Adds the values at input `first` to a total. The scatter's other inputs follow them.
 void add_scattered(Lowering& lower, const Node& node, size_t first, Held total) {
   const Primitive& reader = *reader_for(node);
   const Value result = node.output();
-  const std::vector<Place> places = places_in(lower.type(result).shape, reader, lower, node, first + (&reader == &kSlice ? 2 : 1));
+  const bool is_box = lower.form(node.inputs[first]).is_array();
+  std::vector<Place> places;
+  if (!is_box) places = places_in(lower.type(result).shape, reader, lower, node, first + (&reader == &kSlice ? 2 : 1));
   lower.bind(result, std::move(total));
   Table table(lower, lower.held(result), lower.form(result), places);
   table.prepare_to_write(true);
-  table.add(places, lower.elements(node.inputs[first]));
+  is_box ? add_box(lower, node, first, table) : table.add(places, lower.elements(node.inputs[first]));
   lower.bind(result, table.result());
 }
 
@@ -199,14 +226,23 @@ void lower_adding(Lowering& lower, const Node& node) {
 
 void lower_row_writes(Lowering& lower, const Node& node) {
   const Shape& shape = lower.type(node.output()).shape;
-  std::vector<Place> places;
-  for (const Place row : index_places(lower, node, 2, shape[0], shape[1], false)) {
-    for (int64_t i = 0; i < shape[1]; ++i) places.push_back({row.varying, row.fixed + i});
-  }
+  const std::vector<Place> places = index_places(lower, node, 2, shape[0], shape[1], false);
   Table table(lower, lower.taken(node.inputs[0]), lower.form(node.output()), places);
   table.prepare_to_write(false);
-  for (size_t i = 0; i < places.size(); ++i) table.write(places[i], lower.elements(node.inputs[1])[i]);
+  const Held& rows = lower.held(node.inputs[1]);
+  const Form form = lower.form(node.inputs[1]);
+  if (form.is_array()) lower.code.copy(table.address(places[0]), rows.address, form.bytes());
+  for (int64_t i = 0; i < std::ssize(rows.elements); ++i) {
+    const Place row = places[i / shape[1]];
+    table.write({row.varying, row.fixed + i % shape[1]}, rows.elements[i]);
+  }
   lower.bind(node.output(), table.result());
+}
+
+// Whether it puts a few values in any places, or any number in one row that the table has.
+bool has_few_places(Value values, Value indices, Value table, const Types& types) {
+  const bool is_one_row = types[indices].shape.size() == 1 && Form::of(types[table]).is_array();
+  return is_one_row || are_unrolled({values, indices}, types);
 }
 
 bool are_known(ValueList values, const Types& types) {
@@ -219,7 +255,7 @@ Rule moving_rule(const Node& node, const Types& types) {
   const ValueList inputs(node.inputs);
   if (node.primitive->has(kView)) return lower_view;
   if (node.is(kRequire)) return are_unrolled(inputs.subspan(1), types) ? lower_require : nullptr;
-  if (node.is(kScatter)) return node.args().text("keep", "last") == "last" && are_unrolled(inputs.subspan(1), types) ? lower_row_writes : nullptr;
+  if (node.is(kScatter)) return node.args().text("keep", "last") == "last" && has_few_places(inputs[1], inputs[2], inputs[0], types) ? lower_row_writes : nullptr;
   if (node.is(kScatterAdd) || node.is(kScatterAddElements)) return are_unrolled(inputs, types) ? lower_scatter_add : nullptr;
   if (!are_unrolled(ValueList(node.outputs), types)) return nullptr;
   if (node.is(kGather) || node.is(kGatherElements) || node.is(kSlice)) return are_unrolled(inputs.subspan(1), types) ? lower_reading : nullptr;
@@ -232,8 +268,10 @@ Rule adding_rule(const Node& node, const Types& types) {
   if (reader == nullptr) return nullptr;
   const ValueList operands = ValueList(node.inputs).subspan(1);
   const bool is_static = std::ranges::all_of(operands, [&](Value value) { return types[value].is_static(); });
-  const bool has_places = reader != &kSlice || are_known(operands.subspan(1), types);
-  return is_static && has_places && are_unrolled(operands, types) ? lower_adding : nullptr;
+  if (!is_static) return nullptr;
+  if (reader == &kSlice) return are_known(operands.subspan(1), types) ? lower_adding : nullptr;
+  const bool is_few = reader == &kGather ? has_few_places(operands[0], operands[1], node.output(), types) : are_unrolled(operands, types);
+  return is_few ? lower_adding : nullptr;
 }
 
 }  // namespace backflow::small

@@ -8,6 +8,7 @@
 #include "ops/placing.h"
 #include "ops/primitives.h"
 #include "ops/regions.h"
+#include "passes/adding_scatters.h"
 #include "passes/fused.h"
 
 namespace backflow::small {
@@ -22,7 +23,7 @@ constexpr size_t kFewestNodes = 3;
 
 // Whether the output has the memory of an input, so that its size costs nothing.
 bool stays_in_place(const Node& node, Rule rule) {
-  const bool changes_rows = rule != nullptr && (node.is(kScatter) || (node.primitive->apply != nullptr && node.primitive->has(kFallible)));
+  const bool changes_rows = rule != nullptr && (node.is(kScatter) || is_adding_scatter(*node.primitive));
   const bool is_sum = node.is(kSum) && node.inputs.size() > 1;
   return changes_rows || node.primitive->has(kView) || (node.primitive->has(kAddsUp) && !is_sum) || node.is(kConstant);
 }

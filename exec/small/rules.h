@@ -27,8 +27,6 @@ Rule adding_rule(const Node& node, const Types& types);
 
 /// From so many elements on, a vector kernel is quicker than a call of the C library for each.
 inline constexpr int64_t kFewestForVectors = 6;
-/// A product may have so many multiplications before its kernel is quicker.
-inline constexpr int64_t kMostUnrolledProducts = 512;
 
 /// Whether all of these have a register for each element.
 bool are_unrolled(ValueList values, const Types& types);

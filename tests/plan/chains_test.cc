@@ -3,6 +3,7 @@
 
 #include "exec/profile.h"
 #include "tests/support/errors.h"
+#include "tests/support/modes.h"
 #include "tests/support/nets.h"
 
 namespace backflow::test {
@@ -15,6 +16,7 @@ void append(Net& net, const std::string& type, std::vector<std::string> in, cons
 
 // One line for each step that a plan runs.
 std::string steps_of(const Net& net, const TensorMap& inputs, const std::vector<std::string>& fetch) {
+  const WithMode steps(Mode::kOff);
   const Profile profile;
   compiled(net, inputs, fetch);
   std::string text;

@@ -118,6 +118,15 @@ TEST(SmallTier, ReadsALargeTensorByTheTrip) {
   EXPECT_TRUE(is_close(slope, jit(grad(f))(Array(x)).tensor(), 1e-12));
 }
 
+TEST(SmallTier, AddsTheGradientsOfRowsAndSlicesOfArraysInPlace) {
+  const auto f = [](const Array& x) {
+    return sum(iterate(7, x[0], [&](const Array& u, const Array& t) {
+      return sin(concatenate({slice(u, 1, 70), slice(u, 0, 1)}) * x[t]) + u * 0.5;
+    }));
+  };
+  expect_compiled(f, doubles({7, 70}, 7));
+}
+
 TEST(SmallTier, LeavesALoopOverLargeTensorsToSteps) {
   const auto f = [](const Array& x) { return iterate(3, x, [](const Array& y, const Array&) { return sin(y); }); };
   EXPECT_EQ(repeated_steps([&] { jit(f)(Array(doubles({5000}, 6))); }).back().substr(0, 4), "Loop");
