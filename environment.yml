@@ -19,5 +19,4 @@ dependencies:
   - libzip
   - nlohmann_json
   - tbb-devel
-  - xbyak
   - zlib

@@ -40,10 +40,12 @@ Array lorenz(const Array& p) {
 // The likelihood of a series, which it reads by the trip.
 Array volatility(const Array& series) {
   using State = std::pair<Array, Array>;
-  return iterate(State(series[0] * series[0], series[0] * 0), [&](const State& s, const Array& t) {
-           const Array x = series[t], variance = 0.1 + 0.1 * x * x + 0.8 * s.first;
-           return State(variance, s.second + log(variance) + x * x / variance);
-         }).second;
+  return iterate(State(series[0] * series[0], series[0] * 0),
+                 [&](const State& s, const Array& t) {
+                   const Array x = series[t], variance = 0.1 + 0.1 * x * x + 0.8 * s.first;
+                   return State(variance, s.second + log(variance) + x * x / variance);
+                 })
+      .second;
 }
 
 // A hidden Markov model's forward pass, in logarithms.
@@ -82,12 +84,15 @@ Array heat(const Array& first) {
 // Bodies that all attract each other.
 Array gravity(const Array& first) {
   using State = std::pair<Array, Array>;
-  return sum(iterate(State(first, first * 0), [](const State& s, const Array&) {
-               const Array gaps = expand_dims(s.first, 0) - expand_dims(s.first, 1);
-               const Array squares = sum(gaps * gaps, {2}, true) + 0.1;
-               const Array speeds = s.second + 0.001 * sum(gaps / (squares * sqrt(squares)), {1});
-               return State(s.first + 0.001 * speeds, speeds);
-             }).first * first);
+  return sum(iterate(State(first, first * 0),
+                     [](const State& s, const Array&) {
+                       const Array gaps = expand_dims(s.first, 0) - expand_dims(s.first, 1);
+                       const Array squares = sum(gaps * gaps, {2}, true) + 0.1;
+                       const Array speeds = s.second + 0.001 * sum(gaps / (squares * sqrt(squares)), {1});
+                       return State(s.first + 0.001 * speeds, speeds);
+                     })
+                 .first *
+             first);
 }
 
 void loop(benchmark::State& state, Array (*f)(const Array&), const Shape& shape, double size) {
@@ -102,7 +107,8 @@ void loop(benchmark::State& state, Array (*f)(const Array&), const Shape& shape,
   }
 }
 
-#define BACKFLOW_LOOP(name, ...) BENCHMARK_CAPTURE(loop, name, __VA_ARGS__)->DenseRange(0, 2)->Unit(benchmark::kMicrosecond)
+#define BACKFLOW_LOOP(name, ...) \
+  BENCHMARK_CAPTURE(loop, name, __VA_ARGS__)->DenseRange(0, 2)->Unit(benchmark::kMicrosecond)
 BACKFLOW_LOOP(lorenz, lorenz, Shape{3}, 0.1);
 BACKFLOW_LOOP(volatility, volatility, Shape{kTrips}, 1);
 BACKFLOW_LOOP(markov_4, markov, Shape{4, 4}, 1);

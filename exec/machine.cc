@@ -314,8 +314,10 @@ void Machine::run_on_blobs(const Step& step) {
 
 void Machine::run_island(const Step& step) {
   std::unique_ptr<small::Runner>& runner = runners_[step.island];
-  if (runner == nullptr) runner = std::make_unique<small::Runner>(plan_->tier->islands[step.island], plan_->types(), plan_->tier->tapes);
-  for (size_t i = 0; i < step.inputs.size(); ++i) runner->set_input(i, slots_[step.inputs[i].slot], step.inputs[i].is_last);
+  if (runner == nullptr)
+    runner = std::make_unique<small::Runner>(plan_->tier->islands[step.island], plan_->types(), plan_->tier->tapes);
+  for (size_t i = 0; i < step.inputs.size(); ++i)
+    runner->set_input(i, slots_[step.inputs[i].slot], step.inputs[i].is_last);
   runner->run({arenas_, cancellation_, workspace_});
   for (size_t i = 0; i < step.outputs.size(); ++i) slots_[step.outputs[i]] = runner->output(i);
   runner->finish();

@@ -111,7 +111,9 @@ class Planner {
       }
       if (leader_of(node) != node) continue;
       Step step = islands_.contains(node) ? plan_island(islands_[node]) : plan_step(*node);
-      for (const Value output : step.island < 0 ? ValueList(node->outputs) : ValueList(plan_.tier->islands[step.island].outputs)) note_death(output);
+      for (const Value output :
+           step.island < 0 ? ValueList(node->outputs) : ValueList(plan_.tier->islands[step.island].outputs))
+        note_death(output);
       for (const void* reader : {static_cast<const void*>(node), static_cast<const void*>(nullptr)}) {
         if (auto entry = dying.extract(reader))
           step.releases.insert(step.releases.end(), entry.mapped().begin(), entry.mapped().end());
@@ -149,7 +151,9 @@ class Planner {
   }
 
   Step plan_island(const std::vector<const Node*>& nodes) {
-    const auto is_read_later = [&](Value value) { return last_reader_[value->id] != nullptr && last_reader_[value->id] != nodes[0]; };
+    const auto is_read_later = [&](Value value) {
+      return last_reader_[value->id] != nullptr && last_reader_[value->id] != nodes[0];
+    };
     Step step{.kind = Step::Kind::kIsland, .node = nodes[0], .island = plan_.tier->add_island(nodes, is_read_later)};
     const small::Island& island = plan_.tier->islands[step.island];
     step.inputs = reads({island.inputs.begin(), island.inputs.end()}, nodes[0]);

@@ -36,7 +36,9 @@ std::string island_name(const small::Island& island) {
     count(*node);
     for (const Block* region : node->regions) for_each_node(*region, count);
   }
-  const auto counted = [](int number, const char* what) { return fmt::format("{} {}{}", number, what, number == 1 ? "" : "s"); };
+  const auto counted = [](int number, const char* what) {
+    return fmt::format("{} {}{}", number, what, number == 1 ? "" : "s");
+  };
   return fmt::format("{}: {}{}", island.machine_code != nullptr ? "machine code" : "bytecode",
                      loops == 0 ? "" : counted(loops, "loop") + ", ", counted(nodes, "node"));
 }

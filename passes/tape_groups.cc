@@ -17,7 +17,8 @@ TapeGroups::TapeGroups(const Graph& graph) : parents_(graph.value_count()), reco
   while (!unruly_.empty()) {
     Record& record = records_[parents_[unruly_.back()]];
     unruly_.pop_back();
-    if (!std::exchange(record.is_unruly, true)) unruly_.insert(unruly_.end(), record.fields.begin(), record.fields.end());
+    if (!std::exchange(record.is_unruly, true))
+      unruly_.insert(unruly_.end(), record.fields.begin(), record.fields.end());
   }
 }
 

@@ -99,9 +99,8 @@ class FieldTrader {
     if (!is_small(edit, value)) return false;
     if (is_shared(value)) return true;
     if (value->node == nullptr || !is_cheap(*value->node) || --left < 0) return false;
-    return std::ranges::all_of(value->node->inputs, [&](Value input) {
-      return is_kept(edit, input) || can_compute(edit, input, left);
-    });
+    return std::ranges::all_of(value->node->inputs,
+                               [&](Value input) { return is_kept(edit, input) || can_compute(edit, input, left); });
   }
   bool is_repeated(Rewriter& edit, Value field) {
     const auto known = is_repeated_.find(field->id);
@@ -139,11 +138,11 @@ class FieldTrader {
   }
 
   const TapeGroups groups_;
-  std::unordered_map<int, Tape> tapes_;  // by group
-  std::unordered_map<const Node*, Node*> push_of_;  // by Pop
-  std::map<std::pair<const Primitive*, int>, Value> dear_;  // by function and argument
-  std::unordered_map<int, Value> popped_;                   // by field of the present Push
-  std::unordered_map<int, bool> is_repeated_;  // likewise
+  std::unordered_map<int, Tape> tapes_;                       // by group
+  std::unordered_map<const Node*, Node*> push_of_;            // by Pop
+  std::map<std::pair<const Primitive*, int>, Value> dear_;    // by function and argument
+  std::unordered_map<int, Value> popped_;                     // by field of the present Push
+  std::unordered_map<int, bool> is_repeated_;                 // likewise
   std::unordered_map<int, std::pair<Node*, Value>> sources_;  // by restored value: its Pop, and the field that it was
 };
 

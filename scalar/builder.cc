@@ -40,8 +40,8 @@ Reg Builder::constant(Kind kind, Cell bits) {
 
 Reg Builder::number(Kind kind, double value) {
   if (kind == Kind::kInteger) return integer(static_cast<int64_t>(value));
-  return constant(kind, kind == Kind::kFloat32 ? std::bit_cast<uint32_t>(static_cast<float>(value))
-                                               : std::bit_cast<Cell>(value));
+  return constant(
+      kind, kind == Kind::kFloat32 ? std::bit_cast<uint32_t>(static_cast<float>(value)) : std::bit_cast<Cell>(value));
 }
 
 std::optional<Cell> Builder::bits(Reg reg) const {
@@ -121,7 +121,8 @@ Reg Builder::test(Relation relation, Reg a, Reg b) {
 // An instruction that makes the condition's comparison itself, so that no bool comes between.
 Instruction Builder::comparing(Op op, Reg condition) {
   const Instruction* test = maker(condition, Op::kTest);
-  Instruction instruction = test != nullptr ? *test : Instruction{.is_negated = true, .in = only(condition, integer(0))};
+  Instruction instruction =
+      test != nullptr ? *test : Instruction{.is_negated = true, .in = only(condition, integer(0))};
   instruction.op = op;
   instruction.out = kNone;
   return instruction;

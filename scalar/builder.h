@@ -50,7 +50,9 @@ class Builder {
   void check(Reg condition, int site, Reg culprit = kNone);
 
   Reg variable(Kind kind) { return fresh({.kind = kind, .is_variable = true}); }
-  void move(Reg variable, Reg value) { add({.op = Op::kMove, .kind = kind(value), .out = variable, .in = only(value)}); }
+  void move(Reg variable, Reg value) {
+    add({.op = Op::kMove, .kind = kind(value), .out = variable, .in = only(value)});
+  }
   /// At most once after each move, on any path.
   Reg take(Reg variable) { return define({.op = Op::kTake, .kind = kind(variable), .in = only(variable)}); }
   void begin_if(Reg condition);

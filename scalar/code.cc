@@ -26,7 +26,8 @@ void drop_unneeded(Code& code) {
   size_t kept = 0;
   for (size_t i = 0; i < list.size(); ++i) {
     if (!is_needed[i]) continue;
-    const bool ends_empty_branch = list[i].op == Op::kEnd && list[kept - 1].op == Op::kElse && list[kept - 2].op == Op::kIf;
+    const bool ends_empty_branch =
+        list[i].op == Op::kEnd && list[kept - 1].op == Op::kElse && list[kept - 2].op == Op::kIf;
     if (ends_empty_branch) {
       kept -= 2;
     } else {

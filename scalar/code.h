@@ -95,9 +95,9 @@ struct Register {
   Kind kind;
   bool is_constant = false;
   bool is_variable = false;
-  Cell bits = 0;       ///< Of a constant.
-  int32_t cell = -1;   ///< Its place in the frame, counted in cells. Those that are never live together share one.
-  int32_t last = -1;   ///< The last instruction that needs it. For what a loop only reads, that is the kRepeat.
+  Cell bits = 0;      ///< Of a constant.
+  int32_t cell = -1;  ///< Its place in the frame, counted in cells. Those that are never live together share one.
+  int32_t last = -1;  ///< The last instruction that needs it. For what a loop only reads, that is the kRepeat.
 };
 
 /// It runs on a frame: a Header, then the memory that the code addresses, then the cells of the registers.

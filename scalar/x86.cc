@@ -1,4 +1,8 @@
 // The back end for x86-64 with AVX, under the System V calling convention.
+#include "scalar/machine_code.h"
+
+#ifdef BACKFLOW_HAS_XBYAK
+
 #define XBYAK_NO_OP_NAMES
 #define XBYAK_USE_MMAP_ALLOCATOR
 #include <xbyak/xbyak.h>
@@ -10,7 +14,6 @@
 #include <optional>
 
 #include "scalar/allocator.h"
-#include "scalar/machine_code.h"
 
 namespace backflow::scalar {
 namespace {
@@ -94,7 +97,8 @@ class Assembler final : public Xbyak::CodeGenerator, Allocator::Mover {
     if (to != from) to < kBankSize ? mov(Reg64(to), Reg64(from)) : vmovaps(vector(to), vector(from));
   }
   void fetch(Physical to, Reg value) override {
-    if (to < kBankSize) return about(value).is_constant ? mov(Reg64(to), about(value).bits) : mov(Reg64(to), cell(value));
+    if (to < kBankSize)
+      return about(value).is_constant ? mov(Reg64(to), about(value).bits) : mov(Reg64(to), cell(value));
     about(value).kind == Kind::kFloat32 ? vmovss(vector(to), cell(value)) : vmovsd(vector(to), cell(value));
   }
   void save(Reg value, Physical from) override {
@@ -191,7 +195,8 @@ class Assembler final : public Xbyak::CodeGenerator, Allocator::Mover {
   // The operands, with one that is in a register first where the order is free.
   std::pair<Reg, Reg> ordered(const Instruction& step) const {
     const auto [a, b] = std::pair(step.in[0], step.in[1] == kNone ? step.in[0] : step.in[1]);
-    const bool swaps = step.op != Op::kSub && step.op != Op::kDiv && allocator_->find(a) < 0 && allocator_->find(b) >= 0;
+    const bool swaps =
+        step.op != Op::kSub && step.op != Op::kDiv && allocator_->find(a) < 0 && allocator_->find(b) >= 0;
     return swaps ? std::pair(b, a) : std::pair(a, b);
   }
 
@@ -272,7 +277,8 @@ class Assembler final : public Xbyak::CodeGenerator, Allocator::Mover {
     const Physical held = step.op == Op::kLoad ? allocator_->define(step.out) : allocator_->use(step.in[1]);
     const bool is_wide = step.kind == Kind::kFloat64;
     if (step.op == Op::kLoad) {
-      if (held < kBankSize) return extend(Reg64(held), step.dtype, byte[place], word[place], dword[place], qword[place]);
+      if (held < kBankSize)
+        return extend(Reg64(held), step.dtype, byte[place], word[place], dword[place], qword[place]);
       return is_wide ? vmovsd(vector(held), ptr[place]) : vmovss(vector(held), ptr[place]);
     }
     if (held < kBankSize) return mov(ptr[place], Reg64(held).changeBit(8 * static_cast<int>(size_of(step.dtype))));
@@ -313,10 +319,10 @@ class Assembler final : public Xbyak::CodeGenerator, Allocator::Mover {
   // Xbyak has a function for each condition. These two index them.
   void jump_if(int condition, const Label& target) {
     using Jump = void (CodeGenerator::*)(const Label&, LabelType);
-    static constexpr std::array<Jump, 16> kJumps{
-        &Assembler::jo, &Assembler::jno, &Assembler::jb, &Assembler::jae, &Assembler::je,  &Assembler::jne,
-        &Assembler::jbe, &Assembler::ja, &Assembler::js, &Assembler::jns, &Assembler::jp,  &Assembler::jnp,
-        &Assembler::jl, &Assembler::jge, &Assembler::jle, &Assembler::jg};
+    static constexpr std::array<Jump, 16> kJumps{&Assembler::jo, &Assembler::jno, &Assembler::jb,  &Assembler::jae,
+                                                 &Assembler::je, &Assembler::jne, &Assembler::jbe, &Assembler::ja,
+                                                 &Assembler::js, &Assembler::jns, &Assembler::jp,  &Assembler::jnp,
+                                                 &Assembler::jl, &Assembler::jge, &Assembler::jle, &Assembler::jg};
     (this->*kJumps[condition])(target, T_AUTO);
   }
   void set_if(int condition) {
@@ -378,13 +384,17 @@ class Assembler final : public Xbyak::CodeGenerator, Allocator::Mover {
       };
       constexpr uint32_t kSaved = sizeof(Cell) * 2 * kBankSize;
       sub(rsp, kSaved);
-      for_each_live([&](Physical place, const auto& at) { place < kBankSize ? mov(at, Reg64(place)) : vmovsd(at, vector(place)); });
+      for_each_live([&](Physical place, const auto& at) {
+        place < kBankSize ? mov(at, Reg64(place)) : vmovsd(at, vector(place));
+      });
       mov(rdx, arena);
       mov(rdi, rbx);
       mov(esi, step.site);
       mov(rcx, step.immediate);
       call_function(std::bit_cast<Cell>(&grow_arena));
-      for_each_live([&](Physical place, const auto& at) { place < kBankSize ? mov(Reg64(place), at) : vmovsd(vector(place), at); });
+      for_each_live([&](Physical place, const auto& at) {
+        place < kBankSize ? mov(Reg64(place), at) : vmovsd(vector(place), at);
+      });
       add(rsp, kSaved);
       test(al, al);
       jnz(again);
@@ -465,7 +475,8 @@ MachineCode assemble(std::span<const Code> pieces) try {
   for (const Code& code : pieces) starts.push_back(assembler->add_function(code, *draft));
   assembler->readyRE();
   MachineCode result{.memory = assembler};
-  for (const size_t start : starts) result.entries.push_back(std::bit_cast<MachineCode::Entry>(assembler->getCode() + start));
+  for (const size_t start : starts)
+    result.entries.push_back(std::bit_cast<MachineCode::Entry>(assembler->getCode() + start));
   return result;
 } catch (const Xbyak::Error& error) {
   if (error != Xbyak::ERR_CANT_PROTECT && error != Xbyak::ERR_CANT_ALLOC) throw;
@@ -473,3 +484,14 @@ MachineCode assemble(std::span<const Code> pieces) try {
 }
 
 }  // namespace backflow::scalar
+
+#else
+
+namespace backflow::scalar {
+
+bool has_back_end() { return false; }
+MachineCode assemble(std::span<const Code> /*pieces*/) { return {}; }
+
+}  // namespace backflow::scalar
+
+#endif

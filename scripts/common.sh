@@ -5,8 +5,14 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 build_packages=(
   g++ cmake ninja-build protobuf-compiler
   libbenchmark-dev libcli11-dev libeigen3-dev libfmt-dev libgtest-dev libhwy-dev libprotobuf-dev libtbb-dev
-  libutf8proc-dev libxbyak-dev libzip-dev nlohmann-json3-dev zlib1g-dev
+  libutf8proc-dev libzip-dev nlohmann-json3-dev zlib1g-dev
 )
+# Machine code needs Xbyak, which is packaged for this processor alone.
+conda_extras=()
+if [[ $(uname -m) == x86_64 ]]; then
+  build_packages+=(libxbyak-dev)
+  conda_extras+=(xbyak)
+fi
 test_packages=(libopenmpi-dev openmpi-bin graphviz)
 sanitizer_packages=(clang-22 libclang-rt-22-dev llvm-22)
 
@@ -57,7 +63,7 @@ install_conda_packages() {
   fi
   local action=create
   [[ ! -d $conda_env/conda-meta ]] || action=install
-  micromamba "$action" --yes --quiet --prefix "$conda_env" --file environment.yml >&2
+  micromamba "$action" --yes --quiet --prefix "$conda_env" --file environment.yml "${conda_extras[@]}" >&2
 }
 in_conda() { micromamba run --prefix "$conda_env" "$@"; }
 

@@ -51,7 +51,8 @@ bool only_records(const Node& loop, const FlatTapes& tapes) {
       if (node.is(kPush) || node.is(kPop)) (node.is(kPush) ? written : read).insert(tapes.group(node.output()));
     });
   }
-  return !takes_back && !written.empty() && std::ranges::none_of(read, [&](int group) { return written.contains(group); });
+  return !takes_back && !written.empty() &&
+         std::ranges::none_of(read, [&](int group) { return written.contains(group); });
 }
 
 }  // namespace
@@ -64,14 +65,16 @@ void Lowering::when(Reg condition, const std::function<void()>& then) {
   code.end_if();
 }
 
-void Lowering::branch(Reg condition, ValueList outputs, const std::function<void()>& yes, const std::function<void()>& no) {
+void Lowering::branch(Reg condition, ValueList outputs, const std::function<void()>& yes,
+                      const std::function<void()>& no) {
   if (const auto known = code.bits(condition)) return *known != 0 ? yes() : no();
   std::vector<Regs> variables(outputs.size());
   const auto deliver = [&] {
     Helds results;
     for (size_t i = 0; i < outputs.size(); ++i) {
       const Regs parts = parts_of(results.emplace_back(held(outputs[i])), form(outputs[i]));
-      for (size_t k = variables[i].size(); k < parts.size(); ++k) variables[i].push_back(code.variable(code.kind(parts[k])));
+      for (size_t k = variables[i].size(); k < parts.size(); ++k)
+        variables[i].push_back(code.variable(code.kind(parts[k])));
       for (size_t k = 0; k < parts.size(); ++k) code.move(variables[i][k], parts[k]);
     }
     return results;
@@ -113,7 +116,8 @@ void Lowering::lower_if(const Node& node) {
     };
   };
   const Tensor* known = types.constant(node.inputs[0]);
-  const Reg condition = known != nullptr ? code.integer(known->item<bool>() ? 1 : 0) : condition_of(node, held(node.inputs[0]));
+  const Reg condition =
+      known != nullptr ? code.integer(known->item<bool>() ? 1 : 0) : condition_of(node, held(node.inputs[0]));
   branch(condition, ValueList(node.outputs), side(0), side(1));
 }
 

@@ -61,7 +61,8 @@ Reg quotient(const Element& e) {
   if (is_float(e.from)) return e.div(e.x, e.y);
   e.lower.require(e.y, *e.node, 1);
   // Constants are folded before the check can run.
-  return e.code.function(scalar::IntegerFunction([](int64_t a, int64_t b) { return b == 0 ? 0 : kQuotient(a, b); }), e.x, e.y);
+  return e.code.function(scalar::IntegerFunction([](int64_t a, int64_t b) { return b == 0 ? 0 : kQuotient(a, b); }),
+                         e.x, e.y);
 }
 
 Reg remainder_element(const Element& e) {
@@ -83,7 +84,8 @@ Reg remainder_element(const Element& e) {
 Reg power(const Element& e) {
   if (e.code.is(e.y, 1)) return e.x;
   if (e.code.is(e.y, 2)) return e.mul(e.x, e.x);
-  return e.code.function(scalar::RealFunction([](double a, double b) { return std::pow(a, b); }), e.wide(e.x), e.wide(e.y));
+  return e.code.function(scalar::RealFunction([](double a, double b) { return std::pow(a, b); }), e.wide(e.x),
+                         e.wide(e.y));
 }
 
 Reg sigmoid_element(const Element& e) {
@@ -179,7 +181,9 @@ const Formula* formula_of(const Primitive& primitive) {
          return e.code.select(e.less(e.y, raised), e.y, raised);
        }},
       {&kNormalCdf,
-       [](E e) { return e.div(e.library<std::erfc>(e.div(e.negated(e.wide(e.x)), e.real(std::numbers::sqrt2))), e.real(2)); },
+       [](E e) {
+         return e.div(e.library<std::erfc>(e.div(e.negated(e.wide(e.x)), e.real(std::numbers::sqrt2))), e.real(2));
+       },
        true},
       {&kSigmoid, sigmoid_element, true},
       {&kSoftplus, softplus_element, true},
@@ -215,7 +219,8 @@ void lower_elementwise(Lowering& lower, const Node& node) {
   for (size_t i = 0; const Value input : operands_of(node)) {
     const Regs& given = lower.elements(input);
     Regs& spread = operands[i++];
-    for_each_offset(Strided::broadcast(lower.type(input).shape, result.shape), [&](int64_t at) { spread.push_back(given[at]); });
+    for_each_offset(Strided::broadcast(lower.type(input).shape, result.shape),
+                    [&](int64_t at) { spread.push_back(given[at]); });
   }
   const Formula& formula = *formula_of(*node.primitive);
   const DType from = lower.type(node.inputs[0]).dtype;
@@ -247,7 +252,8 @@ Reg extremum(Lowering& lower, bool is_largest, Reg a, Reg b) {
 
 Rule elementwise_rule(const Node& node, const Types& types) {
   const Formula* formula = formula_of(*node.primitive);
-  if (formula == nullptr || !are_unrolled(operands_of(node), types) || !are_unrolled({node.output()}, types)) return nullptr;
+  if (formula == nullptr || !are_unrolled(operands_of(node), types) || !are_unrolled({node.output()}, types))
+    return nullptr;
   const Type &first = types[node.inputs[0]], &result = types[node.output()];
   // Scalar code compares and converts integers as signed.
   if (first.dtype == DType::kUint64 || result.dtype == DType::kUint64) return nullptr;

@@ -120,7 +120,8 @@ void FlatTapes::check_reader(const Node& node) {
   Value understood;
   if (node.is(kTapeSplit) || node.is(kTapeJoin)) {
     const Type& count = types_[node.inputs[1]];
-    const bool stacks_rows = SequenceSettings::of(node.args()).axis == 0 && count.is_static(DType::kInt64) && count.shape.rank() == 0;
+    const bool stacks_rows =
+        SequenceSettings::of(node.args()).axis == 0 && count.is_static(DType::kInt64) && count.shape.rank() == 0;
     if (stacks_rows) understood = node.is(kTapeSplit) ? node.output() : node.inputs[0];
   } else if (node.is(kTapeLength)) {
     // It walks the whole list, which only the loop that has just made that can pay for.
@@ -153,7 +154,8 @@ void FlatTapes::lay_out(int group, Tape& tape) {
       const Tape* nested = i < groups_.fields(group).size() ? find(groups_.fields(group)[i]) : nullptr;
       if (nested == nullptr || !nested->is_flat) return give_up(group);
       field.nested = &nested->layout;
-    } else if (field.type.kind != Type::Kind::kNothing && (!field.type.is_static() || Form::of(field.type).is_large())) {
+    } else if (field.type.kind != Type::Kind::kNothing &&
+               (!field.type.is_static() || Form::of(field.type).is_large())) {
       return give_up(group);
     }
     layout.has_arrays |= Form::of(field.type).is_array();
@@ -162,7 +164,8 @@ void FlatTapes::lay_out(int group, Tape& tape) {
   // The widest first, so that all are aligned without gaps.
   std::ranges::stable_sort(order, std::greater(), [](const auto* field) { return Form::of(field->type).stride(); });
   layout.bytes = sizeof(int64_t);
-  for (RecordLayout::Field* field : order) field->offset = std::exchange(layout.bytes, layout.bytes + Form::of(field->type).bytes());
+  for (RecordLayout::Field* field : order)
+    field->offset = std::exchange(layout.bytes, layout.bytes + Form::of(field->type).bytes());
   for (RecordLayout::Field* field : order) field->state_offset = field->type.partial ? layout.bytes++ : 0;
   layout.bytes = (layout.bytes + 7) / 8 * 8;
 }

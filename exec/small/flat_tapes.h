@@ -17,7 +17,7 @@ struct RecordLayout {
   struct Field {
     Type type;
     int64_t offset = 0;
-    int64_t state_offset = 0;               ///< Of a byte, if the type is partial.
+    int64_t state_offset = 0;              ///< Of a byte, if the type is partial.
     const RecordLayout* nested = nullptr;  ///< If it is a tape.
   };
 

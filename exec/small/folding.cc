@@ -40,7 +40,8 @@ std::vector<Regs> lines_of(Lowering& lower, const Node& node) {
   const Shape& whole = lower.type(node.inputs[0]).shape;
   Shape kept = lower.type(node.output()).shape;
   if (!node.is(kSumTo)) {
-    const AxisSet reduced = node.inputs.size() == 1 ? AxisSet().set() : checked_axes(*lower.type(node.inputs[1]).value, whole.rank());
+    const AxisSet reduced =
+        node.inputs.size() == 1 ? AxisSet().set() : checked_axes(*lower.type(node.inputs[1]).value, whole.rank());
     kept = whole;
     for (int axis = 0; axis < whole.rank(); ++axis) kept[axis] = reduced[axis] ? 1 : whole[axis];
   }
@@ -54,17 +55,20 @@ std::vector<Regs> lines_of(Lowering& lower, const Node& node) {
 Reg reduce_line(Lowering& lower, const Node& node, const Regs& line) {
   scalar::Builder& code = lower.code;
   if (node.is(kSumTo) || node.is(kReduceSum)) return total_of(lower, line);
-  if (node.is(kReduceMean)) return code.apply(Op::kDiv, total_of(lower, line), code.number(code.kind(line[0]), double(line.size())));
+  if (node.is(kReduceMean))
+    return code.apply(Op::kDiv, total_of(lower, line), code.number(code.kind(line[0]), double(line.size())));
   Reg result = line[0];
   for (const Reg next : std::span(line).subspan(1)) {
-    result = node.is(kReduceProd) ? code.apply(Op::kMul, result, next) : extremum(lower, node.is(kReduceMax), result, next);
+    result =
+        node.is(kReduceProd) ? code.apply(Op::kMul, result, next) : extremum(lower, node.is(kReduceMax), result, next);
   }
   return result;
 }
 
 void lower_reduction(Lowering& lower, const Node& node) {
   Regs elements;
-  for (const Regs& line : lines_of(lower, node)) elements.push_back(lower.code.narrow(lower.type(node.output()).dtype, reduce_line(lower, node, line)));
+  for (const Regs& line : lines_of(lower, node))
+    elements.push_back(lower.code.narrow(lower.type(node.output()).dtype, reduce_line(lower, node, line)));
   lower.set(node.output(), std::move(elements));
 }
 
@@ -80,7 +84,8 @@ void lower_product(Lowering& lower, const Node& node) {
   std::array<std::vector<int64_t>, 2> matrices;
   for (size_t i = 0; i < 2; ++i) {
     const Shape& shape = lower.type(node.inputs[i]).shape;
-    const Strided batch = Strided::broadcast(sub_shape(shape, 0, shape.rank() - 2), sub_shape(result.shape, 0, batch_rank));
+    const Strided batch =
+        Strided::broadcast(sub_shape(shape, 0, shape.rank() - 2), sub_shape(result.shape, 0, batch_rank));
     for_each_offset(batch, [&](int64_t at) { matrices[i].push_back(at * k * (i == 0 ? m : n)); });
   }
   const Regs a = widened(lower, node.inputs[0]), b = widened(lower, node.inputs[1]);
@@ -100,7 +105,9 @@ void lower_product(Lowering& lower, const Node& node) {
     }
     element = code.narrow(result.dtype, element);
     if (activation != kernels::Activation::kNone) {
-      const Primitive& function = activation == kernels::Activation::kRelu ? kRelu : activation == kernels::Activation::kTanh ? kTanh : kSigmoid;
+      const Primitive& function = activation == kernels::Activation::kRelu   ? kRelu
+                                  : activation == kernels::Activation::kTanh ? kTanh
+                                                                             : kSigmoid;
       element = apply_unary(lower, function, result.dtype, element);
     }
     elements.push_back(element);
@@ -115,7 +122,8 @@ bool is_small_product(const Node& node, const Types& types) {
   const GemmSettings settings = GemmSettings::of(node.args());
   const Shape& first = types[node.inputs[0]].shape;
   const int64_t count = types[node.output()].shape.size();
-  const bool calls_library = settings.activation != kernels::Activation::kNone && settings.activation != kernels::Activation::kRelu;
+  const bool calls_library =
+      settings.activation != kernels::Activation::kNone && settings.activation != kernels::Activation::kRelu;
   return settings.packed_columns == 0 && !(calls_library && count >= kFewestForVectors) &&
          count * first[first.rank() - (settings.transpose_a ? 2 : 1)] <= most_unrolled_products();
 }
@@ -123,7 +131,9 @@ bool is_small_product(const Node& node, const Types& types) {
 }  // namespace
 
 Rule folding_rule(const Node& node, const Types& types) {
-  if (node.inputs.empty() || !are_unrolled(ValueList(node.inputs), types) || !are_unrolled(ValueList(node.outputs), types)) return nullptr;
+  if (node.inputs.empty() || !are_unrolled(ValueList(node.inputs), types) ||
+      !are_unrolled(ValueList(node.outputs), types))
+    return nullptr;
   const Type& first = types[node.inputs[0]];
   if (first.shape.size() == 0 || first.dtype == DType::kUint64) return nullptr;
   if (node.is(kMatMul) || node.is(kGemm)) return is_small_product(node, types) ? lower_product : nullptr;

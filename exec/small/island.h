@@ -66,7 +66,7 @@ struct Island {
   /// What would swell the frame: each run takes so many bytes from the pool, and leaves their address at this offset.
   std::vector<std::pair<int64_t, int64_t>> large_buffers;
   std::vector<bool> is_overwritten;  ///< By input. The code needs such a one to itself.
-  std::vector<int> arenas;                         ///< Those that it may fill.
+  std::vector<int> arenas;           ///< Those that it may fill.
 
   int64_t frame_bytes = 0;
   std::vector<std::pair<int32_t, scalar::Cell>> constants;  ///< What a new frame has in these cells.

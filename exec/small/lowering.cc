@@ -87,9 +87,7 @@ Reg Lowering::is_there(const Held& held) {
   return held.may_be_unset ? code.test(Relation::kEqual, held.state, there()) : held.state;
 }
 
-Reg Lowering::both(Reg a, Reg b) {
-  return code.is(a, 1) ? b : code.is(b, 1) ? a : code.apply(Op::kAnd, a, b);
-}
+Reg Lowering::both(Reg a, Reg b) { return code.is(a, 1) ? b : code.is(b, 1) ? a : code.apply(Op::kAnd, a, b); }
 
 Reg Lowering::either(Reg a, Reg b) { return code.is(a, 1) || code.is(b, 1) ? there() : code.apply(Op::kOr, a, b); }
 
@@ -102,7 +100,8 @@ Regs Lowering::neutral(const Held& held, Form form) {
 
 Reg Lowering::new_buffer(Form form) {
   if (!form.is_large()) return code.address(code.reserve(form.bytes()));
-  return code.load(DType::kInt64, kNone, island_.large_buffers.emplace_back(code.reserve(sizeof(void*)), form.bytes()).first);
+  return code.load(DType::kInt64, kNone,
+                   island_.large_buffers.emplace_back(code.reserve(sizeof(void*)), form.bytes()).first);
 }
 
 bool Lowering::claim(const Held& held) {
@@ -125,15 +124,18 @@ Reg Lowering::address_of(const Held& held, Form form) {
 
 void Lowering::store(const Held& held, Form form, Reg base, int64_t offset) {
   if (!form.is_array()) {
-    for (int64_t i = 0; i < std::ssize(held.elements); ++i) code.store(form.dtype, base, offset + i * form.stride(), held.elements[i]);
+    for (int64_t i = 0; i < std::ssize(held.elements); ++i)
+      code.store(form.dtype, base, offset + i * form.stride(), held.elements[i]);
     return;
   }
-  when(is_there(held), [&] { code.copy(code.apply(Op::kAdd, base, code.integer(offset)), held.address, form.bytes()); });
+  when(is_there(held),
+       [&] { code.copy(code.apply(Op::kAdd, base, code.integer(offset)), held.address, form.bytes()); });
 }
 
 Held Lowering::found_at(Reg address, Form form, bool is_owned) {
   Held held{.state = there(), .address = address, .is_owned = is_owned && form.is_array()};
-  for (int64_t i = 0; i < form.size && !form.is_array(); ++i) held.elements.push_back(code.load(form.dtype, address, i * form.stride()));
+  for (int64_t i = 0; i < form.size && !form.is_array(); ++i)
+    held.elements.push_back(code.load(form.dtype, address, i * form.stride()));
   return held;
 }
 
@@ -156,11 +158,14 @@ void Lowering::require_set(const Node& node) {
   }
 }
 
-Reg Lowering::arena(int index) { return code.apply(Op::kAdd, arenas_, code.integer(index * int64_t{sizeof(scalar::Arena)})); }
+Reg Lowering::arena(int index) {
+  return code.apply(Op::kAdd, arenas_, code.integer(index * int64_t{sizeof(scalar::Arena)}));
+}
 
 Reg Lowering::new_record(const Node& push, const RecordLayout& layout) {
   if (std::ranges::find(island_.arenas, layout.arena) == island_.arenas.end()) island_.arenas.push_back(layout.arena);
-  return code.allocate(arena(layout.arena), layout.bytes, add_site({.kind = Site::Kind::kRecord, .node = &push, .recorder = recorder_}));
+  return code.allocate(arena(layout.arena), layout.bytes,
+                       add_site({.kind = Site::Kind::kRecord, .node = &push, .recorder = recorder_}));
 }
 
 Ports Lowering::offer(ValueList values, bool with_states) {
@@ -181,8 +186,13 @@ const Launch* Lowering::launch_of(const Node& node) {
   return &entry->second;
 }
 
-Ports Lowering::call_host(Site::Kind kind, const Node& node, const Launch* launch, ValueList inputs, const Regs& outputs) {
-  Site site{.kind = kind, .node = &node, .launch = launch, .inputs = offer(inputs, kind == Site::Kind::kBlobs), .outputs = {.count = outputs.size()}};
+Ports Lowering::call_host(Site::Kind kind, const Node& node, const Launch* launch, ValueList inputs,
+                          const Regs& outputs) {
+  Site site{.kind = kind,
+            .node = &node,
+            .launch = launch,
+            .inputs = offer(inputs, kind == Site::Kind::kBlobs),
+            .outputs = {.count = outputs.size()}};
   site.outputs.offset = code.reserve(site.outputs.bytes());
   for (size_t i = 0; i < outputs.size(); ++i) code.store(DType::kInt64, kNone, site.outputs.address_at(i), outputs[i]);
   code.call(add_site(site));
@@ -197,12 +207,14 @@ void Lowering::call(const Node& node) {
     Reg address = kNone;
     for (const int donor : launch->donors[i]) {
       const Held input = taken(node.inputs[donor]);
-      if (address == kNone && std::ranges::count(addresses, input.address) == 0 && claim(input)) address = input.address;
+      if (address == kNone && std::ranges::count(addresses, input.address) == 0 && claim(input))
+        address = input.address;
     }
     addresses.push_back(address != kNone ? address : new_buffer(form(node.outputs[i])));
   }
   call_host(Site::Kind::kKernel, node, launch, ValueList(node.inputs), addresses);
-  for (size_t i = 0; i < node.outputs.size(); ++i) bind(node.outputs[i], found_at(addresses[i], form(node.outputs[i]), true));
+  for (size_t i = 0; i < node.outputs.size(); ++i)
+    bind(node.outputs[i], found_at(addresses[i], form(node.outputs[i]), true));
 }
 
 void Lowering::call(const Node& node, Kernel kernel, Value input, Reg output) {
@@ -216,7 +228,8 @@ void Lowering::call_on_blobs(const Node& node) {
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     const Value output = node.outputs[i];
     Held result = found_at(addresses[i], form(output), true);
-    if (type(output).partial && node.primitive->apply != nullptr) result.state = code.load(DType::kUint8, kNone, results.state_at(i));
+    if (type(output).partial && node.primitive->apply != nullptr)
+      result.state = code.load(DType::kUint8, kNone, results.state_at(i));
     bind(output, std::move(result));
   }
 }

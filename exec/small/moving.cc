@@ -25,7 +25,9 @@ void lower_require(Lowering& lower, const Node& node) {
 }
 
 // Whether an input holds elements that the node moves. The others say where to.
-bool is_moved(const Node& node, size_t input) { return input == 0 || node.is(kConcat) || (node.is(kPad) && input == 2); }
+bool is_moved(const Node& node, size_t input) {
+  return input == 0 || node.is(kConcat) || (node.is(kPad) && input == 2);
+}
 
 // The reference kernel moves the numbers of the registers, and so shows where each goes. It fills gaps with 0.
 void lower_rearrangement(Lowering& lower, const Node& node) {
@@ -55,7 +57,8 @@ struct Place {
 };
 
 // One for each index, checked, and counted in elements of the table.
-std::vector<Place> index_places(Lowering& lower, const Node& node, size_t input, int64_t length, int64_t stride, bool wrap) {
+std::vector<Place> index_places(Lowering& lower, const Node& node, size_t input, int64_t length, int64_t stride,
+                                bool wrap) {
   scalar::Builder& code = lower.code;
   std::vector<Place> places;
   for (const Reg given : lower.elements(node.inputs[input])) {
@@ -74,12 +77,14 @@ std::vector<Place> index_places(Lowering& lower, const Node& node, size_t input,
 
 Strided box_in(const Shape& table, const Lowering& lower, const Node& node, size_t first_bound) {
   SliceBounds bounds{};
-  for (size_t i = first_bound; i < node.inputs.size(); ++i) bounds[i - first_bound] = &*lower.type(node.inputs[i]).value;
+  for (size_t i = first_bound; i < node.inputs.size(); ++i)
+    bounds[i - first_bound] = &*lower.type(node.inputs[i]).value;
   return slice_of(table, bounds);
 }
 
 // The places in `table` of what `reader` (Gather, GatherElements or Slice) gives. `input` is the node's first index.
-std::vector<Place> places_in(const Shape& table, const Primitive& reader, Lowering& lower, const Node& node, size_t input) {
+std::vector<Place> places_in(const Shape& table, const Primitive& reader, Lowering& lower, const Node& node,
+                             size_t input) {
   std::vector<Place> places;
   if (&reader == &kSlice) {
     for_each_offset(box_in(table, lower, node, input), [&](int64_t offset) { places.push_back({kNone, offset}); });
@@ -93,12 +98,15 @@ std::vector<Place> places_in(const Shape& table, const Primitive& reader, Loweri
     Strided part(table);
     part.shape = lower.type(node.inputs[input]).shape;
     part.strides[axis] = 0;
-    for_each_offset(part, [&](int64_t offset) { places.push_back({rows[places.size()].varying, rows[places.size()].fixed + offset}); });
+    for_each_offset(part, [&](int64_t offset) {
+      places.push_back({rows[places.size()].varying, rows[places.size()].fixed + offset});
+    });
     return places;
   }
   for (int64_t outer = 0; outer < dims.outer && !rows.empty() && dims.inner > 0; ++outer) {
     for (const Place& row : rows) {
-      for (int64_t i = 0; i < dims.inner; ++i) places.push_back({row.varying, row.fixed + outer * dims.length * dims.inner + i});
+      for (int64_t i = 0; i < dims.inner; ++i)
+        places.push_back({row.varying, row.fixed + outer * dims.length * dims.inner + i});
     }
   }
   return places;
@@ -124,7 +132,8 @@ class Table {
       if (is_in_memory_) lower_.store(held_, form_, buffer, 0);
       held_.address = buffer;
     }
-    if (form_.is_array()) lower_.when(code_.negation(present), [&] { code_.copy(held_.address, kNone, form_.bytes()); });
+    if (form_.is_array())
+      lower_.when(code_.negation(present), [&] { code_.copy(held_.address, kNone, form_.bytes()); });
   }
 
   Reg read(Place place) {
@@ -140,7 +149,8 @@ class Table {
   }
 
   void add(const std::vector<Place>& places, const Regs& terms) {
-    for (size_t i = 0; i < places.size(); ++i) write(places[i], code_.narrow(form_.dtype, code_.apply(Op::kAdd, read(places[i]), terms[i])));
+    for (size_t i = 0; i < places.size(); ++i)
+      write(places[i], code_.narrow(form_.dtype, code_.apply(Op::kAdd, read(places[i]), terms[i])));
   }
 
   Reg address(Place place) {
@@ -149,13 +159,16 @@ class Table {
   }
 
   Held result() {
-    return is_in_memory_ ? lower_.found_at(held_.address, form_, true) : Held{.state = lower_.there(), .elements = held_.elements};
+    return is_in_memory_ ? lower_.found_at(held_.address, form_, true)
+                         : Held{.state = lower_.there(), .elements = held_.elements};
   }
 
  private:
   std::pair<Reg, int64_t> locate(Place place) {
     Reg base = held_.address = lower_.address_of(held_, form_);
-    const auto advance = [&](Reg count) { base = code_.apply(Op::kAdd, base, code_.apply(Op::kMul, count, code_.integer(form_.stride()))); };
+    const auto advance = [&](Reg count) {
+      base = code_.apply(Op::kAdd, base, code_.apply(Op::kMul, count, code_.integer(form_.stride())));
+    };
     if (place.varying != kNone) advance(place.varying);
     if (place.fixed > INT32_MAX / 8) advance(code_.integer(std::exchange(place.fixed, 0)));
     return {base, place.fixed * form_.stride()};
@@ -179,7 +192,8 @@ void lower_reading(Lowering& lower, const Node& node) {
 
 // The primitive that this scatter, or its adding form, undoes. Null for any other.
 const Primitive* reader_for(const Node& node) {
-  for (const auto& [scatter, reader] : {std::pair(&kScatterAdd, &kGather), {&kScatterAddElements, &kGatherElements}, {&kUnslice, &kSlice}}) {
+  for (const auto& [scatter, reader] :
+       {std::pair(&kScatterAdd, &kGather), {&kScatterAddElements, &kGatherElements}, {&kUnslice, &kSlice}}) {
     if (node.is(*scatter) || node.is(*adding_form(*scatter))) return reader;
   }
   return nullptr;
@@ -195,9 +209,12 @@ void add_box(Lowering& lower, const Node& node, size_t first, Table& table) {
   } else {
     const auto settings = IndexSettings::of(node.args());
     const int axis = checked_axis(settings.axis, total.shape.rank());
-    start = index_places(lower, node, first + 1, std::exchange(box.shape[axis], 1), box.strides[axis], settings.wrap)[0];
+    start =
+        index_places(lower, node, first + 1, std::exchange(box.shape[axis], 1), box.strides[axis], settings.wrap)[0];
   }
-  const auto add = [dtype = total.dtype, box](const Operands& at) { add_strided(dtype, at.outputs[0], box, at.inputs[0]); };
+  const auto add = [dtype = total.dtype, box](const Operands& at) {
+    add_strided(dtype, at.outputs[0], box, at.inputs[0]);
+  };
   lower.call(node, add, node.inputs[first], table.address(start));
 }
 
@@ -219,9 +236,12 @@ void lower_scatter_add(Lowering& lower, const Node& node) { add_scattered(lower,
 
 void lower_adding(Lowering& lower, const Node& node) {
   Reg present = lower.there();
-  for (const Value operand : ValueList(node.inputs).subspan(1)) present = lower.both(present, lower.is_there(lower.held(operand)));
+  for (const Value operand : ValueList(node.inputs).subspan(1))
+    present = lower.both(present, lower.is_there(lower.held(operand)));
   const Held total = lower.taken(node.inputs[0]);
-  lower.branch(present, {node.output()}, [&] { add_scattered(lower, node, 1, total); }, [&] { lower.bind(node.output(), total); });
+  lower.branch(
+      present, {node.output()}, [&] { add_scattered(lower, node, 1, total); },
+      [&] { lower.bind(node.output(), total); });
 }
 
 void lower_row_writes(Lowering& lower, const Node& node) {
@@ -255,11 +275,17 @@ Rule moving_rule(const Node& node, const Types& types) {
   const ValueList inputs(node.inputs);
   if (node.primitive->has(kView)) return lower_view;
   if (node.is(kRequire)) return are_unrolled(inputs.subspan(1), types) ? lower_require : nullptr;
-  if (node.is(kScatter)) return node.args().text("keep", "last") == "last" && has_few_places(inputs[1], inputs[2], inputs[0], types) ? lower_row_writes : nullptr;
-  if (node.is(kScatterAdd) || node.is(kScatterAddElements)) return are_unrolled(inputs, types) ? lower_scatter_add : nullptr;
+  if (node.is(kScatter))
+    return node.args().text("keep", "last") == "last" && has_few_places(inputs[1], inputs[2], inputs[0], types)
+               ? lower_row_writes
+               : nullptr;
+  if (node.is(kScatterAdd) || node.is(kScatterAddElements))
+    return are_unrolled(inputs, types) ? lower_scatter_add : nullptr;
   if (!are_unrolled(ValueList(node.outputs), types)) return nullptr;
-  if (node.is(kGather) || node.is(kGatherElements) || node.is(kSlice)) return are_unrolled(inputs.subspan(1), types) ? lower_reading : nullptr;
-  const bool rearranges = node.is(kTranspose) || node.is(kBroadcast) || node.is(kConcat) || node.is(kSplit) || node.is(kUnslice) || node.is(kPad);
+  if (node.is(kGather) || node.is(kGatherElements) || node.is(kSlice))
+    return are_unrolled(inputs.subspan(1), types) ? lower_reading : nullptr;
+  const bool rearranges = node.is(kTranspose) || node.is(kBroadcast) || node.is(kConcat) || node.is(kSplit) ||
+                          node.is(kUnslice) || node.is(kPad);
   return rearranges && are_unrolled(inputs, types) ? lower_rearrangement : nullptr;
 }
 
@@ -270,7 +296,8 @@ Rule adding_rule(const Node& node, const Types& types) {
   const bool is_static = std::ranges::all_of(operands, [&](Value value) { return types[value].is_static(); });
   if (!is_static) return nullptr;
   if (reader == &kSlice) return are_known(operands.subspan(1), types) ? lower_adding : nullptr;
-  const bool is_few = reader == &kGather ? has_few_places(operands[0], operands[1], node.output(), types) : are_unrolled(operands, types);
+  const bool is_few = reader == &kGather ? has_few_places(operands[0], operands[1], node.output(), types)
+                                         : are_unrolled(operands, types);
   return is_few ? lower_adding : nullptr;
 }
 

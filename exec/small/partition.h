@@ -17,7 +17,7 @@ class Partition {
 
  private:
   struct Verdict {
-    int64_t cost = -1;  // about how many instructions it takes, or -1 if it cannot be lowered
+    int64_t cost = -1;      // about how many instructions it takes, or -1 if it cannot be lowered
     bool is_light = false;  // It is better off in an island even where no loop surrounds it.
     bool holds_loop = false;
   };

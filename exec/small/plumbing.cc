@@ -26,7 +26,9 @@ void lower_absent_if_unset(Lowering& lower, const Node& node) {
   lower.bind(node.output(), std::move(held));
 }
 
-void lower_is_present(Lowering& lower, const Node& node) { lower.set(node.output(), {lower.is_there(lower.held(node.inputs[0]))}); }
+void lower_is_present(Lowering& lower, const Node& node) {
+  lower.set(node.output(), {lower.is_there(lower.held(node.inputs[0]))});
+}
 
 // Of two terms, of which either may be absent.
 void lower_sum(Lowering& lower, const Node& node) {
@@ -43,16 +45,19 @@ void lower_sum(Lowering& lower, const Node& node) {
     return lower.branch(has_a, {sum}, with_a, [&] { lower.bind(sum, b); });
   }
   const bool come_together = has_a == has_b;
-  const Regs x = come_together ? a.elements : lower.neutral(a, form), y = come_together ? b.elements : lower.neutral(b, form);
+  const Regs x = come_together ? a.elements : lower.neutral(a, form),
+             y = come_together ? b.elements : lower.neutral(b, form);
   Held total{.state = lower.either(has_a, has_b), .is_neutral = !come_together || (a.is_neutral && b.is_neutral)};
-  for (int64_t i = 0; i < form.size; ++i) total.elements.push_back(lower.code.narrow(form.dtype, lower.code.apply(Op::kAdd, x[i], y[i])));
+  for (int64_t i = 0; i < form.size; ++i)
+    total.elements.push_back(lower.code.narrow(form.dtype, lower.code.apply(Op::kAdd, x[i], y[i])));
   lower.bind(sum, std::move(total));
 }
 
 Regs zeros_where_absent(Lowering& lower, Value gradient, Form form) {
   const Held& held = lower.held(gradient);
   Regs elements(form.size, lower.code.number(scalar::kind_of(form.dtype), 0));
-  for (size_t i = 0; i < held.elements.size(); ++i) elements[i] = lower.code.select(held.state, held.elements[i], elements[i]);
+  for (size_t i = 0; i < held.elements.size(); ++i)
+    elements[i] = lower.code.select(held.state, held.elements[i], elements[i]);
   return elements;
 }
 
@@ -67,14 +72,17 @@ void lower_densify(Lowering& lower, const Node& node) {
   for (size_t i = 0; i < count; ++i) state = lower.either(state, lower.is_there(lower.held(node.inputs[i])));
   for (size_t i = 0; i < count; ++i) state = lower.both(state, lower.is_there(lower.held(node.inputs[count + i])));
   for (size_t i = 0; i < count; ++i) {
-    lower.bind(node.outputs[i], {.state = state, .elements = zeros_where_absent(lower, node.inputs[i], lower.form(node.outputs[i]))});
+    lower.bind(node.outputs[i],
+               {.state = state, .elements = zeros_where_absent(lower, node.inputs[i], lower.form(node.outputs[i]))});
   }
 }
 
 void lower_cast_gradient(Lowering& lower, const Node& node) {
   if (!lower.type(node.output()).is_tensor()) return lower.bind(node.output(), lower.absent());
-  Held result{.state = lower.both(lower.is_there(lower.held(node.inputs[0])), lower.is_there(lower.held(node.inputs[1])))};
-  for (const Reg element : lower.elements(node.inputs[0])) result.elements.push_back(lower.code.narrow(lower.form(node.output()).dtype, element));
+  Held result{.state =
+                  lower.both(lower.is_there(lower.held(node.inputs[0])), lower.is_there(lower.held(node.inputs[1])))};
+  for (const Reg element : lower.elements(node.inputs[0]))
+    result.elements.push_back(lower.code.narrow(lower.form(node.output()).dtype, element));
   lower.bind(node.output(), std::move(result));
 }
 
@@ -122,16 +130,19 @@ void lower_pop(Lowering& lower, const Node& node) {
     const Value output = node.outputs[i + 1];
     const Form form = lower.form(output);
     Held held{.state = has_tape, .may_be_unset = lower.tapes.may_be_unset(output)};
-    if (field.type.partial && lower.type(output).partial) held.state = code.load(DType::kUint8, record, field.state_offset);
+    if (field.type.partial && lower.type(output).partial)
+      held.state = code.load(DType::kUint8, record, field.state_offset);
     held.address = code.apply(Op::kAdd, record, code.integer(field.offset));
-    for (int64_t k = 0; k < form.size && !form.is_array(); ++k) held.elements.push_back(code.load(form.dtype, record, field.offset + k * form.stride()));
+    for (int64_t k = 0; k < form.size && !form.is_array(); ++k)
+      held.elements.push_back(code.load(form.dtype, record, field.offset + k * form.stride()));
     lower.bind(output, std::move(held));
   }
 }
 
 void lower_not_empty(Lowering& lower, const Node& node) {
   const Reg end = lower.code.integer(kEmptyEnd);
-  lower.set(node.output(), {lower.code.negation(lower.code.test(Relation::kEqual, link_to(lower, node.inputs[0], end), end))});
+  lower.set(node.output(),
+            {lower.code.negation(lower.code.test(Relation::kEqual, link_to(lower, node.inputs[0], end), end))});
 }
 
 // Whether a gradient is never there, or has the type of the output that it becomes. Its primitive checks any other.
@@ -149,19 +160,22 @@ Rule plumbing_rule(const Node& node, const Types& types, const FlatTapes& tapes)
   if (node.is(kPush)) return lower_push;
   if (node.is(kAbsentIfUnset)) return lower_absent_if_unset;
   if (node.is(kIsPresent)) return lower_is_present;
-  if (node.primitive->has(kAddsUp)) return node.inputs.size() == 1 ? lower_alias : node.inputs.size() == 2 ? lower_sum : nullptr;
+  if (node.primitive->has(kAddsUp))
+    return node.inputs.size() == 1 ? lower_alias : node.inputs.size() == 2 ? lower_sum : nullptr;
   if (node.inputs.empty()) return nullptr;
   const Value first = node.inputs[0];
   if (node.is(kPop) || node.is(kNotEmpty)) {
     const bool is_tape = tapes.layout(first) != nullptr || types[first].kind == Type::Kind::kNothing;
     return !is_tape ? nullptr : node.is(kPop) ? lower_pop : lower_not_empty;
   }
-  if (node.is(kGradientOf)) return becomes(types, first, node.output()) && !types[node.inputs[1]].partial ? lower_gradient_of : nullptr;
+  if (node.is(kGradientOf))
+    return becomes(types, first, node.output()) && !types[node.inputs[1]].partial ? lower_gradient_of : nullptr;
   if (node.is(kDensify)) {
     const auto fits = [&](Value output) { return becomes(types, node.inputs[output->index], output); };
     return std::ranges::all_of(node.outputs, fits) ? lower_densify : nullptr;
   }
-  if (node.is(kCastGradient)) return is_float(types[first].dtype) && are_unrolled({first}, types) ? lower_cast_gradient : nullptr;
+  if (node.is(kCastGradient))
+    return is_float(types[first].dtype) && are_unrolled({first}, types) ? lower_cast_gradient : nullptr;
   return adding_rule(node, types);
 }
 

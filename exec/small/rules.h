@@ -8,7 +8,8 @@ namespace backflow::small {
 /// Binds the node's outputs.
 using Rule = void (*)(Lowering&, const Node&);
 
-/// For a primitive that takes other blobs than tensors. It sees the states of its inputs, which are set if they must be.
+/// For a primitive that takes other blobs than tensors. It sees the states of its inputs, which are set if they must
+/// be.
 Rule plumbing_rule(const Node& node, const Types& types, const FlatTapes& tapes);
 
 /// These are for a node with static types, and may take its inputs to be there.

@@ -28,7 +28,9 @@ constexpr size_t kWasteBytes = size_t{1} << 16;
 
 State state_of_blob(const Blob& blob) { return blob.is_tensor() ? kIsThere : blob.is_set() ? kIsAbsent : kIsUnset; }
 Blob missing_blob(int64_t state) { return state == kIsAbsent ? absent_blob() : Blob(); }
-Tensor layout_of(const Type& type) { return Access::layout(Form::of(type).dtype, type.is_tensor() ? type.shape : Shape()); }
+Tensor layout_of(const Type& type) {
+  return Access::layout(Form::of(type).dtype, type.is_tensor() ? type.shape : Shape());
+}
 
 }  // namespace
 
@@ -60,7 +62,8 @@ Blob Runner::output(size_t i) const {
   // A whole input, or a large buffer, is handed on without a copy.
   detail::Buffer memory;
   for (const Blob* input : inputs_) {
-    if (Access::buffer(*input).data() == address && input->is_tensor() && input->tensor().byte_size() == bytes) memory = Access::buffer(*input);
+    if (Access::buffer(*input).data() == address && input->is_tensor() && input->tensor().byte_size() == bytes)
+      memory = Access::buffer(*input);
   }
   for (const detail::Buffer& buffer : buffers_) {
     if (buffer.data() == address) memory = buffer;
@@ -125,7 +128,9 @@ void Runner::call_on_blobs(const Site& site) {
     const Type& type = types_[node.inputs[i]];
     const State state = at<State>(site.inputs.state_at(i));
     const void* address = at<const void*>(site.inputs.address_at(i));
-    in_.push_back(state != kIsThere ? missing_blob(state) : Tensor::wrap(Form::of(type).dtype, type.is_tensor() ? type.shape : Shape(), address));
+    in_.push_back(state != kIsThere
+                      ? missing_blob(state)
+                      : Tensor::wrap(Form::of(type).dtype, type.is_tensor() ? type.shape : Shape(), address));
   }
   out_.resize(node.outputs.size());
   if (const RecordLayout* layout = whole_tape_of(node, tapes_)) {
@@ -140,7 +145,8 @@ void Runner::call_on_blobs(const Site& site) {
     at<State>(site.outputs.state_at(i)) = state_of_blob(out_[i]);
     const auto bytes = static_cast<size_t>(Form::of(types_[node.outputs[i]]).bytes());
     if (!out_[i].is_tensor() || bytes == 0) continue;
-    if (out_[i].tensor().byte_size() != bytes) fail(Error::Kind::kInternal, "{} did not keep to its type rule", node.primitive->name);
+    if (out_[i].tensor().byte_size() != bytes)
+      fail(Error::Kind::kInternal, "{} did not keep to its type rule", node.primitive->name);
     std::memcpy(at<void*>(site.outputs.address_at(i)), out_[i].tensor().bytes(), bytes);
   }
   in_.clear();
@@ -153,7 +159,9 @@ void Runner::refuse(const Site& site) const {
   std::vector<Blob> inputs, outputs(node.outputs.size());
   for (const Value input : node.inputs) {
     const Type& type = types_[input];
-    inputs.push_back(!type.is_tensor() ? absent_blob() : type.value ? *type.value : no_gradient(type.dtype, type.shape));
+    inputs.push_back(!type.is_tensor() ? absent_blob()
+                     : type.value      ? *type.value
+                                       : no_gradient(type.dtype, type.shape));
   }
   const Type& type = types_[node.inputs[site.input]];
   if (!type.is_tensor()) {

@@ -47,7 +47,7 @@ class Runner final : scalar::Host {
   detail::Buffer frame_;
   std::vector<const Blob*> inputs_;
   std::vector<detail::Buffer> buffers_;  // the large ones, and copies of inputs
-  std::vector<Tensor> layouts_;  // by output
+  std::vector<Tensor> layouts_;          // by output
 
   Surroundings around_{};
   RunawayWatch* watch_ = nullptr;

@@ -62,7 +62,8 @@ int64_t length_of(Link tape) {
   fail(Error::Kind::kInternal, "{} refuses a flat tape, but no other", node.primitive->name);
 }
 
-void split_rows(const Node& node, const RecordLayout& layout, scalar::Arena& arena, std::span<Blob> in, std::span<Blob> out) {
+void split_rows(const Node& node, const RecordLayout& layout, scalar::Arena& arena, std::span<Blob> in,
+                std::span<Blob> out) {
   const Tensor& x = in[0].tensor();
   const int64_t count = in[1].tensor().item<int64_t>();
   if (x.rank() == 0 || x.shape()[0] != count) let_primitive_refuse(node, in, out);

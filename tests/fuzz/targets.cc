@@ -137,7 +137,8 @@ std::string mutate_program(const std::string& bytes, const std::string& other, D
 // The bytes are the generator's choices, so a change to one changes a part of the program.
 void take_scalars(const std::string& bytes) {
   size_t next = 0;
-  const Net net = test::scalar_program([&](size_t bound) { return next < bytes.size() ? uint8_t(bytes[next++]) % bound : 0; });
+  const Net net =
+      test::scalar_program([&](size_t bound) { return next < bytes.size() ? uint8_t(bytes[next++]) % bound : 0; });
   const std::string gap = test::disagreement(net);
   if (!gap.empty()) throw Finding(gap + "\n" + to_text(net));
 }

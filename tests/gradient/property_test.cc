@@ -104,7 +104,8 @@ void compare_runs(const Net& net, const Net& planned, const TensorMap& inputs, c
         const double size = 1 + largest(wanted);
         const std::string place = fmt::format("run {} as {}, '{}': ", runs, name_of(kModes[i]), name);
         if (kModes[i] == Mode::kMachineCode) {
-          const std::string gap = difference({{{name, actual[i].tensor(name)}}}, {{{name, actual[i - 1].tensor(name)}}});
+          const std::string gap =
+              difference({{{name, actual[i].tensor(name)}}}, {{{name, actual[i - 1].tensor(name)}}});
           if (!gap.empty()) throw Error(place + gap);
         }
         const auto same = is_close(in_units_of(size, actual[i].tensor(name)), in_units_of(size, wanted), 1e-4);

@@ -83,7 +83,9 @@ class CrowdedCode {
         return code_.load(dtype(kind), record, 8);
       }
       default:
-        return code_.apply(kind == 0 ? std::array{Op::kAdd, Op::kSub, Op::kMul, Op::kXor, Op::kOr, Op::kAnd}[below(6)] : Op(below(4)), a, b);
+        return code_.apply(
+            kind == 0 ? std::array{Op::kAdd, Op::kSub, Op::kMul, Op::kXor, Op::kOr, Op::kAnd}[below(6)] : Op(below(4)),
+            a, b);
     }
   }
 
@@ -181,7 +183,8 @@ TEST(MachineCode, AgreesWithBytecodeWhereRegistersRunOut) {
     const MachineCode assembled = assemble({&code, 1});
     ASSERT_EQ(assembled.entries.size(), 1);
     const Bytecode bytecode(code);
-    ASSERT_EQ(outputs_of(code, seed, assembled.entries[0]), outputs_of(code, seed, [&](Header* frame) { return bytecode.run(frame); }))
+    ASSERT_EQ(outputs_of(code, seed, assembled.entries[0]),
+              outputs_of(code, seed, [&](Header* frame) { return bytecode.run(frame); }))
         << "seed " << seed;
   }
 }

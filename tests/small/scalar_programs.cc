@@ -23,7 +23,8 @@ class ScalarGenerator {
 
   Net generate() {
     real_ = chance(4) ? DType::kFloat32 : DType::kFloat64;
-    narrow_ = pick(std::array{DType::kInt8, DType::kUint8, DType::kInt16, DType::kUint16, DType::kInt32, DType::kUint32});
+    narrow_ =
+        pick(std::array{DType::kInt8, DType::kUint8, DType::kInt16, DType::kUint16, DType::kInt32, DType::kUint32});
     is_wild_ = chance(2);
     Net net;
     const auto feed = [&](const std::string& name, const Shape& shape) {
@@ -59,14 +60,17 @@ class ScalarGenerator {
     return is_wild_ && chance(4) ? pick(kEdges) : static_cast<int64_t>(below_(7)) - 2;
   }
 
-  static std::string add(Net& net, const std::string& type, const Names& in, const std::string& out, const Arguments& arguments = {}) {
+  static std::string add(Net& net, const std::string& type, const Names& in, const std::string& out,
+                         const Arguments& arguments = {}) {
     net.add(type, in, {out}, arguments).domain = "backflow";
     return out;
   }
   std::string constant(Net& net, const Tensor& value) {
     return add(net, "Constant", {}, fmt::format("k{}", ++constants_), {{"value", value}});
   }
-  std::string list(Net& net, const std::vector<int64_t>& values) { return constant(net, Tensor::from({std::ssize(values)}, values)); }
+  std::string list(Net& net, const std::vector<int64_t>& values) {
+    return constant(net, Tensor::from({std::ssize(values)}, values));
+  }
   std::string real(Net& net) { return chance(5) ? constant(net, Tensor::full(real_, {}, number())) : pick(kReals); }
   std::string integer(Net& net) { return chance(3) ? constant(net, Tensor::scalar(whole())) : pick(kIntegers); }
   // Nearly always in range.
@@ -102,7 +106,8 @@ class ScalarGenerator {
     add(net, "Constant", {}, trip, {{"value", Tensor::scalar(int64_t{0})}});
     const auto head = [&](Net& into) {
       if (chance(4)) add_statements(into, depth + 1, 1 + below_(2));
-      add(into, "Less", {trip, constant(into, Tensor::scalar(static_cast<int64_t>(below_(4) + (depth == 0 ? 2 : 0))))}, go);
+      add(into, "Less", {trip, constant(into, Tensor::scalar(static_cast<int64_t>(below_(4) + (depth == 0 ? 2 : 0))))},
+          go);
       if (depth > 0 && chance(4)) add(into, "And", {go, pick(kBools)}, go);
     };
     net.add_while(go, head, [&](Net& into) {
@@ -113,8 +118,9 @@ class ScalarGenerator {
   }
 
   void add_real(Net& net) {
-    static const Names unary{"Neg",  "Abs",  "Sqrt", "Exp",  "Expm1", "Log",  "Sin",  "Cos",     "Tanh",     "Erf",
-                             "Relu", "Sign", "Floor", "Ceil", "Round", "Atan", "Sinh", "Sigmoid", "Softplus", "NormalCdf"};
+    static const Names unary{"Neg",   "Abs",  "Sqrt", "Exp",     "Expm1",    "Log",      "Sin",
+                             "Cos",   "Tanh", "Erf",  "Relu",    "Sign",     "Floor",    "Ceil",
+                             "Round", "Atan", "Sinh", "Sigmoid", "Softplus", "NormalCdf"};
     static const Names binary{"Add", "Sub", "Mul", "Mul", "Div", "Max", "Min", "Pow", "Mod"};
     const bool is_vector = chance(4);
     const std::string out = pick(is_vector ? kVectors : kReals), x = pick(is_vector ? kVectors : kReals);
@@ -187,10 +193,12 @@ class ScalarGenerator {
         chance(2) ? add(net, "Not", {"p"}, flag) : add(net, pick(Names{"And", "Or"}), {"p", "q"}, flag);
         break;
       case 4:
-        add(net, pick(Names{"Add", "Sub", "Mul", "Max", "Min", "BitwiseXor", "Add", "Mul", "Div", "Mod"}), {count, integer(net)}, pick(kIntegers));
+        add(net, pick(Names{"Add", "Sub", "Mul", "Max", "Min", "BitwiseXor", "Add", "Mul", "Div", "Mod"}),
+            {count, integer(net)}, pick(kIntegers));
         break;
       case 5:
-        chance(2) ? cast(net, pick(kReals), count, DType::kInt64) : cast(net, pick(Names{"i", "n", "p"}), pick(kReals), real_);
+        chance(2) ? cast(net, pick(kReals), count, DType::kInt64)
+                  : cast(net, pick(Names{"i", "n", "p"}), pick(kReals), real_);
         break;
       case 6:
         cast(net, pick(Names{"a", "i", "q"}), "narrow", narrow_);
@@ -239,7 +247,8 @@ std::string disagreement(const Net& program) {
   Net net = program;
   Names exact = fetch;
   for (int order = 0;; ++order) {
-    if (const std::string gap = three_ways(net, fetch, exact); !gap.empty()) return fmt::format("order {}, {}", order, gap);
+    if (const std::string gap = three_ways(net, fetch, exact); !gap.empty())
+      return fmt::format("order {}, {}", order, gap);
     if (order == 2) return {};
     const Differentiated derived = differentiate(net, options);
     net = derived.net;
@@ -248,7 +257,8 @@ std::string disagreement(const Net& program) {
     for (const Gradient& gradient : derived.gradients) fetch.push_back(gradient.name);
     for (size_t i = 0; i < 2; ++i) options.losses.emplace_back(fetch[i]);
     // Plans add float32 terms two at a time, and add the gradients of reads in another order.
-    const bool reads = any_operator(program, [](const Operator& op) { return op.type == "Gather" || op.type == "Slice" || op.type == "Scatter"; });
+    const bool reads = any_operator(
+        program, [](const Operator& op) { return op.type == "Gather" || op.type == "Slice" || op.type == "Scatter"; });
     exact = program.initializers.at("a").dtype() == DType::kFloat64 && !reads ? fetch : Names();
   }
 }

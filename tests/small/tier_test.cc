@@ -78,7 +78,9 @@ TEST(SmallTier, TakesScansOfAnyLength) {
 
 TEST(SmallTier, TakesAGradientInsideALoop) {
   const auto f = [](const Array& x) {
-    const auto inner = [&](const Array& w) { return sum(iterate(3, w, [&](const Array& y, const Array&) { return cos(y * x); })); };
+    const auto inner = [&](const Array& w) {
+      return sum(iterate(3, w, [&](const Array& y, const Array&) { return cos(y * x); }));
+    };
     return sum(iterate(3, x, [&](const Array& w, const Array&) { return w - 0.1 * grad(inner)(w); }));
   };
   expect_compiled(f, doubles({2}, 2));
@@ -86,7 +88,8 @@ TEST(SmallTier, TakesAGradientInsideALoop) {
 
 TEST(SmallTier, TakesSmallMatrices) {
   const auto f = [](const Array& w) {
-    return sum(iterate(5, transpose(w), [&](const Array& h, const Array&) { return tanh(matmul(h, w)) + softmax(h, 1); }));
+    return sum(
+        iterate(5, transpose(w), [&](const Array& h, const Array&) { return tanh(matmul(h, w)) + softmax(h, 1); }));
   };
   expect_compiled(f, doubles({2, 2}, 3));
   expect_compiled(f, random_tensor({5, 5}, 3));
@@ -152,7 +155,8 @@ Net decay_gradient() { return differentiate(parse_net(kDecay), {.losses = {{"y"}
 
 double decay_slope(int64_t trips) {
   double y = 1, slope = 0;
-  for (int64_t i = 0; i < trips; ++i) std::tie(y, slope) = std::pair(y - y * y * 1e-6, slope - y * y - 2e-6 * y * slope);
+  for (int64_t i = 0; i < trips; ++i)
+    std::tie(y, slope) = std::pair(y - y * y * 1e-6, slope - y * y - 2e-6 * y * slope);
   return slope;
 }
 
@@ -168,7 +172,9 @@ TEST(FlatTapes, HoldOnlyWhatTheReverseNeeds) {
 }
 
 TEST(FlatTapes, AreTakenBackAfterEachTripOfAnOuterLoop) {
-  const auto inner = [](const Array& w) { return iterate(500, w, [&](const Array& y, const Array&) { return y * w * 0.5 + 0.1; }); };
+  const auto inner = [](const Array& w) {
+    return iterate(500, w, [&](const Array& y, const Array&) { return y * w * 0.5 + 0.1; });
+  };
   const auto descend = [&](const Array& x) {
     return iterate(200, x, [&](const Array& w, const Array&) { return w - 1e-3 * grad(inner)(w); });
   };
@@ -195,14 +201,20 @@ TEST(SmallTier, FailsAsStepsDo) {
     return parse_net(R"(op { type: "While" name: "outer" input: "yes" arg { name: "loop_net" n {
       op { type: "Add" input: ["i", "one"] output: "i" }
       op { type: "LT" input: ["two", "i"] output: "late" }
-      op { type: "If" input: "late" arg { name: "then_net" n { )" + statement + " } } } } } }");
+      op { type: "If" input: "late" arg { name: "then_net" n { )" +
+                     statement + " } } } } } }");
   };
-  const TensorMap inputs{{"yes", Tensor::scalar(true)}, {"i", ints({0})},  {"one", ints({1})},
-                         {"two", ints({2})},            {"five", ints({5})}, {"out", ints({0})},
+  const TensorMap inputs{{"yes", Tensor::scalar(true)},
+                         {"i", ints({0})},
+                         {"one", ints({1})},
+                         {"two", ints({2})},
+                         {"five", ints({5})},
+                         {"out", ints({0})},
                          {"table", ints({1, 2, 3, 4, 5, 6})}};
   const WithLimit trips(Limit::kLoopTrips, 10);
   const std::vector<std::pair<std::string, std::string>> faults{
-      {R"(op { type: "Gather" input: ["table", "i"] output: "out" })", "(iteration 5) > If on \"late\" (then) > Gather"},
+      {R"(op { type: "Gather" input: ["table", "i"] output: "out" })",
+       "(iteration 5) > If on \"late\" (then) > Gather"},
       {R"(op { type: "Sub" input: ["i", "five"] output: "gap" } op { type: "Div" input: ["one", "gap"] output: "out" })",
        "integer division by zero"},
       {R"(op { type: "LT" input: ["five", "i"] output: "never" }
@@ -214,7 +226,9 @@ TEST(SmallTier, FailsAsStepsDo) {
     const Net net = in_loop(statement);
     const Outcome expected = outcome_in(Mode::kOff, net, inputs, {"out"});
     EXPECT_NE(expected.error.find(cause), std::string::npos) << expected.error;
-    EXPECT_EQ(repeated_steps([&] { EXPECT_EQ(difference(outcome_in(Mode::kMachineCode, net, inputs, {"out"}), expected), ""); }), Names());
+    EXPECT_EQ(repeated_steps(
+                  [&] { EXPECT_EQ(difference(outcome_in(Mode::kMachineCode, net, inputs, {"out"}), expected), ""); }),
+              Names());
     EXPECT_EQ(difference(outcome_in(Mode::kBytecode, net, inputs, {"out"}), expected), "");
   }
 }
@@ -262,7 +276,8 @@ TEST(MachineCodeDeathTest, GivesWayToBytecodeWhereMemoryMayNotBecomeExecutable) 
   constexpr int kSetDenial = 65, kGetDenial = 66;  // PR_SET_MDWE and PR_GET_MDWE, since Linux 6.3
   if (prctl(kGetDenial, 0L, 0L, 0L, 0L) < 0) GTEST_SKIP() << "this kernel cannot deny it";
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  EXPECT_EXIT(_exit(prctl(kSetDenial, 1L, 0L, 0L, 0L) == 0 && tier_of_decay() == "bytecode" ? 0 : 1), testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(_exit(prctl(kSetDenial, 1L, 0L, 0L, 0L) == 0 && tier_of_decay() == "bytecode" ? 0 : 1),
+              testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

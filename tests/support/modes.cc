@@ -27,7 +27,8 @@ std::string name_of(Mode mode) {
 
 Outcome outcome_in(Mode mode, const Net& net, const TensorMap& inputs, const std::vector<std::string>& fetch) {
   const WithMode chosen(mode);
-  return outcome_of(inputs, fetch, [&](Workspace& workspace) { compile(net, {.fetch = fetch, .threads = 1}).run(workspace); });
+  return outcome_of(inputs, fetch,
+                    [&](Workspace& workspace) { compile(net, {.fetch = fetch, .threads = 1}).run(workspace); });
 }
 
 Outcome outcome_interpreted(const Net& net, const TensorMap& inputs, const std::vector<std::string>& fetch) {
@@ -44,7 +45,8 @@ std::string difference(const Outcome& actual, const Outcome& expected) {
     }
     const std::vector<double> a = got.to_vector<double>(), b = wanted.to_vector<double>();
     for (size_t i = 0; i < a.size(); ++i) {
-      const bool is_same = std::isnan(b[i]) ? std::isnan(a[i]) : a[i] == b[i] && std::signbit(a[i]) == std::signbit(b[i]);
+      const bool is_same =
+          std::isnan(b[i]) ? std::isnan(a[i]) : a[i] == b[i] && std::signbit(a[i]) == std::signbit(b[i]);
       if (!is_same) return fmt::format("element {} of '{}' is {}, not {}", i, name, a[i], b[i]);
     }
   }
