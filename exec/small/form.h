@@ -2,11 +2,16 @@
 #pragma once
 
 #include "passes/fused.h"
+#include "scalar/machine_code.h"
 
 namespace backflow::small {
 
-/// A tensor of more than kMostUnrolled elements is an array: it lies in memory. Arrays are copied onto tapes and from
-/// trip to trip, so beyond this size counted buffers cost less.
+/// A tensor of more elements is an array: it lies in memory, and kernels work on it. Bytecode is worth it for fewer.
+inline int64_t most_unrolled() {
+  static const int64_t count = scalar::has_back_end() ? kMostUnrolled : 12;
+  return count;
+}
+/// Arrays are copied onto tapes and from trip to trip. Beyond this size, counted buffers cost less.
 inline constexpr int64_t kLargestArrayBytes = 4096;
 
 /// What a value is at run time.
@@ -25,7 +30,7 @@ struct Form {
 
   int64_t stride() const { return static_cast<int64_t>(size_of(dtype)); }
   int64_t bytes() const { return size * stride(); }
-  bool is_array() const { return size > kMostUnrolled; }
+  bool is_array() const { return size > most_unrolled(); }
   bool is_large() const { return size > kLargestArrayBytes / stride(); }
 
   DType dtype;

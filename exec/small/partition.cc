@@ -82,17 +82,18 @@ Partition::Verdict Partition::judge_single(const Node& node) const {
   const bool is_plumbing = primitive.apply != nullptr;
   const Rule rule = is_plumbing ? plumbing_rule(node, types_, tapes_) : tensor_rule(node, types_);
   const auto size_of_value = [&](Value value) { return Form::of(types_[value]).size; };
+  const int64_t largest_light = std::min(kLargestLight, most_unrolled());
   // The zeros that GradientOf makes can be told from others, which optimisers do.
   Verdict found{.cost = 1, .is_light = rule != nullptr && !node.is(kGradientOf)};
   for (const Value output : node.outputs) {
     if (Form::of(types_[output]).is_large() && !stays_in_place(node, rule)) return {};
-    found.cost += std::min(size_of_value(output), kMostUnrolled);
-    found.is_light &= size_of_value(output) <= kLargestLight;
+    found.cost += std::min(size_of_value(output), most_unrolled());
+    found.is_light &= size_of_value(output) <= largest_light;
   }
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     const int64_t size = size_of_value(node.inputs[i]);
-    found.cost += size > kMostUnrolled ? 1 : node.is(kMatMul) || node.is(kGemm) ? 4 * size : size / 2;
-    found.is_light &= size <= kLargestLight || (i == 0 && primitive.has(kPicks));
+    found.cost += size > most_unrolled() ? 1 : node.is(kMatMul) || node.is(kGemm) ? 4 * size : size / 2;
+    found.is_light &= size <= largest_light || (i == 0 && primitive.has(kPicks));
   }
   found.is_light |= uses_flat_record(node);
   return found;

@@ -168,12 +168,12 @@ TEST_F(Features, MeansComeFromTheTrainingRowsAndStayWithTheWeights) {
 }
 
 // The first release wrote checkpoint_v1 after one epoch of this recipe, and weights_v1 after three. It took the old
-// index for a feature, and rounded the cells to float32.
+// index for a feature, and rounded the cells and the rate of 0.1 to float32.
 TEST_F(Features, ARunOfTheFirstReleaseGoesOnWithTheDataThatItHad) {
   shell("mkdir run && cp checkpoint_v1.safetensors run/checkpoint-000000002.safetensors");
   const std::string recipe =
       "train model.pbtxt --data x=twice.csv::b --data t=twice.csv:p:r --criterion mse --target t --batch 2 "
-      "--optimizer sgd --lr 0.1 --checkpoint run --resume --out w.npz ";
+      "--optimizer sgd --lr 0.100000001490116119 --checkpoint run --resume --out w.npz ";
   EXPECT_NE(backflow(recipe + "--epochs 2").err.find("the data is not the same"), std::string::npos);
   output_of(recipe + "--standardize --epochs 2");
   EXPECT_NE(backflow(recipe + "--standardize --epochs 3").err.find("resuming after step 4"), std::string::npos);
