@@ -14,8 +14,6 @@
 namespace backflow {
 namespace {
 
-constexpr DType kFloat = DType::kFloat32;
-
 kernels::Gemm product_of(const Inference& node, size_t first) {
   const GemmSettings settings = GemmSettings::of(node.args);
   const Shape& a = node.shape(first);
