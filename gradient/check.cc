@@ -101,12 +101,13 @@ class Checker {
 
   // Groups shrink where they fail and grow where they pass, so kinks everywhere cost little more than single probes.
   void compare_all(std::vector<Probe>& probes, GradientCheck& check) {
-    for (Probe& probe : probes) probe.tolerance = tolerance_at(probe.slope);
-    const auto is_finite = [](const Probe& probe) { return std::isfinite(probe.tolerance); };
-    const auto finite_end = std::stable_partition(probes.begin(), probes.end(), is_finite);
-    std::for_each(finite_end, probes.end(), [&](const Probe& probe) { compare_alone(probe, check); });
-    std::span<Probe> left(probes.begin(), finite_end);
-    if (left.size() >= kSmallestGroup) std::ranges::stable_sort(left, {}, &Probe::tolerance);
+    for (Probe& probe : probes) {
+      probe.tolerance = tolerance_at(probe.slope);
+      if (!std::isfinite(probe.tolerance)) compare_alone(probe, check);
+    }
+    std::erase_if(probes, [](const Probe& probe) { return !std::isfinite(probe.tolerance); });
+    if (probes.size() >= kSmallestGroup) std::ranges::sort(probes, {}, &Probe::tolerance);
+    std::span<const Probe> left = probes;
     for (size_t size = left.size(); !left.empty() && check.holds(); size = std::min(size, left.size())) {
       const std::span<const Probe> group = left.first(size);
       if (size < kSmallestGroup) {
