@@ -73,7 +73,7 @@ std::span<Blob> Machine::run(std::span<const Blob* const> inputs, std::span<Blob
 
 void Machine::run(const Routine& routine) {
   for (const int slot : routine.unused_arguments) Access::take(slots_[slot]);
-  if (routine.arena >= 0) arenas_[routine.arena].room = arenas_[routine.arena].start;
+  for (const int arena : routine.arenas) arenas_[arena].room = arenas_[arena].start;
   std::optional<CancelWhen> committed;
   for (const Step& step : routine.steps) {
     stop_if_cancelled(*cancellation_);

@@ -97,7 +97,8 @@ class Planner {
   }
 
   Routine plan_block(const Block& block) {
-    Routine routine{.arena = plan_.tier == nullptr ? -1 : plan_.tier->tapes.arena_of(block)};
+    Routine routine;
+    if (plan_.tier != nullptr) routine.arenas = plan_.tier->tapes.arenas_of(block);
     std::unordered_map<const void*, std::vector<int>> dying;
     const auto note_death = [&](Value value) { dying[last_reader_[value->id]].push_back(slot(value)); };
     for (const Value argument : block.arguments) note_death(argument);

@@ -17,9 +17,10 @@ bool catching(Host& host, const Action& action) try {
 }  // namespace
 
 void Arena::grow(size_t bytes) {
-  // Chunks double, up to a size that takes huge pages.
+  // Chunks double, but stay too small for huge pages: memory that is read in order gains little from those, and under a
+  // hypervisor they can take ten times as long to come by.
   constexpr size_t kFirstChunk = 4096;
-  constexpr int64_t kMostDoublings = 12;
+  constexpr int64_t kMostDoublings = 8;
   const auto index = static_cast<size_t>(room.chunks_used);
   if (index == chunks_.size()) chunks_.emplace_back();
   Chunk& chunk = chunks_[index];

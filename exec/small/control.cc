@@ -44,10 +44,10 @@ bool only_records(const Node& loop, const FlatTapes& tapes) {
   std::unordered_set<int> written, read;
   bool takes_back = false;
   for (const Block* region : loop.regions) {
-    takes_back |= tapes.arena_of(*region) >= 0;
+    takes_back |= !tapes.arenas_of(*region).empty();
     for_each_node(*region, [&](const Node& node) {
       takes_back |= whole_tape_of(node, tapes) != nullptr;
-      for (const Block* inner : node.regions) takes_back |= tapes.arena_of(*inner) >= 0;
+      for (const Block* inner : node.regions) takes_back |= !tapes.arenas_of(*inner).empty();
       if (node.is(kPush) || node.is(kPop)) (node.is(kPush) ? written : read).insert(tapes.group(node.output()));
     });
   }

@@ -1,6 +1,7 @@
 #include "exec/small/flat_tapes.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "ops/regions.h"
 #include "ops/sequences.h"
@@ -32,6 +33,24 @@ const Block* common_block(const Block* a, const Block* b) {
     b = enclosing(b);
   }
   return a;
+}
+
+// The innermost region of a loop around a block, or the top.
+const Block* trip_around(const Block* block) {
+  while (block->owner != nullptr && !block->owner->is(kLoop)) block = enclosing(block);
+  return block;
+}
+
+// The loop whose carry starts empty and gains one record from this node on each trip, or null. No version of such a
+// tape is pushed onto twice, so a record's place follows from that of the one before.
+const Node* loop_filled_by(const Node& push, const Types& types) {
+  const Value older = push.inputs[0];
+  const Node* loop = older->node == nullptr && older->block == push.output()->block ? older->block->owner : nullptr;
+  if (!push.is(kPush) || loop == nullptr || types[older].partial || loop->inputs[older->index].made_by(kNewTape) == nullptr) return nullptr;
+  const auto hands_on = [&](Block* region) {
+    return result_for(*region, older->index) == (region == older->block ? push.output() : region->arguments[older->index]);
+  };
+  return std::ranges::all_of(loop->regions, hands_on) ? loop : nullptr;
 }
 
 template <class Visit>
@@ -66,7 +85,7 @@ FlatTapes::FlatTapes(const Graph& graph, const Types& types)
     if (types[value].is_tensor() || types[value].kind == Type::Kind::kAny) expose(group(value));
   });
   for (const Value result : graph.top().results) expose(group(result));
-  for (auto& [id, tape] : tapes_) lay_out(id, tape);
+  for (auto& [id, tape] : tapes_) check_fields(id, tape);
 }
 
 FlatTapes::Tape* FlatTapes::find(int group) {
@@ -85,9 +104,11 @@ bool FlatTapes::can_hold(Value value) const {
   return type.is_static() || type.kind == Type::Kind::kNothing || layout(value) != nullptr;
 }
 
-void FlatTapes::add_record(Value tape, const std::vector<Type>& fields) {
+void FlatTapes::add_record(const Node& node, const std::vector<Type>& fields) {
+  const Value tape = node.output();
   Tape* entry = find(group(tape));
   if (entry == nullptr) return;
+  if (!node.is(kPop)) entry->makers.push_back(&node);
   std::vector<RecordLayout::Field>& known = entry->layout.fields;
   if (!std::exchange(entry->has_fields, true)) known.resize(fields.size());
   if (known.size() != fields.size()) return expose(group(tape));
@@ -104,9 +125,9 @@ void FlatTapes::survey(const Node& node) {
     for (const Value field : ValueList(node.is(kPush) ? node.inputs : node.outputs).subspan(1)) {
       fields.push_back(node.is(kPush) ? types_[field] : Type());
     }
-    add_record(node.output(), fields);
+    add_record(node, fields);
   } else if (node.is(kTapeSplit) && types_[node.output()].fields != nullptr) {
-    add_record(node.output(), *types_[node.output()].fields);
+    add_record(node, *types_[node.output()].fields);
   } else if (Tape* sum = node.is(kSum) ? find(group(node.output())) : nullptr) {
     sum->is_summed = true;
   }
@@ -144,10 +165,9 @@ void FlatTapes::check_reader(const Node& node) {
   }
 }
 
-void FlatTapes::lay_out(int group, Tape& tape) {
+void FlatTapes::check_fields(int group, Tape& tape) {
   if (groups_.is_unruly(group)) expose(group);
   RecordLayout& layout = tape.layout;
-  std::vector<RecordLayout::Field*> order;
   for (size_t i = 0; i < layout.fields.size(); ++i) {
     RecordLayout::Field& field = layout.fields[i];
     if (field.type.kind == Type::Kind::kTape) {
@@ -159,15 +179,25 @@ void FlatTapes::lay_out(int group, Tape& tape) {
       return give_up(group);
     }
     layout.has_arrays |= Form::of(field.type).is_array();
-    order.push_back(&field);
   }
+}
+
+void FlatTapes::lay_out(RecordLayout& layout, bool may_use_blocks) {
+  constexpr int64_t kLargestInBlocks = 256;
+  std::vector<RecordLayout::Field*> order;
+  int64_t bytes = 0;
+  for (RecordLayout::Field& field : layout.fields) {
+    order.push_back(&field);
+    bytes += Form::of(field.type).bytes() + (field.type.partial ? 1 : 0);
+  }
+  layout.is_in_blocks = may_use_blocks && bytes <= kLargestInBlocks;
   // The widest first, so that all are aligned without gaps.
   std::ranges::stable_sort(order, std::greater(), [](const auto* field) { return Form::of(field->type).stride(); });
-  layout.bytes = sizeof(int64_t);
+  layout.bytes = layout.is_in_blocks ? 0 : RecordLayout::kLinkBytes;
   for (RecordLayout::Field* field : order)
     field->offset = std::exchange(layout.bytes, layout.bytes + Form::of(field->type).bytes());
   for (RecordLayout::Field* field : order) field->state_offset = field->type.partial ? layout.bytes++ : 0;
-  layout.bytes = (layout.bytes + 7) / 8 * 8;
+  layout.bytes = std::max<int64_t>((layout.bytes + 7) / 8, 1) * 8;
 }
 
 // A flat record cannot hold an ordinary tape. An ordinary record can hold a flat one, unless records are added up.
@@ -189,7 +219,7 @@ void FlatTapes::expose(int group) {
   }
 }
 
-void FlatTapes::assign_arenas() {
+void FlatTapes::settle() {
   if (tapes_.empty()) return;
   std::unordered_map<int, const Block*> homes;
   std::vector<int> order;
@@ -210,16 +240,35 @@ void FlatTapes::assign_arenas() {
     }
   }
   for (const int id : order) {
-    if (!find(id)->is_flat) continue;
-    const Block* home = homes[id];
-    while (home->owner != nullptr && !home->owner->is(kLoop)) home = enclosing(home);
-    find(id)->layout.arena = arenas_.try_emplace(home, arena_count()).first->second;
+    Tape& tape = *find(id);
+    if (!tape.is_flat) continue;
+    const Block* home = trip_around(homes[id]);
+    // A loop that ran again and again would take a block each time, for however few trips.
+    const Node* loop = tape.makers.size() == 1 && !is_summed(id) ? loop_filled_by(*tape.makers[0], types_) : nullptr;
+    lay_out(tape.layout, loop != nullptr && trip_around(loop->output()->block) == home);
+    tape.layout.arena = arenas_.try_emplace({home, tape.layout.is_in_blocks}, arena_count()).first->second;
   }
 }
 
-int FlatTapes::arena_of(const Block& region) const {
-  const auto entry = arenas_.find(&region);
-  return entry == arenas_.end() || region.owner == nullptr ? -1 : entry->second;
+// Sum makes records of it, or of a tape that holds it.
+bool FlatTapes::is_summed(int group) {
+  std::unordered_set<int> seen{group};
+  for (std::vector<int> pending{group}; !pending.empty();) {
+    const Tape& tape = *find(pending.back());
+    pending.pop_back();
+    if (tape.is_summed) return true;
+    std::ranges::copy_if(tape.holders, std::back_inserter(pending), [&](int holder) { return seen.insert(holder).second; });
+  }
+  return false;
+}
+
+std::vector<int> FlatTapes::arenas_of(const Block& region) const {
+  std::vector<int> found;
+  for (const bool is_in_blocks : {false, true}) {
+    const auto entry = arenas_.find({&region, is_in_blocks});
+    if (entry != arenas_.end() && region.owner != nullptr) found.push_back(entry->second);
+  }
+  return found;
 }
 
 }  // namespace backflow::small

@@ -54,6 +54,7 @@ std::vector<Regs> lines_of(Lowering& lower, const Node& node) {
 
 Reg reduce_line(Lowering& lower, const Node& node, const Regs& line) {
   scalar::Builder& code = lower.code;
+  if (node.is(kSumTo) && line.size() == 1) return line[0];
   if (node.is(kSumTo) || node.is(kReduceSum)) return total_of(lower, line);
   if (node.is(kReduceMean))
     return code.apply(Op::kDiv, total_of(lower, line), code.number(code.kind(line[0]), double(line.size())));

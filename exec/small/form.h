@@ -17,9 +17,9 @@ inline constexpr int64_t kLargestArrayBytes = 4096;
 /// What a value is at run time.
 enum State : uint8_t { kIsAbsent, kIsThere, kIsUnset };
 
-/// A flat tape is the address of its newest record, which starts with that of the next older one. These two end it.
+/// A flat tape is the address of its newest record, or one of these two ends.
 inline constexpr int64_t kAbsentEnd = 0;
-inline constexpr int64_t kEmptyEnd = 8;
+inline constexpr int64_t kEmptyEnd = 4095;
 
 struct Form {
   /// Of a static tensor, of a flat tape, which is one int64, or of what is never there, which has no elements.

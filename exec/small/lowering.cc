@@ -162,10 +162,17 @@ Reg Lowering::arena(int index) {
   return code.apply(Op::kAdd, arenas_, code.integer(index * int64_t{sizeof(scalar::Arena)}));
 }
 
-Reg Lowering::new_record(const Node& push, const RecordLayout& layout) {
+Reg Lowering::allocate(const Node& push, const RecordLayout& layout) {
   if (std::ranges::find(island_.arenas, layout.arena) == island_.arenas.end()) island_.arenas.push_back(layout.arena);
-  return code.allocate(arena(layout.arena), layout.bytes,
-                       add_site({.kind = Site::Kind::kRecord, .node = &push, .recorder = recorder_}));
+  const int site = add_site({.kind = Site::Kind::kRecord, .node = &push, .recorder = recorder_});
+  const Reg source = arena(layout.arena);
+  if (!layout.is_in_blocks) return code.allocate(source, layout.bytes, site);
+  // It takes enough to align a block, and gives back what follows that.
+  constexpr int64_t kBlock = RecordLayout::kBlockBytes;
+  const Reg end = code.apply(Op::kAdd, code.allocate(source, 2 * kBlock, site), code.integer(kBlock - 1));
+  const Reg block = code.apply(Op::kAnd, end, code.integer(-kBlock));
+  code.store(DType::kInt64, source, offsetof(scalar::Arena::Room, next), code.apply(Op::kAdd, block, code.integer(kBlock)));
+  return block;
 }
 
 Ports Lowering::offer(ValueList values, bool with_states) {
@@ -286,7 +293,7 @@ void Lowering::lower_node(const Node& node) {
 }
 
 Helds Lowering::lower_region(const Block& region, Helds arguments) {
-  if (const int index = tapes.arena_of(region); index >= 0) {
+  for (const int index : tapes.arenas_of(region)) {
     const Reg base = arena(index);
     for (int64_t at = 0; at < int64_t{sizeof(scalar::Arena::Room)}; at += 8) {
       code.store(DType::kInt64, base, at, code.load(DType::kInt64, base, int64_t{sizeof(scalar::Arena::Room)} + at));

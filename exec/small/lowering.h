@@ -67,7 +67,8 @@ class Lowering {
   void when(Reg condition, const std::function<void()>& then);
   /// Stops with the node's own error unless the condition holds. The input is then all `culprit`, or zeros.
   void require(Reg condition, const Node& node, size_t input, Reg culprit = kNone);
-  Reg new_record(const Node& push, const RecordLayout& layout);
+  /// A record, or a block of them if the layout has those.
+  Reg allocate(const Node& push, const RecordLayout& layout);
   /// Has the host run a node whose inputs are there, by its kernel if it has one.
   void call(const Node& node);
   /// Has it run a kernel of the rule's own, for that node, on one input and one output.

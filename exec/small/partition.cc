@@ -35,7 +35,7 @@ Partition::Partition(const Graph& graph, const Types& types, FlatTapes& tapes)
   do {
     judge(graph.top());
   } while (give_up_tapes(graph.top()));
-  tapes.assign_arenas();
+  tapes.settle();
 }
 
 void Partition::judge(const Block& block) {

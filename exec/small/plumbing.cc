@@ -94,21 +94,52 @@ Reg link_to(Lowering& lower, Value tape, Reg if_absent) {
   return held.elements.empty() ? if_absent : lower.code.select(held.state, held.elements[0], if_absent);
 }
 
+Reg place_in_block(Lowering& lower, Reg record) {
+  return lower.code.apply(Op::kAnd, record, lower.code.integer(RecordLayout::kBlockBytes - 1));
+}
+
+// Binds the Push's output to a record that has its link, and no fields yet.
+Reg add_record(Lowering& lower, const Node& push, const RecordLayout& layout) {
+  scalar::Builder& code = lower.code;
+  const Reg older = link_to(lower, push.inputs[0], code.integer(kAbsentEnd));
+  const auto after = [&](Reg address, int64_t bytes) { lower.set(push.output(), {code.apply(Op::kAdd, address, code.integer(bytes))}); };
+  const auto allocate = [&] {
+    const Reg memory = lower.allocate(push, layout);
+    code.store(DType::kInt64, memory, 0, older);
+    after(memory, layout.is_in_blocks ? RecordLayout::kLinkBytes : 0);
+  };
+  const Reg last_with_room = code.integer(RecordLayout::kBlockBytes - 2 * layout.bytes);
+  const Reg is_full = layout.is_in_blocks ? code.test(Relation::kLess, last_with_room, place_in_block(lower, older)) : lower.there();
+  lower.branch(is_full, {push.output()}, allocate, [&] { after(older, layout.bytes); });
+  return lower.elements(push.output())[0];
+}
+
+// Binds the Pop's first output.
+void drop_record(Lowering& lower, const Node& pop, const RecordLayout& layout, Reg record) {
+  scalar::Builder& code = lower.code;
+  const int64_t link_offset = layout.is_in_blocks ? -RecordLayout::kLinkBytes : 0;
+  const Reg is_linked = layout.is_in_blocks ? code.test(Relation::kEqual, place_in_block(lower, record), code.integer(-link_offset)) : lower.there();
+  lower.branch(is_linked, {pop.output()}, [&] { lower.set(pop.output(), {code.load(DType::kInt64, record, link_offset)}); },
+               [&] { lower.set(pop.output(), {code.apply(Op::kSub, record, code.integer(layout.bytes))}); });
+  if (!lower.type(pop.output()).partial) return;
+  const Reg older = lower.elements(pop.output())[0];
+  const Reg has_older = lower.both(lower.is_there(lower.held(pop.inputs[0])), code.narrow(DType::kBool, older));
+  lower.bind(pop.output(), {.state = has_older, .elements = {older}});
+}
+
 void lower_push(Lowering& lower, const Node& node) {
   scalar::Builder& code = lower.code;
   const RecordLayout& layout = *lower.tapes.layout(node.output());
   if (const Held& tape = lower.held(node.inputs[0]); tape.may_be_unset) {
     lower.require(code.negation(code.test(Relation::kEqual, tape.state, code.integer(kIsUnset))), node, 0);
   }
-  const Reg record = lower.new_record(node, layout);
-  code.store(DType::kInt64, record, 0, link_to(lower, node.inputs[0], code.integer(kAbsentEnd)));
+  const Reg record = add_record(lower, node, layout);
   for (size_t i = 0; i < layout.fields.size(); ++i) {
     const RecordLayout::Field& field = layout.fields[i];
     const Held& held = lower.held(node.inputs[i + 1]);
     lower.store(held, lower.form(node.inputs[i + 1]), record, field.offset);
     if (field.type.partial) code.store(DType::kUint8, record, field.state_offset, held.state);
   }
-  lower.set(node.output(), {record});
 }
 
 void lower_pop(Lowering& lower, const Node& node) {
@@ -122,9 +153,7 @@ void lower_pop(Lowering& lower, const Node& node) {
   const Reg has_tape = lower.is_there(lower.held(node.inputs[0]));
   const Reg record = link_to(lower, node.inputs[0], code.pointer(no_gradient(DType::kUint8, {layout->bytes}).bytes()));
   lower.require(code.negation(code.test(Relation::kEqual, record, code.integer(kEmptyEnd))), node, 0);
-  const Reg older = code.load(DType::kInt64, record, 0);
-  const Reg has_older = lower.type(node.output()).partial ? code.narrow(DType::kBool, older) : lower.there();
-  lower.bind(node.output(), {.state = has_older, .elements = {older}});
+  drop_record(lower, node, *layout, record);
   for (size_t i = 0; i < layout->fields.size(); ++i) {
     const RecordLayout::Field& field = layout->fields[i];
     const Value output = node.outputs[i + 1];

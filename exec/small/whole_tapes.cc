@@ -33,7 +33,11 @@ class Link {
   bool is_absent_end() const { return word_ == kAbsentEnd; }
   bool has_record() const { return word_ != kAbsentEnd && word_ != kEmptyEnd; }
   const std::byte* record() const { return std::bit_cast<const std::byte*>(word_); }
-  Link older() const { return stored_at(record()); }
+  Link older(const RecordLayout& layout) const {
+    if (!layout.is_in_blocks) return stored_at(record());
+    const bool is_first = word_ % RecordLayout::kBlockBytes == RecordLayout::kLinkBytes;
+    return is_first ? stored_at(record() - RecordLayout::kLinkBytes) : Link(record() - layout.bytes);
+  }
   State state(const Field& field) const { return field.type.partial ? State(record()[field.state_offset]) : kIsThere; }
 
  private:
@@ -51,9 +55,9 @@ void copy_field(void* to, const void* from, int64_t bytes) {
   }
 }
 
-int64_t length_of(Link tape) {
+int64_t length_of(const RecordLayout& layout, Link tape) {
   int64_t length = 0;
-  for (; tape.has_record(); tape = tape.older()) ++length;
+  for (; tape.has_record(); tape = tape.older(layout)) ++length;
   return length;
 }
 
@@ -81,14 +85,15 @@ void split_rows(const Node& node, const RecordLayout& layout, scalar::Arena& are
   out[0] = tape.blob();
 }
 
-void join_rows(const Node& node, const Field& field, std::span<Blob> in, std::span<Blob> out) {
+void join_rows(const Node& node, const RecordLayout& layout, std::span<Blob> in, std::span<Blob> out) {
+  const Field& field = layout.fields[0];
   const int64_t count = in[1].tensor().item<int64_t>();
   Link tape(in[0]);
   // Has the primitive judge an ordinary tape of the same length.
   const auto defer = [&] {
     Link rest(in[0]);
     std::vector<State> states;
-    for (; rest.has_record(); rest = rest.older()) states.push_back(rest.state(field));
+    for (; rest.has_record(); rest = rest.older(layout)) states.push_back(rest.state(field));
     in[0] = rest.is_absent_end() ? absent_blob() : empty_tape();
     for (const Blob zeros = Tensor::zeros(field.type.dtype, field.type.shape); !states.empty(); states.pop_back()) {
       std::array record{std::move(in[0]), states.back() == kIsUnset ? Blob() : zeros};
@@ -102,7 +107,7 @@ void join_rows(const Node& node, const Field& field, std::span<Blob> in, std::sp
   auto* rows = static_cast<std::byte*>(result.mutable_bytes());
   const int64_t bytes = Form::of(field.type).bytes();
   const bool reverse = SequenceSettings::of(node.args()).reverse;
-  for (int64_t i = 0; i < count && !tape.is_absent_end(); ++i, tape = tape.older()) {
+  for (int64_t i = 0; i < count && !tape.is_absent_end(); ++i, tape = tape.older(layout)) {
     if (!tape.has_record() || tape.state(field) == kIsUnset) return defer();
     if (tape.state(field) == kIsAbsent) continue;
     copy_field(rows + (reverse ? i : count - 1 - i) * bytes, tape.record() + field.offset, bytes);
@@ -113,7 +118,7 @@ void join_rows(const Node& node, const Field& field, std::span<Blob> in, std::sp
 
 void stack_whole_records(const RecordLayout& layout, Link tape, std::span<Blob> out) {
   std::vector<const std::byte*> records;
-  for (; tape.has_record(); tape = tape.older()) {
+  for (; tape.has_record(); tape = tape.older(layout)) {
     const auto is_there = [&](const Field& field) { return tape.state(field) == kIsThere; };
     if (std::ranges::all_of(layout.fields, is_there)) records.push_back(tape.record());
   }
@@ -157,7 +162,7 @@ Link add_flat_tapes(const RecordLayout& layout, std::span<scalar::Arena> arenas,
   std::array<std::byte, sizeof(int64_t)> newest{};
   std::byte* link = newest.data();
   if (b.is_absent_end()) return a;
-  for (; a.has_record() && b.has_record(); a = a.older(), b = b.older()) {
+  for (; a.has_record() && b.has_record(); a = a.older(layout), b = b.older(layout)) {
     std::byte* sum = arenas[layout.arena].allocate(layout.bytes);
     std::memcpy(sum, a.record(), layout.bytes);
     for (const Field& field : layout.fields) add_field(field, arenas, sum, b);
@@ -182,11 +187,11 @@ void apply_to_flat_tape(const Node& node, const RecordLayout& layout, std::span<
     for (const Blob& term : inputs.subspan(1)) total = add_flat_tapes(layout, arenas, total, Link(term));
     outputs[0] = total.blob();
   } else if (node.is(kTapeLength)) {
-    outputs[0] = Tensor::scalar(length_of(Link(inputs[0])));
+    outputs[0] = Tensor::scalar(length_of(layout, Link(inputs[0])));
   } else if (node.is(kStackRecords)) {
     stack_whole_records(layout, Link(inputs[0]), outputs);
   } else if (!is_absent(inputs[0]) && !is_absent(inputs[1])) {
-    node.is(kTapeJoin) ? join_rows(node, layout.fields[0], inputs, outputs)
+    node.is(kTapeJoin) ? join_rows(node, layout, inputs, outputs)
                        : split_rows(node, layout, arenas[layout.arena], inputs, outputs);
   }
 }

@@ -11,6 +11,7 @@
 #include "scalar/bytecode.h"
 #include "scalar/machine_code.h"
 #include "tests/small/scalar_programs.h"
+#include "tests/support/modes.h"
 
 namespace backflow::test {
 namespace {
@@ -20,6 +21,15 @@ using namespace scalar;
 unsigned seed_count(unsigned otherwise) {
   const char* asked = std::getenv("BACKFLOW_SEEDS");
   return asked == nullptr ? otherwise : std::stoul(asked);
+}
+
+// The shape may be unset, so the plan keeps a SumTo that has nothing to add up.
+TEST(ScalarPrograms, KeepTheSignOfAZeroThatIsNotSummed) {
+  Net net;
+  net.add_if("c", [](Net& branch) { branch.add("Shape", {"x"}, {"shape"}).domain = "backflow"; });
+  net.add("SumTo", {"x", "shape"}, {"y"}).domain = "backflow";
+  const TensorMap inputs{{"c", Tensor::scalar(true)}, {"x", Tensor::scalar(-0.0)}};
+  EXPECT_EQ(difference(outcome_in(Mode::kMachineCode, net, inputs, {"y"}), {{{"y", Tensor::scalar(-0.0)}}}), "");
 }
 
 TEST(ScalarPrograms, GiveTheSameBitsAsMachineCodeAsBytecodeAndInterpreted) {

@@ -160,11 +160,11 @@ double decay_slope(int64_t trips) {
   return slope;
 }
 
-// A record is y and a link. With 24 bytes the tape would not fit.
+// A record is y alone. With 16 bytes the tape would not fit.
 TEST(FlatTapes, HoldOnlyWhatTheReverseNeeds) {
-  constexpr int64_t kTrips = 60'000;
+  constexpr int64_t kTrips = 110'000;
   for (const Mode mode : {Mode::kBytecode, Mode::kMachineCode}) {
-    const WithLimit memory(Limit::kMemoryBytes, bytes_held() + kTrips * 22);
+    const WithLimit memory(Limit::kMemoryBytes, bytes_held() + kTrips * 12);
     const Outcome outcome = outcome_in(mode, decay_gradient(), decay_inputs(kTrips), {"rate_grad"});
     ASSERT_EQ(outcome.error, "");
     EXPECT_TRUE(is_close(outcome.tensors.at("rate_grad"), Tensor::scalar(decay_slope(kTrips)), 1e-10));
