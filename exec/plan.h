@@ -26,7 +26,7 @@ struct Routine {
   std::vector<int> unused_arguments;
   std::vector<Step> steps;
   std::vector<Read> results;
-  std::vector<int> arenas;  ///< Those of the flat tapes which last for one run of it.
+  std::vector<int> arenas;     ///< Those of the flat tapes which last for one run of it.
   bool results_cross = false;  ///< A carry moves to the slot of another, so all must be read before any is written.
 };
 

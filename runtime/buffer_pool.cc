@@ -96,6 +96,14 @@ void keep_spare(Header* header) {
 
 }  // namespace
 
+void prepare_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_POPULATE_WRITE
+  constexpr size_t kPages = size_t{64} << 10;  // The largest size of a page.
+  if (std::align(kPages, kPages, memory, bytes) != nullptr)
+    madvise(memory, bytes / kPages * kPages, MADV_POPULATE_WRITE);
+#endif
+}
+
 int64_t bytes_held() { return all_bytes.load(std::memory_order_relaxed); }
 const int64_t& bytes_taken_by_thread() { return thread_bytes; }
 

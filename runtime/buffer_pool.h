@@ -39,6 +39,9 @@ class BufferPool {
   std::array<detail::Buffer::Header*, kSizeClasses> free_{};
 };
 
+/// For fresh memory that will soon be written whole: has the system back it at once, and not by a fault for each page.
+void prepare_pages(void* memory, size_t bytes);
+
 /// The bytes of all buffers, in use or in pools.
 int64_t bytes_held();
 /// What this thread has taken from the system for buffers, less what it has given back. Only differences mean anything.

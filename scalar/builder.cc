@@ -65,11 +65,33 @@ Reg Builder::pure(const Instruction& instruction) {
   return entry->second;
 }
 
+// Gradient rules negate a lot. A negation moves on through products, until a sum takes it in for nothing.
+Reg Builder::move_negation(Op op, Reg a, Reg b) {
+  if (kind(a) == Kind::kInteger) return kNone;
+  const Reg sign = number(kind(a), -0.0);
+  const auto negated_in = [&](Reg reg) {
+    const Instruction* flip = maker(reg, Op::kXor);
+    return flip != nullptr && flip->in[1] == sign ? flip->in[0] : kNone;
+  };
+  const Reg minus_a = negated_in(a), minus_b = negated_in(b);
+  if (op == Op::kXor) return b == sign ? minus_a : kNone;
+  if (op == Op::kMul || op == Op::kDiv) {
+    if (minus_a == kNone && minus_b == kNone) return kNone;
+    return apply(Op::kXor, minus_a != kNone ? apply(op, minus_a, b) : apply(op, a, minus_b), sign);
+  }
+  if (op == Op::kAdd && minus_b == kNone && minus_a != kNone) return apply(Op::kSub, b, minus_a);
+  if ((op == Op::kAdd || op == Op::kSub) && minus_b != kNone)
+    return apply(op == Op::kAdd ? Op::kSub : Op::kAdd, a, minus_b);
+  return kNone;
+}
+
 // A cheaper way to the same bits, or none. A constant is the second operand, where their order is free.
 Reg Builder::shortcut(Op op, Reg a, Reg b) {
   const Kind type = kind(a);
   if (a == b && (op == Op::kAnd || op == Op::kOr)) return a;
-  if (b == kNone || !bits(b)) return kNone;
+  if (b == kNone) return kNone;
+  if (const Reg moved = move_negation(op, a, b); moved != kNone) return moved;
+  if (!bits(b)) return kNone;
   if ((op == Op::kMul || op == Op::kDiv) && is(b, 1)) return a;
   if ((op == Op::kAdd && is(b, -0.0)) || ((op == Op::kSub || op == Op::kOr || op == Op::kXor) && is(b, 0))) return a;
   if (op == Op::kAnd && is(b, 0)) return b;

@@ -78,6 +78,7 @@ class Builder {
   void add(const Instruction& instruction) { code_.instructions.push_back(instruction); }
   Reg define(Instruction instruction);
   Reg pure(const Instruction& instruction);
+  Reg move_negation(Op op, Reg a, Reg b);
   Reg shortcut(Op op, Reg a, Reg b);
   const Instruction* maker(Reg reg, Op op) const;
   Instruction comparing(Op op, Reg condition);

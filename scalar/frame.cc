@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/buffer_pool.h"
+
 namespace backflow::scalar {
 namespace {
 
@@ -26,7 +28,9 @@ void Arena::grow(size_t bytes) {
   Chunk& chunk = chunks_[index];
   if (chunk.bytes < bytes) {
     const size_t size = std::max(bytes, kFirstChunk << std::min(room.chunks_used, kMostDoublings));
+    const int64_t taken = bytes_taken_by_thread();
     chunk = {detail::Buffer(size), size};
+    if (bytes_taken_by_thread() > taken) prepare_pages(chunk.memory.data(), size);
   }
   auto* first = static_cast<std::byte*>(chunk.memory.data());
   room = {first, first + chunk.bytes, room.chunks_used + 1};

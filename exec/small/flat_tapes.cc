@@ -46,9 +46,12 @@ const Block* trip_around(const Block* block) {
 const Node* loop_filled_by(const Node& push, const Types& types) {
   const Value older = push.inputs[0];
   const Node* loop = older->node == nullptr && older->block == push.output()->block ? older->block->owner : nullptr;
-  if (!push.is(kPush) || loop == nullptr || types[older].partial || loop->inputs[older->index].made_by(kNewTape) == nullptr) return nullptr;
+  if (!push.is(kPush) || loop == nullptr || types[older].partial ||
+      loop->inputs[older->index].made_by(kNewTape) == nullptr)
+    return nullptr;
   const auto hands_on = [&](Block* region) {
-    return result_for(*region, older->index) == (region == older->block ? push.output() : region->arguments[older->index]);
+    return result_for(*region, older->index) ==
+           (region == older->block ? push.output() : region->arguments[older->index]);
   };
   return std::ranges::all_of(loop->regions, hands_on) ? loop : nullptr;
 }
@@ -257,7 +260,8 @@ bool FlatTapes::is_summed(int group) {
     const Tape& tape = *find(pending.back());
     pending.pop_back();
     if (tape.is_summed) return true;
-    std::ranges::copy_if(tape.holders, std::back_inserter(pending), [&](int holder) { return seen.insert(holder).second; });
+    std::ranges::copy_if(tape.holders, std::back_inserter(pending),
+                         [&](int holder) { return seen.insert(holder).second; });
   }
   return false;
 }

@@ -58,7 +58,7 @@ class FlatTapes {
  private:
   struct Tape {
     RecordLayout layout;
-    std::vector<int> holders;  // the groups that have this one as a field
+    std::vector<int> holders;         // the groups that have this one as a field
     std::vector<const Node*> makers;  // of its records
     bool is_flat = true;
     bool is_summed = false;
@@ -79,8 +79,8 @@ class FlatTapes {
   const Graph& graph_;
   const Types& types_;
   const TapeGroups groups_;
-  std::unordered_map<int, Tape> tapes_;  // by group
-  std::vector<bool> may_be_unset_;       // by group
+  std::unordered_map<int, Tape> tapes_;                  // by group
+  std::vector<bool> may_be_unset_;                       // by group
   std::map<std::pair<const Block*, bool>, int> arenas_;  // Blocks have their own, where nothing comes between them.
 };
 

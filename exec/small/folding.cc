@@ -125,7 +125,7 @@ bool is_small_product(const Node& node, const Types& types) {
   const int64_t count = types[node.output()].shape.size();
   const bool calls_library =
       settings.activation != kernels::Activation::kNone && settings.activation != kernels::Activation::kRelu;
-  return settings.packed_columns == 0 && !(calls_library && count >= kFewestForVectors) &&
+  return settings.packed_columns == 0 && !settings.addend_is_column && !(calls_library && count >= kFewestForVectors) &&
          count * first[first.rank() - (settings.transpose_a ? 2 : 1)] <= most_unrolled_products();
 }
 

@@ -171,7 +171,8 @@ Reg Lowering::allocate(const Node& push, const RecordLayout& layout) {
   constexpr int64_t kBlock = RecordLayout::kBlockBytes;
   const Reg end = code.apply(Op::kAdd, code.allocate(source, 2 * kBlock, site), code.integer(kBlock - 1));
   const Reg block = code.apply(Op::kAnd, end, code.integer(-kBlock));
-  code.store(DType::kInt64, source, offsetof(scalar::Arena::Room, next), code.apply(Op::kAdd, block, code.integer(kBlock)));
+  code.store(DType::kInt64, source, offsetof(scalar::Arena::Room, next),
+             code.apply(Op::kAdd, block, code.integer(kBlock)));
   return block;
 }
 

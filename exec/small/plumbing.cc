@@ -102,14 +102,17 @@ Reg place_in_block(Lowering& lower, Reg record) {
 Reg add_record(Lowering& lower, const Node& push, const RecordLayout& layout) {
   scalar::Builder& code = lower.code;
   const Reg older = link_to(lower, push.inputs[0], code.integer(kAbsentEnd));
-  const auto after = [&](Reg address, int64_t bytes) { lower.set(push.output(), {code.apply(Op::kAdd, address, code.integer(bytes))}); };
+  const auto after = [&](Reg address, int64_t bytes) {
+    lower.set(push.output(), {code.apply(Op::kAdd, address, code.integer(bytes))});
+  };
   const auto allocate = [&] {
     const Reg memory = lower.allocate(push, layout);
     code.store(DType::kInt64, memory, 0, older);
     after(memory, layout.is_in_blocks ? RecordLayout::kLinkBytes : 0);
   };
   const Reg last_with_room = code.integer(RecordLayout::kBlockBytes - 2 * layout.bytes);
-  const Reg is_full = layout.is_in_blocks ? code.test(Relation::kLess, last_with_room, place_in_block(lower, older)) : lower.there();
+  const Reg is_full =
+      layout.is_in_blocks ? code.test(Relation::kLess, last_with_room, place_in_block(lower, older)) : lower.there();
   lower.branch(is_full, {push.output()}, allocate, [&] { after(older, layout.bytes); });
   return lower.elements(push.output())[0];
 }
@@ -118,9 +121,12 @@ Reg add_record(Lowering& lower, const Node& push, const RecordLayout& layout) {
 void drop_record(Lowering& lower, const Node& pop, const RecordLayout& layout, Reg record) {
   scalar::Builder& code = lower.code;
   const int64_t link_offset = layout.is_in_blocks ? -RecordLayout::kLinkBytes : 0;
-  const Reg is_linked = layout.is_in_blocks ? code.test(Relation::kEqual, place_in_block(lower, record), code.integer(-link_offset)) : lower.there();
-  lower.branch(is_linked, {pop.output()}, [&] { lower.set(pop.output(), {code.load(DType::kInt64, record, link_offset)}); },
-               [&] { lower.set(pop.output(), {code.apply(Op::kSub, record, code.integer(layout.bytes))}); });
+  const Reg is_linked = layout.is_in_blocks
+                            ? code.test(Relation::kEqual, place_in_block(lower, record), code.integer(-link_offset))
+                            : lower.there();
+  lower.branch(
+      is_linked, {pop.output()}, [&] { lower.set(pop.output(), {code.load(DType::kInt64, record, link_offset)}); },
+      [&] { lower.set(pop.output(), {code.apply(Op::kSub, record, code.integer(layout.bytes))}); });
   if (!lower.type(pop.output()).partial) return;
   const Reg older = lower.elements(pop.output())[0];
   const Reg has_older = lower.both(lower.is_there(lower.held(pop.inputs[0])), code.narrow(DType::kBool, older));
