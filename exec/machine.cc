@@ -175,10 +175,14 @@ void Machine::run_loop(const Step& step) {
     if (watch.has_grown() && !step.growing_tapes.empty()) {
       std::map<int, Blob> carries;
       for (const int slot : step.outputs) carries[slot] = slots_[slot];
+      std::vector<scalar::Arena::Room> rooms;
+      rooms.reserve(arenas_.size());
+      for (const scalar::Arena& arena : arenas_) rooms.push_back(arena.room);
       watch.look_ahead(*step.node->origin, trip, go_round, [&] {
         for (const int slot : step.growing_tapes) slots_[slot] = carries[slot];
       });
       for (auto& [slot, blob] : carries) slots_[slot] = std::move(blob);
+      for (size_t i = 0; i < rooms.size(); ++i) arenas_[i].room = rooms[i];
     }
     if (!go_round(trip)) return;
   }

@@ -17,6 +17,7 @@
 #include "passes/fused.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
+#include "passes/rounding.h"
 #include "passes/tape_groups.h"
 
 namespace backflow {
@@ -24,8 +25,10 @@ namespace {
 
 constexpr int kMostNodesRepeated = 3;
 
-bool is_cheap(const Node& node) {
-  return node.is(kAdd) || node.is(kSub) || node.is(kMul) || node.is(kNeg) || node.is(kAffine);
+// It must give the same bits in any tier, since the gradient of a maximum compares its operands with the result.
+bool is_cheap(const Node& node, DType dtype) {
+  if (node.is(kAffine)) return rounds_once(AffineSettings::of(node.args()), dtype);
+  return node.is(kAdd) || node.is(kSub) || node.is(kMul) || node.is(kNeg);
 }
 // The functions whose derivatives are other functions of the same argument.
 bool is_dear(const Node& node) { return node.is(kSin) || node.is(kCos) || node.is(kExp) || node.is(kSigmoid); }
@@ -36,6 +39,7 @@ class FieldTrader {
     const std::vector<bool> is_exposed = groups_.exposed(graph);
     std::vector<int> spoilt;
     for_each_node(graph.top(), [&](Node& node) {
+      if (is_dear(node) || node.is(kPush)) order_.emplace(&node, order_.size());
       if (is_dear(node)) dear_[{node.primitive, node.inputs[0]->id}] = node.output();
       if (node.is(kSum) && !types[node.output()].is_tensor()) spoilt.push_back(groups_.of(node.output()));
       if (!node.is(kPush) && !node.is(kPop)) return;
@@ -98,7 +102,7 @@ class FieldTrader {
   bool can_compute(Rewriter& edit, Value value, int& left) {
     if (!is_small(edit, value)) return false;
     if (is_shared(value)) return true;
-    if (value->node == nullptr || !is_cheap(*value->node) || --left < 0) return false;
+    if (value->node == nullptr || !is_cheap(*value->node, edit.type(value).dtype) || --left < 0) return false;
     return std::ranges::all_of(value->node->inputs,
                                [&](Value input) { return is_kept(edit, input) || can_compute(edit, input, left); });
   }
@@ -129,8 +133,7 @@ class FieldTrader {
     Node& push = *push_of_[pop];
     const auto twin = dear_.find({node.primitive, field->id});
     if (twin == dear_.end() || twin->second->block != push.output()->block) return false;
-    const auto& nodes = twin->second->block->nodes;
-    if (std::ranges::find(nodes, twin->second->node) > std::ranges::find(nodes, &push)) return false;
+    if (order_[twin->second->node] > order_[&push]) return false;
     push.inputs.push_back(twin->second);
     const Value recorded = edit.graph.add_output(*pop, *pop->output()->block);
     edit.types.assume(recorded, Type(edit.type(twin->second)));
@@ -138,6 +141,7 @@ class FieldTrader {
   }
 
   const TapeGroups groups_;
+  std::unordered_map<const Node*, size_t> order_;
   std::unordered_map<int, Tape> tapes_;                       // by group
   std::unordered_map<const Node*, Node*> push_of_;            // by Pop
   std::map<std::pair<const Primitive*, int>, Value> dear_;    // by function and argument

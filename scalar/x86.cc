@@ -476,7 +476,7 @@ MachineCode assemble(std::span<const Code> pieces) try {
   assembler->readyRE();
   MachineCode result{.memory = assembler};
   for (const size_t start : starts)
-    result.entries.push_back(std::bit_cast<MachineCode::Entry>(assembler->getCode() + start));
+    result.entries.push_back(reinterpret_cast<MachineCode::Entry>(assembler->getCode<uint8_t*>() + start));
   return result;
 } catch (const Xbyak::Error& error) {
   if (error != Xbyak::ERR_CANT_PROTECT && error != Xbyak::ERR_CANT_ALLOC) throw;

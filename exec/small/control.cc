@@ -210,6 +210,23 @@ class Lowering::Carries {
     carry(i).address = code_.select(is_home(carry(i).address), home, spare);
   }
 
+  // The arrays that only take each other's memory, and so need no copy.
+  std::vector<bool> trading_places(const Helds& homes) {
+    std::unordered_map<Reg, size_t> owner_of;
+    for (const size_t i : changing_) {
+      if (form(i).is_array() && carry(i).is_owned) owner_of[homes[i].address] = i;
+    }
+    std::vector<bool> in_cycle(homes.size());
+    for (const auto& [home, first] : owner_of) {
+      auto next = owner_of.find(carry(first).address);
+      for (size_t left = owner_of.size(); left > 0 && next != owner_of.end() && next->second != first; --left) {
+        next = owner_of.find(carry(next->second).address);
+      }
+      in_cycle[first] = next != owner_of.end() && next->second == first;
+    }
+    return in_cycle;
+  }
+
   // Which carries come to be there, and then stay so. It tries trips out, and takes their code back.
   std::vector<bool> steady_states(const std::vector<bool>& certain) {
     if (std::ranges::all_of(changing_, [&](size_t i) { return certain[i]; })) return certain;
@@ -297,7 +314,10 @@ class Lowering::Carries {
     assume(take_all(carried), known);
     const Helds homes = state();
     go_round();
-    for (const size_t i : changing_) move_back(i, homes[i].address);
+    const std::vector<bool> stays = trading_places(homes);
+    for (const size_t i : changing_) {
+      if (!stays[i]) move_back(i, homes[i].address);
+    }
     hand_over();
     code_.end_loop(test);
     const Helds last = state();

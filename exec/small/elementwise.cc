@@ -9,7 +9,7 @@
 #include "ops/functions.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
-#include "ops/settings.h"
+#include "passes/rounding.h"
 #include "runtime/dispatch.h"
 
 namespace backflow::small {
@@ -50,11 +50,9 @@ struct Element {
 };
 
 Reg affine_element(const Element& e) {
-  const auto [scale, shift] = AffineSettings::of(e.node->args());
-  const auto is_narrow = [](double value) { return static_cast<float>(value) == value; };
-  const bool rounds_once = (scale == 1 && is_narrow(shift)) || (shift == 0 && std::signbit(shift) && is_narrow(scale));
-  const Reg x = rounds_once ? e.x : e.wide(e.x);
-  return e.add(e.mul(x, e.code.number(e.code.kind(x), scale)), e.code.number(e.code.kind(x), shift));
+  const auto affine = AffineSettings::of(e.node->args());
+  const Reg x = rounds_once(affine, e.from) ? e.x : e.wide(e.x);
+  return e.add(e.mul(x, e.code.number(e.code.kind(x), affine.scale)), e.code.number(e.code.kind(x), affine.shift));
 }
 
 Reg quotient(const Element& e) {

@@ -195,7 +195,7 @@ void FlatTapes::lay_out(RecordLayout& layout, bool may_use_blocks) {
   }
   layout.is_in_blocks = may_use_blocks && bytes <= kLargestInBlocks;
   // The widest first, so that all are aligned without gaps.
-  std::ranges::stable_sort(order, std::greater(), [](const auto* field) { return Form::of(field->type).stride(); });
+  std::ranges::sort(order, {}, [](const auto* field) { return std::pair(-Form::of(field->type).stride(), field); });
   layout.bytes = layout.is_in_blocks ? 0 : RecordLayout::kLinkBytes;
   for (RecordLayout::Field* field : order)
     field->offset = std::exchange(layout.bytes, layout.bytes + Form::of(field->type).bytes());

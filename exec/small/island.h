@@ -65,6 +65,7 @@ struct Island {
   std::unordered_map<const Node*, int64_t> trips;  ///< By loop: where in the frame it counts them.
   /// What would swell the frame: each run takes so many bytes from the pool, and leaves their address at this offset.
   std::vector<std::pair<int64_t, int64_t>> large_buffers;
+  std::vector<int> passed_inputs;    ///< By output: the input that it is a view of, or -1.
   std::vector<bool> is_overwritten;  ///< By input. The code needs such a one to itself.
   std::vector<int> arenas;           ///< Those that it may fill.
 

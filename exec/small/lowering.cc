@@ -33,6 +33,7 @@ scalar::Code Lowering::lower(Island& island, const Types& types, const FlatTapes
   }
   for (const Node* node : island.nodes) self.lower_node(*node);
   island.output_ports = self.offer(ValueList(island.outputs), true);
+  for (const Value output : island.outputs) island.passed_inputs.push_back(self.held(output).input);
   // After looking ahead, a run starts again from its inputs.
   if (std::ranges::count(island.is_overwritten, true) > 0) {
     for (Site& site : island.sites) site.recorder = nullptr;

@@ -23,7 +23,7 @@ struct Held {
   bool may_be_unset = false;
   bool is_neutral = false;  ///< Where it is absent, the elements are -0.0, which changes no sum.
   bool is_owned = false;    ///< Nothing else lies at the address, which can be written even if the value is absent.
-  int input = -1;           ///< The island's input that lies there, if it is owned only on request. See claim().
+  int input = -1;           ///< The island's input that it is. Such a one is owned only on request: see claim().
 };
 using Helds = std::vector<Held>;
 

@@ -20,12 +20,16 @@ class Ownership {
   struct Use {
     const Value* place;
     const Block* block;
+    size_t order;
     bool may_keep_address;
+    Value view;  // what keeps it, if that is only a view
   };
 
   void add(const Node& node);
+  bool is_over(const Use& use, const Use& last) const;
 
   const Types& types_;
+  size_t count_ = 0;
   std::unordered_map<int, std::vector<Use>> uses_;  // by value, in order
 };
 

@@ -61,12 +61,13 @@ Blob Runner::output(size_t i) const {
   const size_t bytes = layouts_[i].byte_size();
   // A whole input, or a large buffer, is handed on without a copy.
   detail::Buffer memory;
-  for (const Blob* input : inputs_) {
-    if (Access::buffer(*input).data() == address && input->is_tensor() && input->tensor().byte_size() == bytes)
-      memory = Access::buffer(*input);
-  }
-  for (const detail::Buffer& buffer : buffers_) {
+  const auto offer = [&](const detail::Buffer& buffer) {
     if (buffer.data() == address) memory = buffer;
+  };
+  if (const int input = island_.passed_inputs[i]; input >= 0) offer(Access::buffer(*inputs_[input]));
+  if (bytes > kLargestArrayBytes) {
+    std::ranges::for_each(buffers_, offer);
+    for (const Blob* input : inputs_) offer(Access::buffer(*input));
   }
   if (memory.data() == nullptr) {
     memory = detail::Buffer(bytes);

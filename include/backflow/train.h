@@ -22,7 +22,7 @@ struct UpdateOptions {
   /// Tables in which a row without a gradient keeps its weights and its state. A step then costs only the rows that it
   /// uses, but with momentum, Adam or weight decay this is another algorithm.
   std::vector<std::string> lazy;
-  std::string rate_blob;  ///< If given, each step takes its rate from this float32 scalar, which the caller sets.
+  std::string rate_blob;  ///< If given, each step takes its rate from this float scalar, which the caller sets.
 };
 
 // An optimiser's apply() appends operators that update, in place, each blob that has a gradient. Its state starts at

@@ -196,6 +196,73 @@ TEST(FlatTapes, OfAnEndlessLoopDoNotFillTheMemory) {
   }
 }
 
+// A loop of primitives, which counts `t` up to `trips`.
+class CountedLoop {
+ public:
+  void add(const std::string& type, const Names& in, const std::string& out, const Arguments& arguments = {}) {
+    body_.add(type, in, {out}, arguments).domain = "backflow";
+  }
+
+  Net net(int64_t trips) {
+    add("Add", {"t", "one"}, "t");
+    Net whole{.initializers = {{"t", ints({0})}, {"one", ints({1})}, {"trips", ints({trips})}}};
+    whole.add_while("go", [](Net& head) { head.add("LT", {"t", "trips"}, {"go"}); }, [&](Net& body) { body = body_; });
+    return whole;
+  }
+
+ private:
+  Net body_;
+};
+
+// The large tensor keeps the forward loop on kernels, which may fuse a product with a sum. Scalar code does not.
+TEST(FlatTapes, KeepWhatTheReverseMightComputeWithOtherBits) {
+  CountedLoop loop;
+  loop.add("Mul", {"h", "w"}, "h");
+  loop.add("Tanh", {"h"}, "h");
+  loop.add("Affine", {"h"}, "y", {{"scale", 0.3}, {"shift", 0.7}});
+  loop.add("ReduceMax", {"y"}, "top");
+  loop.add("Add", {"total", "top"}, "total");
+  loop.add("Sin", {"large"}, "large");
+  const Net training = differentiate(loop.net(20), {.losses = {{"total"}}, .wrt = {"w"}}).net;
+  const TensorMap inputs{{"h", doubles({32}, 1)},
+                         {"w", random_tensor({32}, 2, 1, 2).cast(DType::kFloat64)},
+                         {"total", Tensor::scalar(0.0)},
+                         {"large", doubles({1000}, 3)}};
+  EXPECT_TRUE(plan_agrees(training, inputs, {"w_grad", "large"}, 1e-10));
+}
+
+TEST(FlatTapes, ForgetWhatALoopOfStepsRecordedWhileLookingAhead) {
+  CountedLoop loop;
+  loop.add("Neg", {"large"}, "large");
+  loop.add("Mul", {"x", "w"}, "x");
+  loop.add("Sin", {"x"}, "x");
+  const Net training = differentiate(loop.net(3000), {.losses = {{"x"}}, .wrt = {"w"}}).net;
+  const TensorMap inputs{
+      {"x", doubles({40}, 1)}, {"w", Tensor::full(DType::kFloat64, {40}, 1.1)}, {"large", doubles({600}, 2)}};
+  const Outcome expected = outcome_in(Mode::kMachineCode, training, inputs, {"w_grad", "large"});
+  // The records take 1.9 MB.
+  const WithLimit memory(Limit::kMemoryBytes, bytes_held() + 2'600'000);
+  EXPECT_EQ(difference(outcome_in(Mode::kMachineCode, training, inputs, {"w_grad", "large"}), expected), "");
+}
+
+// A copy would take a buffer, and the whole table's time on each trip.
+TEST(SmallTier, SwapsLargeArraysAndWritesOverThemWithoutCopies) {
+  CountedLoop loop;
+  loop.add("Reshape", {"a", "flat"}, "view");
+  loop.add("Gather", {"view", "t"}, "found");
+  loop.add("Add", {"found", "row"}, "row");
+  loop.add("Scatter", {"a", "row", "t"}, "written");
+  loop.add("Identity", {"b"}, "a");
+  loop.add("Identity", {"written"}, "b");
+  const TensorMap inputs{
+      {"a", doubles({16384, 1}, 1)}, {"b", doubles({16384, 1}, 2)}, {"row", doubles({1, 1}, 3)}, {"flat", ints({-1})}};
+  const Net net = loop.net(9);
+  const Outcome expected = outcome_interpreted(net, inputs, {"a", "b", "row"});
+  // The workspace keeps the old tables, so each is copied once.
+  const WithLimit memory(Limit::kMemoryBytes, bytes_held() + 16384 * 8 * 5 / 2);
+  for (const Mode mode : kModes) EXPECT_EQ(difference(outcome_in(mode, net, inputs, {"a", "b", "row"}), expected), "");
+}
+
 TEST(SmallTier, FailsAsStepsDo) {
   const auto in_loop = [](const std::string& statement) {
     return parse_net(R"(op { type: "While" name: "outer" input: "yes" arg { name: "loop_net" n {
