@@ -236,11 +236,11 @@ TEST(FlatTapes, ForgetWhatALoopOfStepsRecordedWhileLookingAhead) {
   loop.add("Neg", {"large"}, "large");
   loop.add("Mul", {"x", "w"}, "x");
   loop.add("Sin", {"x"}, "x");
-  const Net training = differentiate(loop.net(3000), {.losses = {{"x"}}, .wrt = {"w"}}).net;
+  const Net training = differentiate(loop.net(6000), {.losses = {{"x"}}, .wrt = {"w"}}).net;
   const TensorMap inputs{
       {"x", doubles({40}, 1)}, {"w", Tensor::full(DType::kFloat64, {40}, 1.1)}, {"large", doubles({600}, 2)}};
   const Outcome expected = outcome_in(Mode::kMachineCode, training, inputs, {"w_grad", "large"});
-  // The records take 1.9 MB.
+  // The records take 2 MB.
   const WithLimit memory(Limit::kMemoryBytes, bytes_held() + 2'600'000);
   EXPECT_EQ(difference(outcome_in(Mode::kMachineCode, training, inputs, {"w_grad", "large"}), expected), "");
 }
