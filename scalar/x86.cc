@@ -43,6 +43,7 @@ class Assembler final : public Xbyak::CodeGenerator, Allocator::Mover {
 
   // Returns where the function starts.
   size_t add_function(const Code& code, Assembler& draft) {
+    nop(sizeof(Cell));  // UBSan looks for a signature before any function that it calls.
     align(16);
     const size_t start = getSize();
     Forward forward{&draft};
