@@ -299,10 +299,11 @@ TYPED_TEST(Ulps, APowerThatNeedsNoRoundingIsExact) {
   std::vector<Exact> expected;
   for (const TypeParam root : {2.0F, 3.0F, -3.0F, 7.0F, 10.0F, 0.5F, 1.25F, 41.0F}) {
     Exact power = root;
-    for (int n = 1; n < 40 && static_cast<TypeParam>(power) == power; ++n, power *= root) {
+    for (int n = 1; n < 40 && static_cast<TypeParam>(power) == power; ++n) {
       bases.insert(bases.end(), {root, root * root});
       exponents.insert(exponents.end(), {TypeParam(n), TypeParam(n) / 2});
       expected.insert(expected.end(), {power, std::abs(power)});
+      power *= root;
     }
   }
   expect_within<TypeParam>({kPow, {as_row(bases), as_row(exponents)}}, expected, std::vector(bases.size(), 0.0));
