@@ -37,11 +37,12 @@ int size_class_of(size_t bytes) {
 
 size_t capacity_of(int size_class) { return static_cast<size_t>(4 + size_class % 4) << (6 + size_class / 4); }
 
-// Large tables are read at random, where small pages would miss the TLB on every row.
+// Large tables are read at random, where small pages would miss the TLB on every row. Less memory is within its
+// reach anyway, and fresh huge pages can be slow to come by.
 void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr size_t kHugePage = size_t{2} << 20;
-  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, memory, bytes) != nullptr) {
+  if (bytes >= 8 * kHugePage && std::align(kHugePage, kHugePage, memory, bytes) != nullptr) {
     madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
 #endif
