@@ -79,10 +79,19 @@ Reg Builder::move_negation(Op op, Reg a, Reg b) {
     if (minus_a == kNone && minus_b == kNone) return kNone;
     return apply(Op::kXor, minus_a != kNone ? apply(op, minus_a, b) : apply(op, a, minus_b), sign);
   }
+  if (op == Op::kAdd && a == b && minus_a != kNone) return apply(Op::kXor, apply(op, minus_a, minus_a), sign);
   if (op == Op::kAdd && minus_b == kNone && minus_a != kNone) return apply(Op::kSub, b, minus_a);
   if ((op == Op::kAdd || op == Op::kSub) && minus_b != kNone)
     return apply(op == Op::kAdd ? Op::kSub : Op::kAdd, a, minus_b);
   return kNone;
+}
+
+// Such a sum is never -0.
+bool Builder::has_square_term(Reg sum) const {
+  for (const Instruction* addition = maker(sum, Op::kAdd); addition != nullptr; addition = maker(sum, Op::kAdd))
+    sum = addition->in[0];
+  const Instruction* product = maker(sum, Op::kMul);
+  return product != nullptr && product->in[0] == product->in[1];
 }
 
 // A cheaper way to the same bits, or none. A constant is the second operand, where their order is free.
@@ -95,6 +104,7 @@ Reg Builder::shortcut(Op op, Reg a, Reg b) {
   if ((op == Op::kMul || op == Op::kDiv) && is(b, 1)) return a;
   if ((op == Op::kAdd && is(b, -0.0)) || ((op == Op::kSub || op == Op::kOr || op == Op::kXor) && is(b, 0))) return a;
   if (op == Op::kAnd && is(b, 0)) return b;
+  if (op == Op::kAdd && is(b, 0) && has_square_term(a)) return a;
   if (op != Op::kDiv) return kNone;
   // Only a power of two has an exact reciprocal.
   const double divisor = std::bit_cast<double>(code_.registers[convert(Kind::kFloat64, b)].bits);

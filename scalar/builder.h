@@ -79,6 +79,7 @@ class Builder {
   Reg define(Instruction instruction);
   Reg pure(const Instruction& instruction);
   Reg move_negation(Op op, Reg a, Reg b);
+  bool has_square_term(Reg sum) const;
   Reg shortcut(Op op, Reg a, Reg b);
   const Instruction* maker(Reg reg, Op op) const;
   Instruction comparing(Op op, Reg condition);

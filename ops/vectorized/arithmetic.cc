@@ -215,7 +215,8 @@ BACKFLOW_ELEMENTWISE(kSqrt, on_vectors([](auto x) HWY_ATTR { return hn::Sqrt(x);
     .doc = "The square root.",
     .infer = infer_same_float,
     .reference = of_reals<std::sqrt>,
-    .gradient = [](Backward& back) { back.give(0, back.grad() / (back.output() * 2)); },
+    // A root's reciprocal cannot overflow, and so the division need not wait for the gradient.
+    .gradient = [](Backward& back) { back.give(0, back.grad() * (scalar_like(back.output(), 0.5) / back.output())); },
     .onnx = "Sqrt",
 };
 
