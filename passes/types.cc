@@ -204,6 +204,7 @@ void Types::infer(const Node& node) {
 void Types::work_out(const Node& node) {
   ++rules_applied_;
   stop_if_cancelled();
+  grow();  // An input may come from a new branch or loop, which has no types yet.
   inputs_.clear();
   for (const Value input : node.inputs) inputs_.push_back(&(*this)[input]);
   outputs_.assign(node.outputs.size(), Type::any());

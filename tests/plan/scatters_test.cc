@@ -170,7 +170,9 @@ void hide_length(Net& net, const Names& names) {
 }
 
 TEST(Scatters, RandomProgramsAgreeWithTheInterpreterToThirdOrder) {
-  for (unsigned seed = 0; seed < 120; ++seed) {
+  const char* asked = std::getenv("BACKFLOW_SEEDS");
+  const unsigned count = asked == nullptr ? 120 : std::stoul(asked);
+  for (unsigned seed = 0; seed < count; ++seed) {
     std::mt19937 random(seed);
     Net net;
     if (seed % 3 == 2) hide_length(net, {"x", "y"});
