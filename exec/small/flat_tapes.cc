@@ -16,8 +16,6 @@ const Block* block_that_keeps(Value value) {
   return owner == nullptr ? value->block : owner->output()->block;
 }
 
-const Block* enclosing(const Block* block) { return block->owner == nullptr ? nullptr : block->owner->output()->block; }
-
 const Block* common_block(const Block* a, const Block* b) {
   if (a == nullptr || a == b) return b;
   const auto depth = [](const Block* block) {

@@ -21,6 +21,11 @@ enum State : uint8_t { kIsAbsent, kIsThere, kIsUnset };
 inline constexpr int64_t kAbsentEnd = 0;
 inline constexpr int64_t kEmptyEnd = 4095;
 
+/// The block that holds this region's node, or null at the top.
+inline const Block* enclosing(const Block* block) {
+  return block->owner == nullptr ? nullptr : block->owner->output()->block;
+}
+
 struct Form {
   /// Of a static tensor, of a flat tape, which is one int64, or of what is never there, which has no elements.
   static Form of(const Type& type) {

@@ -17,11 +17,9 @@ namespace {
 using scalar::Op;
 using scalar::Relation;
 
-void lower_view(Lowering& lower, const Node& node) { lower.bind(node.output(), lower.taken(node.inputs[0])); }
-
 void lower_require(Lowering& lower, const Node& node) {
   for (const Reg condition : lower.elements(node.inputs[1])) lower.require(condition, node, 1);
-  lower_view(lower, node);
+  lower_alias(lower, node);
 }
 
 // Whether an input holds elements that the node moves. The others say where to.
@@ -273,7 +271,7 @@ bool are_known(ValueList values, const Types& types) {
 
 Rule moving_rule(const Node& node, const Types& types) {
   const ValueList inputs(node.inputs);
-  if (node.primitive->has(kView)) return lower_view;
+  if (node.primitive->has(kView)) return lower_alias;
   if (node.is(kRequire)) return are_unrolled(inputs.subspan(1), types) ? lower_require : nullptr;
   if (node.is(kScatter))
     return node.args().text("keep", "last") == "last" && has_few_places(inputs[1], inputs[2], inputs[0], types)

@@ -9,11 +9,9 @@
 namespace backflow::small {
 namespace {
 
-const Block* parent_of(const Block* block) { return block->owner == nullptr ? nullptr : block->owner->output()->block; }
-
 bool lie_in_opposite_branches(const Block* a, const Block* b) {
-  for (; a != b && a->owner != nullptr; a = parent_of(a)) {
-    for (const Block* other = b; other->owner != nullptr; other = parent_of(other)) {
+  for (; a != b && a->owner != nullptr; a = enclosing(a)) {
+    for (const Block* other = b; other->owner != nullptr; other = enclosing(other)) {
       if (a->owner == other->owner) return a != other && a->owner->is(kIf);
     }
   }
@@ -58,7 +56,7 @@ bool Ownership::may_take(const Value& use) const {
   if (entry == uses_.end()) return false;
   const std::vector<Use>& uses = entry->second;
   const auto own = std::ranges::find(uses, &use, &Use::place);
-  for (const Block* block = own->block; block != use->block; block = parent_of(block)) {
+  for (const Block* block = own->block; block != use->block; block = enclosing(block)) {
     if (block->owner->is(kLoop)) return false;
   }
   return std::ranges::all_of(uses, [&](const Use& other) { return &other == &*own || is_over(other, *own); });

@@ -12,8 +12,6 @@ namespace {
 using scalar::Op;
 using scalar::Relation;
 
-void lower_alias(Lowering& lower, const Node& node) { lower.bind(node.output(), lower.taken(node.inputs[0])); }
-
 void lower_missing(Lowering& lower, const Node& node) {
   const Reg state = lower.code.integer(node.is(kUnset) ? kIsUnset : kIsAbsent);
   for (const Value output : node.outputs) lower.bind(output, {.state = state, .may_be_unset = true});

@@ -8,6 +8,9 @@ namespace backflow::small {
 /// Binds the node's outputs.
 using Rule = void (*)(Lowering&, const Node&);
 
+/// For a node whose output is its first input.
+inline void lower_alias(Lowering& lower, const Node& node) { lower.bind(node.output(), lower.taken(node.inputs[0])); }
+
 /// For a primitive that takes other blobs than tensors. It sees the states of its inputs, which are set if they must
 /// be.
 Rule plumbing_rule(const Node& node, const Types& types, const FlatTapes& tapes);
