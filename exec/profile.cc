@@ -12,7 +12,7 @@ namespace {
 
 thread_local Profile* current_profile = nullptr;
 
-std::string kernel_name(const Plan& plan, const Step& step) {
+std::string family_name(const Step& step) {
   const Node& node = *step.node;
   std::string text(node.primitive->name);
   if (node.is(kFusedChain)) {
@@ -22,8 +22,32 @@ std::string kernel_name(const Plan& plan, const Step& step) {
   }
   if (step.kind == Step::Kind::kReference) text += " (plain)";
   if (step.kind == Step::Kind::kDynamic) text += " (dynamic)";
-  if (node.outputs.empty() || !why_row_by_row(node).empty() || !plan.types()[node.output()].is_tensor()) return text;
-  return text + " " + to_string(plan.types()[node.output()]);
+  return text;
+}
+
+std::string kernel_name(const Plan& plan, const Step& step) {
+  const Node& node = *step.node;
+  if (node.outputs.empty() || !why_row_by_row(node).empty() || !plan.types()[node.output()].is_tensor())
+    return family_name(step);
+  return family_name(step) + " " + to_string(plan.types()[node.output()]);
+}
+
+double operations_in(const Node& node, const Types& types) {
+  if (node.primitive->operations == nullptr || !types.is_static(node)) return 0;
+  std::vector<const Type*> inputs;
+  std::vector<Type> outputs;
+  for (const Value input : node.inputs) inputs.push_back(&types[input]);
+  for (const Value output : node.outputs) outputs.push_back(types[output]);
+  return node.primitive->operations(Inference(node.args(), inputs, outputs));
+}
+
+// A step that does the work of a few nodes at once does their operations.
+double operations_in(const Plan& plan, const Step& step) {
+  if (step.kind != Step::Kind::kKernel && step.kind != Step::Kind::kReference) return 0;
+  double total = operations_in(*step.node, plan.types());
+  for (const Block* region : step.node->regions)
+    for_each_node(*region, [&](const Node& member) { total += operations_in(member, plan.types()); });
+  return total;
 }
 
 // "machine code: 2 loops, 51 nodes"
@@ -69,7 +93,7 @@ Profile::Row row_for(const Plan& plan, const Step& step) {
   }
   const small::RowProgram* row = step.spread < 0 ? nullptr : plan.spread_maps[step.spread].row.get();
   const Operator* origin = node->origin;
-  return {
+  ProgramProfile::Row shown{
       .scope = node->scope->path(),
       .source = origin == nullptr ? "" : type_and_name(*origin),
       .kernel = row != nullptr
@@ -78,6 +102,8 @@ Profile::Row row_for(const Plan& plan, const Step& step) {
       .is_backward = origin != nullptr && origin->is_gradient,
       .holds_steps =
           step.kind == Step::Kind::kIf || step.kind == Step::Kind::kLoop || (step.spread >= 0 && row == nullptr)};
+  return {std::move(shown), island != nullptr || row != nullptr ? "scalar code" : family_name(step),
+          operations_in(plan, step)};
 }
 
 }  // namespace

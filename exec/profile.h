@@ -21,7 +21,10 @@ class Profile {
   static constexpr std::string_view kRowByRow = ", row by row: ";
   using Clock = std::chrono::steady_clock;
 
-  using Row = ProgramProfile::Row;
+  struct Row : ProgramProfile::Row {
+    std::string family;     ///< The kernel, whatever its shapes.
+    double operations = 0;  ///< In one call, if its primitive counts them.
+  };
   struct Event {
     size_t row;
     double start;

@@ -45,6 +45,7 @@ enum Trait : uint16_t {
   kJoins = 1 << 11,       ///< Each output element is one of some input. No input's value says which.
   kIsLinear = 1 << 12,    ///< Its outputs are linear in its differentiable inputs, taken together.
   kIsBilinear = 1 << 13,  ///< Output 0 is linear in each of inputs 0 and 1, but for a bias in any differentiable third.
+  kRearranges = 1 << 14,  ///< Its fast kernel moves the bits of each element of its one input, and adds only zeros.
 };
 
 /// The type rule's view of a node. With unknown dimensions or values it says what it can, and may leave an output
@@ -158,6 +159,11 @@ class Backward {
   std::span<Value> contributions_;
 };
 
+/// The operations of a result whose every element is a sum of so many products.
+inline double sums_of_products(const Shape& result, int64_t terms) {
+  return 2 * static_cast<double>(result.size()) * static_cast<double>(terms);
+}
+
 struct Primitive {
   bool has(Trait trait) const { return (traits & trait) != 0; }
   bool runs_on_tiles() const { return vector != nullptr || loop != nullptr; }
@@ -179,6 +185,9 @@ struct Primitive {
   void (*apply)(Args, std::span<Blob> inputs, std::span<Blob> outputs) = nullptr;
   /// Called after a complete `infer` on static types. May return an empty kernel, which leaves it to `reference`.
   Kernel (*prepare)(const Inference&) = nullptr;
+  /// For profiles: the multiplications and additions of the plain formula, whatever the kernel saves. Called as
+  /// `prepare`.
+  double (*operations)(const Inference&) = nullptr;
   /// The input, if any, on whose memory the fast kernel can also write output 0.
   int (*reusable_input)(const Node&) = nullptr;
   /// Does the same on a tile of floats, alone or in a fused chain. It is told the element types of input 0 and of the

@@ -194,6 +194,7 @@ constinit const Primitive kGemm{
         },
     .reference = never_called,
     .prepare = prepare_gemm,
+    .operations = [](const Inference& node) { return sums_of_products(node.output().shape, product_of(node, 0).k); },
     .reusable_input =
         [](const Node& node) {
           const GemmSettings settings = GemmSettings::of(node.args());
@@ -203,6 +204,7 @@ constinit const Primitive kGemm{
 
 constinit const Primitive kPackMatrix{
     .name = "PackMatrix",
+    .traits = kRearranges,
     .infer = infer_packing,
     .reference = never_called,
     .prepare = prepare_packing,
@@ -235,6 +237,7 @@ constinit const Primitive kProductStep{
     .reference = never_called,
     .apply = skip_step,
     .prepare = prepare_product_step,
+    .operations = [](const Inference& node) { return sums_of_products(node.shape(0), product_of(node, 2).k); },
 };
 
 constinit const Primitive kCheckRows{

@@ -219,6 +219,10 @@ constinit const Primitive kStridedProduct{
         };
       });
     },
+    .operations =
+        [](const Inference& node) {
+          return sums_of_products(node.output().shape, Product::of(node.args).arrange()->gemm.k);
+        },
 };
 
 Strided as_operand(Strided part, bool transposed, const Shape& batch) {

@@ -242,6 +242,9 @@ void weight_gradient_gradient(Backward& back) {
 
 constexpr std::string_view kGeometry = "kernel strides dilations pads padding groups";
 
+double operations_of(const Shape& y, const Shape& w) { return sums_of_products(y, product(w, 1, w.rank())); }
+double conv_operations(const Inference& node) { return operations_of(node.output().shape, node.shape(1)); }
+
 }  // namespace
 
 constinit const Primitive kConv{
@@ -253,6 +256,7 @@ constinit const Primitive kConv{
     .infer = infer_conv,
     .reference = conv_elements<false>,
     .prepare = prepare_conv<false>,
+    .operations = conv_operations,
     .gradient = conv_gradient,
 };
 
@@ -262,6 +266,7 @@ constinit const Primitive kConvRelu{
     .infer = infer_conv,
     .reference = conv_elements<true>,
     .prepare = prepare_conv<true>,
+    .operations = conv_operations,
 };
 
 constinit const Primitive kConvInputGradient{
@@ -274,6 +279,7 @@ constinit const Primitive kConvInputGradient{
     .infer = infer_input_gradient,
     .reference = input_gradient_elements,
     .prepare = prepare_input_gradient,
+    .operations = [](const Inference& node) { return operations_of(node.shape(0), node.shape(1)); },
     .differentiable = 2,
     .gradient = input_gradient_gradient,
 };
@@ -288,6 +294,7 @@ constinit const Primitive kConvWeightGradient{
     .infer = infer_weight_gradient,
     .reference = weight_gradient_elements,
     .prepare = prepare_weight_gradient,
+    .operations = [](const Inference& node) { return operations_of(node.shape(1), node.output().shape); },
     .differentiable = 2,
     .gradient = weight_gradient_gradient,
 };

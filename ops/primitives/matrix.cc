@@ -171,6 +171,11 @@ constinit const Primitive kMatMul{
           node.set(multiply(Product(a.shape(), b.shape(), MatMulSettings::of(node.args)), a, b));
         },
     .prepare = prepare_matmul,
+    .operations =
+        [](const Inference& node) {
+          return sums_of_products(node.output().shape,
+                                  Product(node.shape(0), node.shape(1), MatMulSettings::of(node.args)).k);
+        },
     .gradient = matmul_gradient,
 };
 

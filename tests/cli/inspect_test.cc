@@ -2,6 +2,7 @@
 #include <backflow/io.h>
 
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "tests/cli/command_line.h"
 
@@ -120,6 +121,31 @@ TEST_F(Inspect, AProfileCountsEveryStepUnderItsScope) {
   }
   EXPECT_EQ(in_wave["forward"], 7);
   EXPECT_GE(in_wave["backward"], 7);
+}
+
+TEST_F(Inspect, AProfileTotalsTheLayersOfADeepModel) {
+  constexpr int kLayers = 100, kWidth = 32, kRows = 48, kSteps = 3;
+  Net net;
+  net.initializers = {{"w", Tensor::zeros(DType::kFloat32, {kWidth, kWidth})}};
+  for (int i = 0; i < kLayers; ++i)
+    net.add("MatMul", {i == 0 ? "x" : "h", "w"}, {"h"}).scope = fmt::format("layer{}", i);
+  save_net(net, scratch.path("deep.pbtxt"));
+  save_tensors({{"x", Tensor::zeros(DType::kFloat32, {kRows, kWidth})}}, scratch.path("rows.npz"));
+  const Outcome outcome =
+      backflow(fmt::format("bench deep.pbtxt --inputs rows.npz --fetch h --steps {} --profile", kSteps));
+  EXPECT_TRUE(holds(outcome.err, {"in layer0, and others"}));
+  EXPECT_LT(occurrences(outcome.err, "\n"), kLayers);
+
+  const std::string header = "GFLOP/s  kernel\n";
+  std::istringstream line(outcome.err.substr(outcome.err.find(header) + header.size()));
+  std::string share, kernel;
+  double calls = 0, milliseconds = 0, rate = 0;
+  line >> share >> calls >> milliseconds >> rate >> kernel;
+  EXPECT_EQ(kernel, "Gemm");
+  EXPECT_EQ(calls, kLayers * kSteps);
+  // Both figures are rounded as they are printed.
+  const double millions = 2e-6 * calls * kRows * kWidth * kWidth;
+  EXPECT_NEAR(rate * milliseconds, millions, 0.06 * milliseconds + 0.0006 * rate);
 }
 
 }  // namespace
