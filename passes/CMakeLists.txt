@@ -24,3 +24,4 @@ target_sources(backflow PRIVATE
   types.cc
 )
 add_subdirectory(batching)
+add_subdirectory(nhwc)

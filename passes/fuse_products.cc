@@ -7,8 +7,6 @@
 //
 //   Tanh(Linear(x, w, b) + h)                  =>   Gemm(x, w, b, h) transpose_b bias addend activation
 //   MatMul(w, x) - column                      =>   Gemm(w, x, -column) addend column
-//   Relu(Conv(x, w))                           =>   ConvRelu(x, w)
-//   ReluGradient(MaxPoolGradient(g, y), y)     =>   MaxPoolReluGradient(g, y)
 //   ReduceSum(a * b)                           =>   SumOfProducts(a, b)
 //   SumTo(-g, shape)                           =>   0 - SumTo(g, shape)
 //   Loop { MatMul(h, w) }                      =>   Loop { Gemm(h, PackMatrix(w)) }
@@ -21,7 +19,6 @@
 #include "ops/regions.h"
 #include "ops/settings.h"
 #include "ops/type_rules.h"
-#include "ops/window.h"
 #include "passes/fused.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
@@ -129,23 +126,11 @@ bool fuse_addition(Rewriter& edit, const Node& node) {
 }
 
 bool fuse_activation(Rewriter& edit, const Node& node, Activation activation) {
-  const Node* conv = edit.sole_use_of(node.inputs[0], kConv);
-  if (conv != nullptr && activation == Activation::kRelu && edit.type(node.output()).dtype == DType::kFloat32) {
-    return edit.replace(node, emit(kConvRelu, ValueList(conv->inputs), conv->arguments));
-  }
   const Node* product = open_product(edit, node.inputs[0]);
   if (product == nullptr) return false;
   GemmSettings settings = GemmSettings::of(product->args());
   settings.activation = activation;
   return extend_product(edit, node, {product->inputs.begin(), product->inputs.end()}, settings);
-}
-
-// The gradient of a max pool after a relu reads the relu's output anyway.
-bool fuse_relu_gradient(Rewriter& edit, const Node& node) {
-  const Node* pool = edit.sole_use_of(node.inputs[0], kMaxPoolGradient);
-  if (pool == nullptr || pool->inputs[1] != node.inputs[1] || edit.type(node.output()).dtype != DType::kFloat32)
-    return false;
-  return edit.replace(node, emit(kMaxPoolReluGradient, ValueList(pool->inputs), pool->arguments));
 }
 
 // The Mul that makes `terms`, if storing it would cost a pass over memory.
@@ -188,7 +173,6 @@ bool fuse_node(Rewriter& edit, Node& node) {
   if (node.is(kLinear) || node.is(kMatMul)) return start_product(edit, node);
   if (node.is(kAdd) || node.is(kSub) || (node.is(kSum) && node.inputs.size() == 2)) return fuse_addition(edit, node);
   if (node.is(kReduceSum) || node.is(kReduceMean) || node.is(kSumTo)) return fuse_reduction(edit, node);
-  if (node.is(kReluGradient)) return fuse_relu_gradient(edit, node);
   if (node.is(kRelu)) return fuse_activation(edit, node, Activation::kRelu);
   if (node.is(kTanh)) return fuse_activation(edit, node, Activation::kTanh);
   if (node.is(kSigmoid)) return fuse_activation(edit, node, Activation::kSigmoid);

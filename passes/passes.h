@@ -30,8 +30,8 @@ void merge_branches(Graph& graph);
 /// Makes each SGD step, and any optimiser's step on a table, read the operands of its gradient, so that no dense
 /// gradient is made and none for a branch that did not run. Moves updates to the end.
 void fuse_updates(Graph& graph, Types& types);
-/// Folds biases, sums and activations into the matrix products and convolutions before them, and changes of layout into
-/// batched products.
+/// Folds biases, sums and activations into the matrix products before them, and changes of layout into batched
+/// products.
 void fuse_products(Graph& graph, Types& types);
 /// Adds the gradient of a slice or of a lookup where it belongs, without making the zeros around it. Keeps the types.
 void fuse_scatters(Graph& graph, Types& types);

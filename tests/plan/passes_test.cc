@@ -3,6 +3,7 @@
 
 #include "controlflow/lift.h"
 #include "exec/plan.h"
+#include "passes/nhwc/passes.h"
 #include "tests/support/errors.h"
 #include "tests/support/nets.h"
 
@@ -141,7 +142,7 @@ TEST_F(Passes, AConvolutionAndAPoolsGradientTakeInARelu) {
   for (Operator& op : net.operators) op.domain = "backflow";
   const auto line = [](int64_t length) { return Type::tensor(DType::kFloat32, {1, 1, length}); };
   lift({"x", "w", "g"}, {line(5), line(2), line(3)}, {"dy"});
-  fuse_products(graph(), *types);
+  fuse_convolutions(graph(), *types);
   const std::string fused = live_text();
   EXPECT_NE(fused.find("%3 = ConvRelu(%0, %1)\n  %4 = MaxPoolReluGradient(%2, %3)"), std::string::npos) << fused;
 

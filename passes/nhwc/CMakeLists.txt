@@ -1,0 +1,3 @@
+target_sources(backflow PRIVATE
+  fuse_convolutions.cc
+)
