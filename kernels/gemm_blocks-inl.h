@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "kernels/gemm_chores-inl.h"
 #include "kernels/tile-inl.h"
 #include "kernels/work.h"
 
@@ -76,41 +77,6 @@ HWY_NOINLINE void write_sums(const Destination<T>& destination, int64_t row, int
   }
 }
 
-/// Rows of memory that are needed next. Each tile fetches a few of their cache lines, so that they arrive while the
-/// processor computes.
-class Lookahead {
- public:
-  Lookahead() = default;
-  template <class T>
-  Lookahead(const T* data, int64_t rows, int64_t width, int64_t stride, int64_t tiles)
-      : row_(reinterpret_cast<const char*>(data)),
-        width_(width * int64_t{sizeof(T)}),
-        stride_(stride * int64_t{sizeof(T)}),
-        left_(rows * divide_up(width, kLineOf<T>)),
-        each_(divide_up(left_, tiles)) {}
-
-  HWY_INLINE void fetch_some() {
-    if (left_ == 0) return;
-    const int64_t count = std::min(each_, left_);
-    const char* row = row_;
-    int64_t at = at_;
-    for (int64_t i = 0; i < count; ++i) {
-      __builtin_prefetch(row + at, 0, 2);
-      at += kLineOf<char>;
-      if (at < width_) continue;
-      at = 0;
-      row += stride_;
-    }
-    row_ = row;
-    at_ = at;
-    left_ -= count;
-  }
-
- private:
-  const char* row_ = nullptr;
-  int64_t width_ = 0, stride_ = 0, left_ = 0, each_ = 0, at_ = 0;
-};
-
 /// A few rows of A, where element (i, p) is data[i * row_stride + p * depth_stride].
 template <class T>
 struct Strip {
@@ -118,15 +84,44 @@ struct Strip {
   int64_t row_stride, depth_stride;
 };
 
+/// Starts to fetch the end of each row of a tile, whose beginning shares a line with the tile before it.
+template <int kRows, int kVectors, class T>
+HWY_INLINE void fetch_tile(const T* data, int64_t stride) {
+  for (int i = 0; i < kRows; ++i, data += stride) {
+    BACKFLOW_UNROLL
+    for (int64_t j = kVectors * kLanesOf<T> - 1; j >= 0; j -= kLineOf<T>) __builtin_prefetch(data + j);
+  }
+}
+
+/// Without `chores`, all operands are taken to be in the cache.
 template <int kRows, int kVectors, class T>
 HWY_INLINE void outer_tile(const Strip<T>& a, Panels<T> b, int64_t depth, const Destination<T>& to, int64_t column,
-                           int64_t columns) {
-  const T* rows[kRows];
-  BACKFLOW_UNROLL
-  for (int i = 0; i < kRows; ++i) rows[i] = a.data + i * a.row_stride;
+                           int64_t columns, Chores<T>* chores) {
+  if (chores != nullptr && depth > kTurnDepth) {
+    fetch_tile<kRows, kVectors>(to.c + column, to.ldc);
+    if (to.addend != nullptr && !to.addend_is_column) fetch_tile<kRows, kVectors>(to.addend + column, to.ld_addend);
+    if (to.earlier.data != nullptr && to.earlier.data != to.c)
+      fetch_tile<kRows, kVectors>(to.earlier.data + column, to.earlier.stride);
+  }
   VectorOf<T> sums[kRows][kVectors];
   for_cells(sums, [](VectorOf<T>& sum, int, int) HWY_ATTR { sum = zero<T>(); });
-  multiply_tile(rows, Strided{a.depth_stride}, b, depth, sums);
+  const T* top = a.data;
+  const auto multiply = [&](int64_t count) HWY_ATTR {
+    const T* rows[kRows];
+    BACKFLOW_UNROLL
+    for (int i = 0; i < kRows; ++i) rows[i] = top + i * a.row_stride;
+    multiply_tile(rows, Strided{a.depth_stride}, b, count, sums);
+    top += count * a.depth_stride;
+    b.data += count * b.row_stride;
+  };
+  if (chores != nullptr) {
+    for (; depth >= kTurnDepth; depth -= kTurnDepth) {
+      chores->take_turn();
+      multiply(kTurnDepth);
+    }
+    if (depth > 0) chores->take_turn();
+  }
+  multiply(depth);
 
   if (HWY_UNLIKELY(columns < kVectors * kLanesOf<T>)) {
     if (kHasFastMaskedStore && to.only_stores()) {
@@ -167,23 +162,20 @@ HWY_INLINE void outer_tile(const Strip<T>& a, Panels<T> b, int64_t depth, const 
 /// kRows whole rows of a block of C.
 template <int kRows, class T>
 BACKFLOW_KERNEL void outer_strip(const Strip<T>& a, const Panels<T>& panels, int64_t depth, const Destination<T>& to,
-                                 int64_t columns, Lookahead& ahead) {
+                                 int64_t columns, Chores<T>* chores) {
   Panels<T> b = panels;
   int64_t j = 0;
   if constexpr (!kIsEmulated && kRows * kTileVectors <= 4) {  // Too few sums to hide latency: take two panels.
     for (; j + 2 * kPanelWidthOf<T> <= columns; j += 2 * kPanelWidthOf<T>, b.data += 2 * b.panel_stride) {
-      ahead.fetch_some();
-      outer_tile<kRows, 2 * kTileVectors>(a, b, depth, to, j, 2 * kPanelWidthOf<T>);
+      outer_tile<kRows, 2 * kTileVectors>(a, b, depth, to, j, 2 * kPanelWidthOf<T>, chores);
     }
   }
   for (; columns - j > kPanelWidthOf<T> - kLanesOf<T>; j += kPanelWidthOf<T>, b.data += b.panel_stride) {
-    ahead.fetch_some();
-    outer_tile<kRows, kTileVectors>(a, b, depth, to, j, columns - j);
+    outer_tile<kRows, kTileVectors>(a, b, depth, to, j, columns - j, chores);
   }
   if (j >= columns) return;
-  ahead.fetch_some();
   with_constant<kTileVectors - 1>((columns - j + kLanesOf<T> - 1) / kLanesOf<T>, [&](auto vectors) HWY_ATTR {
-    outer_tile<kRows, vectors>(a, b, depth, to, j, columns - j);
+    outer_tile<kRows, vectors>(a, b, depth, to, j, columns - j, chores);
   });
 }
 

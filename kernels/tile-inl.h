@@ -75,7 +75,7 @@ HWY_INLINE void with_constant(int64_t count, const F& f) {
 /// The height of the next tile. The last two share their rows, as a low tile has too few sums to hide latency.
 HWY_INLINE int64_t next_height(int64_t rows_left, int64_t most) {
   if (rows_left <= most) return rows_left;
-  if (rows_left < 2 * most) return (rows_left + 1) / 2;
+  if (rows_left <= 2 * most) return (rows_left + 1) / 2;
   return rows_left <= 3 * most - 2 ? most - 1 : most;
 }
 

@@ -113,6 +113,16 @@ TYPED_TEST(MatrixProduct, MatchesLoopsAcrossBlocksAndThreads) {
   }
 }
 
+// Strips of a transposed A that are kept, of 12 rows too; rows of A a page apart; a distant B under few rows.
+TYPED_TEST(MatrixProduct, MatchesLoopsOnDistantOperands) {
+  using T = TypeParam;
+  for (const int64_t m : {24, 31}) check_gemm<T>(m, 450, 600, 1);
+  for (int i = 0; i < 4; ++i) check_gemm<T>(70, 130, 1024, i % 2 * 2);
+  for (const int64_t m : {1, 2, 7, 12}) {
+    for (const int transposes : {0, 2}) check_gemm<T>(m, 333, 401, transposes);
+  }
+}
+
 // Each has a path of its own, for some of the settings that check_gemm() draws.
 TYPED_TEST(MatrixProduct, MatchesLoopsForOneExampleAndForADeepBatch) {
   using T = TypeParam;
