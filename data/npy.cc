@@ -36,7 +36,7 @@ std::string_view value_of(std::string_view header, std::string_view key) {
 struct StoredType {
   DType dtype;
   std::endian order;
-  bool is_half;  // Its bits are read as uint16.
+  std::optional<Half> half;
 };
 
 StoredType parse_type(std::string_view text) {
@@ -46,13 +46,17 @@ StoredType parse_type(std::string_view text) {
   const std::string_view description = text.substr(1, end - 1);
   const std::string_view code = skip(description, "<>|=");
   if (code.starts_with('O')) fail("the array holds pickled Python objects, which are never loaded; save numbers");
-  const auto found = std::ranges::find(kNumpyTypes, code == "f2" ? "u2" : code);
+  std::optional<Half> half;
+  if (code == "f2") half = Half::kFloat16;
+  // So NumPy saves the bfloat16 of ml_dtypes, which JAX uses. Its own raw bytes have no byte order.
+  if (description == "<V2") half = Half::kBfloat16;
+  const auto found = std::ranges::find(kNumpyTypes, half ? "f4" : code);
   if (found == kNumpyTypes.end()) {
     fail("the element type {} is not supported; convert the array to float32, float64, bool or integers",
          quote(description));
   }
   return {static_cast<DType>(found - kNumpyTypes.begin()),
-          description.starts_with('>') ? std::endian::big : std::endian::little, code == "f2"};
+          description.starts_with('>') ? std::endian::big : std::endian::little, half};
 }
 
 Shape parse_shape(std::string_view text) {
@@ -93,7 +97,7 @@ Tensor from_fortran_order(const Tensor& stored) {
 struct Header {
   DType dtype;
   std::endian order;
-  bool is_half;
+  std::optional<Half> half;
   bool is_fortran;
   Shape shape;
   size_t size;  // in bytes, with all that precedes it
@@ -108,12 +112,12 @@ Header read_header(Stream& stream) {
   if (length > kLongestHeader) damaged_header();
   const std::string header = stream.read(length);
 
-  const auto [dtype, order, is_half] = parse_type(value_of(header, "descr"));
+  const auto [dtype, order, half] = parse_type(value_of(header, "descr"));
   const std::string_view fortran = value_of(header, "fortran_order");
   if (!fortran.starts_with("True") && !fortran.starts_with("False")) damaged_header();
   return {dtype,
           order,
-          is_half,
+          half,
           fortran.starts_with("True"),
           parse_shape(value_of(header, "shape")),
           kSignature.size() + 2 + length_size + length};
@@ -137,11 +141,11 @@ std::shared_ptr<const void> map_file(const std::string& path, size_t size) {
 
 bool is_npy(std::string_view start) { return start.starts_with(kSignature); }
 
-Tensor read_npy(Stream& stream) {
+Tensor read_npy(Stream& stream, std::optional<Half>* half) {
   const Header header = read_header(stream);
-  Tensor tensor = stream.read_tensor(header.dtype, header.shape, header.order);
+  const Tensor tensor = stream.read_tensor(header.dtype, header.shape, header.order, header.half);
   stream.expect_end();
-  if (header.is_half) tensor = from_half_bits(tensor, Half::kFloat16);
+  if (half != nullptr) *half = header.half;
   return header.is_fortran ? from_fortran_order(tensor) : tensor;
 }
 
@@ -154,7 +158,7 @@ std::optional<Tensor> map_npy(const std::string& path) {
   const size_t width = size_of(header.dtype);
   const auto size = static_cast<size_t>(status.st_size);
   // Bools must be checked, and a file of the wrong length gets its message from the reader.
-  if (header.is_fortran || header.is_half || (header.order != std::endian::native && width > 1) ||
+  if (header.is_fortran || header.half || (header.order != std::endian::native && width > 1) ||
       header.dtype == DType::kBool || header.size % width != 0 || size != header.size + header.shape.size() * width) {
     return {};
   }
@@ -164,17 +168,22 @@ std::optional<Tensor> map_npy(const std::string& path) {
   return Tensor::wrap(header.dtype, header.shape, start + header.size, std::move(pages));
 }
 
-std::string npy_header(const Tensor& tensor) {
+std::string npy_header(const Tensor& tensor, bool as_float16) {
   constexpr size_t kAlignment = 64;
   constexpr size_t kPrefixSize = kSignature.size() + 4;
   std::string dims;
   for (const int64_t dim : tensor.shape()) dims += fmt::format("{}{}", dims.empty() ? "" : ", ", dim);
-  std::string text = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
-                                 size_of(tensor.dtype()) == 1 ? '|' : '<',
-                                 kNumpyTypes[static_cast<size_t>(tensor.dtype())], dims, tensor.rank() == 1 ? "," : "");
+  std::string text = fmt::format(
+      "{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}", size_of(tensor.dtype()) == 1 ? '|' : '<',
+      as_float16 ? "f2" : kNumpyTypes[static_cast<size_t>(tensor.dtype())], dims, tensor.rank() == 1 ? "," : "");
   text.append(kAlignment - 1 - (kPrefixSize + text.size()) % kAlignment, ' ') += '\n';
   const std::string version_and_length{1, 0, static_cast<char>(text.size()), static_cast<char>(text.size() >> 8)};
   return std::string(kSignature) + version_and_length + text;
+}
+
+ByteSource npy_file(const Tensor& tensor, std::optional<Half> half) {
+  if (half == Half::kBfloat16) half.reset();
+  return ByteSource::joined({ByteSource::of_text(npy_header(tensor, half.has_value())), stored_bytes(tensor, half)});
 }
 
 }  // namespace backflow::data

@@ -44,18 +44,17 @@ uint64_t Stream::read_integer(size_t bytes, std::endian order) {
   return value;
 }
 
-Tensor Stream::read_tensor(DType dtype, const Shape& shape, std::endian order) {
-  // A bool must be 0 or 1, whatever the file holds.
-  Tensor tensor = Tensor::uninitialized(dtype == DType::kBool ? DType::kUint8 : dtype, shape);
-  char* const bytes = static_cast<char*>(tensor.mutable_bytes());
-  const size_t size = tensor.byte_size();
-  if (const size_t got = fill(bytes, size); got < size) {
-    fail("the file is cut short: {} needs {} bytes, and {} are there", describe(dtype, shape), size, got);
-  }
-  if (const size_t width = size_of(dtype); order != std::endian::native && width > 1) {
-    for (size_t at = 0; at < size; at += width) std::reverse(bytes + at, bytes + at + width);
-  }
-  return tensor.cast(dtype);
+Tensor Stream::read_tensor(DType dtype, const Shape& shape, std::endian order, std::optional<Half> half) {
+  const size_t width = half ? 2 : size_of(dtype);
+  const auto next = [&](size_t offset, std::span<char> to) {
+    if (const size_t got = fill(to.data(), to.size()); got < to.size()) {
+      fail("the file is cut short: {}{} needs {} bytes, and {} are there", half ? to_string(*half) : to_string(dtype),
+           to_string(shape), shape.size() * width, offset + got);
+    }
+    if (order == std::endian::native || width == 1) return;
+    for (size_t at = 0; at < to.size(); at += width) std::ranges::reverse(to.subspan(at, width));
+  };
+  return half ? widened_tensor(*half, shape, next) : filled_tensor(dtype, shape, next);
 }
 
 std::string Stream::read_rest() {

@@ -4,8 +4,11 @@
 #include <backflow/tensor.h>
 
 #include <bit>
+#include <optional>
 #include <string>
 #include <string_view>
+
+#include "runtime/half.h"
 
 struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib names it.
 
@@ -25,7 +28,8 @@ class Stream {
   /// These throw if the stream ends early.
   std::string read(size_t count);
   uint64_t read_integer(size_t bytes, std::endian order);
-  Tensor read_tensor(DType dtype, const Shape& shape, std::endian order);
+  /// With `half`, the elements have that format and `dtype` is float32.
+  Tensor read_tensor(DType dtype, const Shape& shape, std::endian order, std::optional<Half> half = {});
   std::string read_rest();
   /// Throws if bytes are left. Checksums are verified here too.
   void expect_end();

@@ -32,7 +32,7 @@ Table read_table(const std::string& path, const std::string& encoding, data::Str
 }
 
 // Workbooks and PyTorch's files are zip archives too.
-TensorMap read_archive(const std::string& path, data::Stream& stream, std::string_view wanted) {
+data::NamedTensors read_archive(const std::string& path, data::Stream& stream, std::string_view wanted) {
   try {
     return data::read_npz(path);
   } catch (const Error&) {
@@ -47,7 +47,9 @@ TensorMap read_archive(const std::string& path, data::Stream& stream, std::strin
 bool data::holds_named_tensors(const std::string& path) {
   // Looking into a pipe would consume it.
   if (struct stat status{}; ::stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return false;
-  return read_with(path, [](Stream&, std::string_view start) { return is_npz(start) || is_safetensors(start); });
+  return read_with(path, [](Stream&, std::string_view start) {
+    return is_npz(start) || is_safetensors(start) || is_shard_index(start);
+  });
 }
 
 Tensor load_tensor(const std::string& path) {
@@ -78,28 +80,32 @@ Table load_table(const std::string& path, const std::string& encoding) {
 
 void save_tensor(const Tensor& tensor, const std::string& path) {
   if (file_ending(path) != ".npy") fail("{}: the name of an array's file must end in .npy", path);
-  OutputFile file(path);
-  file.write(data::npy_header(tensor));
-  file.write(data::bytes_of(tensor));
-  file.commit();
+  write_file(path, data::npy_file(tensor));
 }
 
-TensorMap load_tensors(const std::string& path) {
-  return read_with(path, [&](data::Stream& stream, std::string_view start) {
+data::NamedTensors data::load_named(const std::string& path) {
+  return read_with(path, [&](Stream& stream, std::string_view start) {
     constexpr std::string_view kWanted = "a file of named arrays (.npz or safetensors)";
-    if (data::is_npz(start)) return read_archive(path, stream, kWanted);
-    if (data::is_safetensors(start)) return data::read_safetensors(stream);
-    wrong_format(kWanted, kind_of_file(stream));
+    if (is_npz(start)) return read_archive(path, stream, kWanted);
+    if (is_shard_index(start)) return read_shards(to_utf8(stream.read_rest()), path);
+    if (!is_safetensors(start)) wrong_format(kWanted, kind_of_file(stream));
+    NamedTensors named;
+    named.tensors = read_safetensors(stream, nullptr, &named.halves);
+    return named;
   });
 }
 
-void save_tensors(const TensorMap& tensors, const std::string& path) {
+TensorMap load_tensors(const std::string& path) { return data::load_named(path).tensors; }
+
+void save_tensors(const TensorMap& tensors, const std::string& path) { data::save_named({tensors}, path); }
+
+void data::save_named(const NamedTensors& named, const std::string& path) {
   const std::string ending = file_ending(path);
   if (ending != ".npz" && ending != ".safetensors") {
     fail("{}: the name of a file of named arrays must end in .npz or .safetensors", path);
   }
   OutputFile file(path);
-  (ending == ".npz" ? data::write_npz : data::write_safetensors)(tensors, file);
+  ending == ".npz" ? write_npz(named, file) : write_safetensors_with({}, named.tensors, file, named.halves);
   file.commit();
 }
 

@@ -9,7 +9,7 @@ foreach(schema netdef onnx)
 endforeach()
 
 # A target of its own, so that the rest of the library does not wait for protoc.
-add_library(backflow_proto OBJECT ${generated} formats.cc netdef.cc onnx_tensors.cc)
+add_library(backflow_proto OBJECT ${generated} formats.cc large_fields.cc netdef.cc onnx_tensors.cc)
 target_include_directories(backflow_proto PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include
                                                   ${PROJECT_BINARY_DIR})
 target_link_libraries(backflow_proto PRIVATE fmt::fmt protobuf::libprotobuf)

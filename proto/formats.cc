@@ -23,14 +23,6 @@ namespace {
 namespace pb = google::protobuf;
 using Field = pb::FieldDescriptor;
 
-// A subnet is three messages down from its parent: operator, argument, net.
-int deepest_message() { return 3 * (static_cast<int>(limit(Limit::kNesting)) + 2); }
-
-int checked_size(size_t bytes) {
-  if (bytes > std::numeric_limits<int>::max()) fail("protobuf cannot hold a model of {} bytes, only 2 GiB", bytes);
-  return static_cast<int>(bytes);
-}
-
 // Protobuf is not written for exceptions, so a cancelled parser is told that its input has ended.
 class CancellableInput : public pb::io::ZeroCopyInputStream {
  public:
@@ -187,6 +179,14 @@ class TextPrinter {
 };
 
 }  // namespace
+
+// A subnet is three messages down from its parent: operator, argument, net.
+int deepest_message() { return 3 * (static_cast<int>(limit(Limit::kNesting)) + 2); }
+
+int checked_size(size_t bytes) {
+  if (bytes > std::numeric_limits<int>::max()) fail("protobuf cannot hold a model of {} bytes, only 2 GiB", bytes);
+  return static_cast<int>(bytes);
+}
 
 bool parse_binary(std::string_view bytes, Message& message) {
   pb::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()), checked_size(bytes.size()));

@@ -18,6 +18,11 @@ struct SyntaxError {
   std::string message;
 };
 
+/// How deep the parsers follow messages.
+int deepest_message();
+/// Throws if protobuf cannot read a message of that size.
+int checked_size(size_t bytes);
+
 /// Both parsers follow messages a little further than the limit on nesting needs. After a failure `message` holds what
 /// came before the fault, which shows whether depth was the cause.
 [[nodiscard]] bool parse_binary(std::string_view bytes, Message& message);

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "proto/formats.h"
+#include "proto/large_fields.h"
 #include "proto/netdef.pb.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
@@ -75,14 +75,19 @@ std::vector<std::string> take(pb::RepeatedPtrField<std::string>& list) {
   return values;
 }
 
-Tensor take_raw_elements(TensorProto& def, DType dtype, const Shape& shape) {
-  const std::string& raw = def.raw_data();
-  if (raw.size() != shape.size() * size_of(dtype)) fail("{} bytes do not make {}", raw.size(), describe(dtype, shape));
-  // A bool must be 0 or 1, whatever the file holds.
-  Tensor tensor = Tensor::uninitialized(dtype == DType::kBool ? DType::kUint8 : dtype, shape);
-  std::memcpy(tensor.mutable_bytes(), raw.data(), raw.size());
-  def.clear_raw_data();
-  return tensor.cast(dtype);
+// Nothing for elements that protobuf has parsed one by one.
+std::optional<ByteSource> bytes_in(const TensorProto& def, DType dtype, const LargeFields& large) {
+  if (def.has_raw_data()) return large.bytes_of(def.raw_data());
+  if (dtype == DType::kFloat32) return large.behind(def.float_data());
+  return dtype == DType::kFloat64 ? large.behind(def.double_data()) : std::nullopt;
+}
+
+Tensor take_bytes(TensorProto& def, const ByteSource& bytes, DType dtype, const Shape& shape) {
+  if (bytes.size() != shape.size() * size_of(dtype))
+    fail("{} bytes do not make {}", bytes.size(), describe(dtype, shape));
+  Tensor tensor = bytes.tensor(dtype, shape);
+  def.has_raw_data() ? def.clear_raw_data() : with_list(def, dtype, [](auto& list) { list.Clear(); });
+  return tensor;
 }
 
 Tensor take_listed_elements(TensorProto& def, const ElementType& type, const Shape& shape) {
@@ -93,20 +98,21 @@ Tensor take_listed_elements(TensorProto& def, const ElementType& type, const Sha
 }
 
 // Nothing if a Tensor cannot hold it, as one of strings.
-std::optional<Tensor> take_tensor(TensorProto& def) {
+std::optional<Tensor> take_tensor(TensorProto& def, const LargeFields& large) {
   const ElementType* type = std::ranges::find(kElementTypes, def.data_type(), &ElementType::code);
   // An element type that the schema lacks is among the unknown fields, and would otherwise pass for FLOAT.
   const bool is_plain = def.data_format() == 0 && !def.has_segment() && def.unknown_fields().empty();
   if (type == std::end(kElementTypes) || !is_plain) return {};
   const Shape shape(take(*def.mutable_dims()));
   def.clear_data_type();
-  return def.has_raw_data() ? take_raw_elements(def, type->dtype, shape) : take_listed_elements(def, *type, shape);
+  const std::optional<ByteSource> bytes = bytes_in(def, type->dtype, large);
+  return bytes ? take_bytes(def, *bytes, type->dtype, shape) : take_listed_elements(def, *type, shape);
 }
 
-void take_initializers(NetDef& def, Net& net) {
+void take_initializers(NetDef& def, const LargeFields& large, Net& net) {
   for (TensorProto& initializer : *def.mutable_initializer()) {
     try {
-      const std::optional<Tensor> tensor = take_tensor(initializer);
+      const std::optional<Tensor> tensor = take_tensor(initializer, large);
       if (!tensor) fail("its element type or format is not supported");
       if (!net.initializers.emplace(initializer.name(), *tensor).second) fail("it is given twice");
     } catch (const Error& error) {
@@ -148,6 +154,16 @@ class Lines {
   size_t used_ = 0;
 };
 
+// What a NetDef's file has beside the message.
+struct Input {
+  Lines lines;
+  LargeFields large;
+};
+
+std::string rest_of(const Message& def, const Input& input) {
+  return def.ByteSizeLong() == 0 ? "" : input.large.print(def).text();
+}
+
 template <class Def>
 void respell_device(Def& def) {
   if (!def.device_option().has_cuda_gpu_id()) return;
@@ -155,12 +171,12 @@ void respell_device(Def& def) {
   def.mutable_device_option()->clear_cuda_gpu_id();
 }
 
-Net take_net(NetDef& def, Lines& lines);
+Net take_net(NetDef& def, Input& input);
 
-Argument::Value take_value(ArgumentDef& def, Lines& lines) {
+Argument::Value take_value(ArgumentDef& def, Input& input) {
   Argument::Value value;
   if (def.has_n()) {
-    value.emplace<std::vector<Net>>().push_back(take_net(*def.mutable_n(), lines));
+    value.emplace<std::vector<Net>>().push_back(take_net(*def.mutable_n(), input));
     def.clear_n();
   } else if (def.has_f()) {
     value = def.f();
@@ -179,7 +195,7 @@ Argument::Value take_value(ArgumentDef& def, Lines& lines) {
     value = take(*def.mutable_strings());
   } else if (def.has_t()) {
     // What is not taken stays in the opaque part.
-    std::optional<Tensor> tensor = take_tensor(*def.mutable_t());
+    std::optional<Tensor> tensor = take_tensor(*def.mutable_t(), input.large);
     if (tensor && def.t().ByteSizeLong() == 0) def.clear_t();
     if (tensor) value = std::move(*tensor);
   }
@@ -194,24 +210,24 @@ void take_unrounded(ArgumentDef& def, Argument& argument) {
   def.clear_t();
 }
 
-Argument take_argument(ArgumentDef& def, Lines& lines, const Operator& op) {
+Argument take_argument(ArgumentDef& def, Input& input, const Operator& op) {
   Argument argument;
   argument.name = def.name();
   if (!argument.name.empty()) def.clear_name();
   const bool is_subnet = def.has_n();
   try {
-    argument.value = take_value(def, lines);
+    argument.value = take_value(def, input);
   } catch (const Error& error) {
     if (is_subnet) throw;
     fail(error, "{}argument {} of {}: {}", op.line > 0 ? fmt::format("line {}: ", op.line) : "", quote(argument.name),
          quote(op.type), error.what());
   }
   take_unrounded(def, argument);
-  argument.opaque = print_binary(def);
+  argument.opaque = rest_of(def, input);
   return argument;
 }
 
-Operator take_operator(OperatorDef& def, Lines& lines) {
+Operator take_operator(OperatorDef& def, Input& input) {
   stop_if_cancelled();
   Operator op{.type = def.type(),
               .inputs = take(*def.mutable_input()),
@@ -221,7 +237,7 @@ Operator take_operator(OperatorDef& def, Lines& lines) {
               .domain = def.domain(),
               .version = def.op_version(),
               .is_gradient = def.is_gradient_op(),
-              .line = lines.next()};
+              .line = input.lines.next()};
   if (!op.type.empty()) def.clear_type();
   if (!op.name.empty()) def.clear_name();
   def.clear_scope();
@@ -229,25 +245,25 @@ Operator take_operator(OperatorDef& def, Lines& lines) {
   if (op.version != 0) def.clear_op_version();
   if (op.is_gradient) def.clear_is_gradient_op();
   op.arguments.reserve(def.arg_size());
-  for (ArgumentDef& argument : *def.mutable_arg()) op.arguments.push_back(take_argument(argument, lines, op));
+  for (ArgumentDef& argument : *def.mutable_arg()) op.arguments.push_back(take_argument(argument, input, op));
   def.clear_arg();
   respell_device(def);
-  op.opaque = print_binary(def);
+  op.opaque = rest_of(def, input);
   return op;
 }
 
-Net take_net(NetDef& def, Lines& lines) {
+Net take_net(NetDef& def, Input& input) {
   Net net{.name = def.name(),
           .inputs = take(*def.mutable_external_input()),
           .outputs = take(*def.mutable_external_output())};
   if (!net.name.empty()) def.clear_name();
   net.operators.reserve(def.op_size());
-  for (OperatorDef& op : *def.mutable_op()) net.operators.push_back(take_operator(op, lines));
+  for (OperatorDef& op : *def.mutable_op()) net.operators.push_back(take_operator(op, input));
   def.clear_op();
-  take_initializers(def, net);
+  take_initializers(def, input.large, net);
   take_types(def, net);
   respell_device(def);
-  net.opaque = print_binary(def);
+  net.opaque = rest_of(def, input);
   return net;
 }
 
@@ -295,17 +311,20 @@ int64_t format_version_for(const Net& net) {
   return version;
 }
 
-void put_tensor(const Tensor& tensor, TensorProto& def, bool is_own) {
+// Text has no use for `large`, which is then null.
+void put_tensor(const Tensor& tensor, TensorProto& def, bool is_own, LargeFields* large) {
   const ElementType& type = element_type(tensor.dtype());
   def.set_data_type(type.code);
   put(tensor.shape(), *def.mutable_dims());
-  if ((is_own && tensor.size() > kMostListedElements) || holds_nan(tensor))
-    return def.set_raw_data(tensor.bytes(), tensor.byte_size());
+  if ((is_own && tensor.size() > kMostListedElements) || holds_nan(tensor)) {
+    const ByteSource bytes = ByteSource::of_tensor(tensor);
+    return def.set_raw_data(large != nullptr ? large->hold(bytes) : bytes.text());
+  }
   const Tensor stored = tensor.cast(type.stored_as);
   with_list(def, type.stored_as, [&]<class T>(pb::RepeatedField<T>& list) { put(stored.values<T>(), list); });
 }
 
-void put_net(const Net& net, NetDef& def, int depth);
+void put_net(const Net& net, NetDef& def, int depth, LargeFields* large);
 
 struct PutValue {
   void operator()(std::monostate) const {}
@@ -315,18 +334,19 @@ struct PutValue {
   void operator()(const std::vector<int64_t>& values) const { put(values, *def.mutable_ints()); }
   void operator()(const std::vector<float>& values) const { put(values, *def.mutable_floats()); }
   void operator()(const std::vector<std::string>& values) const { put(values, *def.mutable_strings()); }
-  void operator()(const Tensor& tensor) const { put_tensor(tensor, *def.mutable_t(), is_own); }
+  void operator()(const Tensor& tensor) const { put_tensor(tensor, *def.mutable_t(), is_own, large); }
   void operator()(const std::vector<Net>& nets) const {
     if (nets.size() != 1) fail("the argument {} holds {} subnets, not one", quote(def.name()), nets.size());
-    put_net(nets.front(), *def.mutable_n(), depth + 1);
+    put_net(nets.front(), *def.mutable_n(), depth + 1, large);
   }
 
   ArgumentDef& def;
   int depth;
   bool is_own;
+  LargeFields* large;
 };
 
-void put_operator(const Operator& op, OperatorDef& def, int depth) {
+void put_operator(const Operator& op, OperatorDef& def, int depth, LargeFields* large) {
   put_opaque(op.opaque, def);
   if (!op.type.empty()) def.set_type(op.type);
   if (!op.name.empty()) def.set_name(op.name);
@@ -340,23 +360,23 @@ void put_operator(const Operator& op, OperatorDef& def, int depth) {
     ArgumentDef& argument_def = *def.add_arg();
     put_opaque(argument.opaque, argument_def);
     if (!argument.name.empty()) argument_def.set_name(argument.name);
-    std::visit(PutValue{argument_def, depth, is_own_domain(op.domain)}, argument.value);
+    std::visit(PutValue{argument_def, depth, is_own_domain(op.domain), large}, argument.value);
     if (const auto unrounded = argument.unrounded())
-      put_tensor(Tensor::scalar(*unrounded), *argument_def.mutable_t(), false);
+      put_tensor(Tensor::scalar(*unrounded), *argument_def.mutable_t(), false, large);
   }
 }
 
-void put_net(const Net& net, NetDef& def, int depth) {
+void put_net(const Net& net, NetDef& def, int depth, LargeFields* large) {
   check_depth(depth);
   put_opaque(net.opaque, def);
   if (!net.name.empty()) def.set_name(net.name);
   put(net.inputs, *def.mutable_external_input());
   put(net.outputs, *def.mutable_external_output());
-  for (const Operator& op : net.operators) put_operator(op, *def.add_op(), depth);
+  for (const Operator& op : net.operators) put_operator(op, *def.add_op(), depth, large);
   for (const auto& [name, tensor] : net.initializers) {
     TensorProto& initializer = *def.add_initializer();
     initializer.set_name(name);
-    put_tensor(tensor, initializer, true);
+    put_tensor(tensor, initializer, true, large);
   }
   for (const auto& [name, type] : net.types) {
     netdef::BlobType& blob = *def.add_blob_type();
@@ -386,12 +406,11 @@ Net read_netdef(const std::string& source, const Read& read) {
   });
 }
 
-std::string write_netdef(const Net& net, std::string (*print)(const Message&)) {
-  pb::Arena arena;
+const NetDef& make_netdef(const Net& net, pb::Arena& arena, LargeFields* large) {
   NetDef& def = *NetDef::default_instance().New(&arena);
-  put_net(net, def, 0);
+  put_net(net, def, 0, large);
   if (const int64_t version = format_version_for(net); version > 0) def.set_backflow_version(version);
-  return print(def);
+  return def;
 }
 
 }  // namespace
@@ -402,26 +421,35 @@ Net read_text_netdef(std::string_view text, const std::string& source) {
     take_version(def);
     check_nesting(def, 0);
     if (error) fail("line {}: {}", error->line, error->message);
-    Lines lines(text);
-    return take_net(def, lines);
+    Input input{.lines = Lines(text)};
+    return take_net(def, input);
   });
 }
 
-Net read_binary_netdef(std::string_view bytes, const std::string& source) {
+Net read_binary_netdef(const ByteSource& bytes, const std::string& source) {
   return read_netdef(source, [&](NetDef& def) {
-    const bool parsed = parse_binary(bytes, def);
+    Input input;
+    const bool parsed = input.large.parse(bytes, def);
     take_version(def);
     check_nesting(def, 0);
     // Many a file is valid in the wire format by chance.
     if (def.op().empty() && (!parsed || !def.unknown_fields().empty())) fail("the file is not a NetDef");
     if (!parsed) fail("the binary NetDef is cut short or damaged, in or after operator {}", def.op_size());
-    Lines none;
-    return take_net(def, none);
+    return take_net(def, input);
   });
 }
 
-std::string write_text_netdef(const Net& net) { return write_netdef(net, print_text); }
+std::string write_text_netdef(const Net& net) {
+  pb::Arena arena;
+  return print_text(make_netdef(net, arena, nullptr));
+}
 
-std::string write_binary_netdef(const Net& net) { return write_netdef(net, print_binary); }
+ByteSource write_binary_netdef(const Net& net) {
+  pb::Arena arena;
+  LargeFields large;
+  ByteSource bytes = large.print(make_netdef(net, arena, &large));
+  checked_size(bytes.size());
+  return bytes;
+}
 
 }  // namespace backflow::proto

@@ -6,12 +6,14 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/byte_source.h"
+
 namespace backflow::proto {
 
 Net read_text_netdef(std::string_view text, const std::string& source);
-Net read_binary_netdef(std::string_view bytes, const std::string& source);
+Net read_binary_netdef(const ByteSource& bytes, const std::string& source);
 
 std::string write_text_netdef(const Net& net);
-std::string write_binary_netdef(const Net& net);
+ByteSource write_binary_netdef(const Net& net);
 
 }  // namespace backflow::proto

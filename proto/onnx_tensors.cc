@@ -5,10 +5,10 @@
 #include <bit>
 #include <charconv>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
 #include <optional>
 
+#include "runtime/access.h"
+#include "runtime/bounds.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
 #include "runtime/half.h"
@@ -16,7 +16,6 @@
 namespace backflow::onnx {
 namespace {
 
-namespace fs = std::filesystem;
 using Proto = pb::TensorProto;
 
 static_assert(std::endian::native == std::endian::little, "raw_data is little-endian");
@@ -29,80 +28,40 @@ Shape read_shape(const google::protobuf::RepeatedField<int64_t>& dims) {
   return Shape(std::span(dims.data(), dims.size()));
 }
 
-// A stretch of a file in the model's folder.
-class ExternalData {
- public:
-  ExternalData(const Proto& proto, const std::string& model_path) {
-    std::optional<uint64_t> length;
-    for (const pb::StringStringEntryProto& entry : proto.external_data()) {
-      if (entry.key() == "location") location_ = entry.value();
-      if (entry.key() == "offset") offset_ = number_in(entry);
-      if (entry.key() == "length") length = number_in(entry);
-    }
-    find_file(model_path);
-    std::error_code error;
-    const uint64_t file_size = fs::file_size(path_, error);
-    if (error) fail("its external data {} is not a plain file", quote(location_));
-    length_ = length.value_or(file_size - std::min(offset_, file_size));
-    if (offset_ > file_size || length_ > file_size - offset_) {
-      fail("its external data is {} bytes at offset {}, but {} has only {} bytes", length_, offset_, quote(location_),
-           file_size);
-    }
-    runs_to_end_ = !length;
+// The type of the elements as they are stored.
+DType stored_type(const Proto& proto) {
+  return half_of(proto.data_type()) ? DType::kUint16 : from_onnx_type(proto.data_type());
+}
+
+uint64_t number_in(const pb::StringStringEntryProto& entry) {
+  const std::string& text = entry.value();
+  uint64_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size()) {
+    fail("the {} of its external data must be a count of bytes, not {}", entry.key(), quote(text));
   }
+  return number;
+}
 
-  uint64_t size() const { return length_; }
-  bool runs_to_end() const { return runs_to_end_; }
-
-  void read(void* to, size_t count) const {
-    std::ifstream file(path_, std::ios::binary);
-    file.seekg(static_cast<std::streamoff>(offset_));
-    if (!file.read(static_cast<char*>(to), static_cast<std::streamsize>(count))) fail_on_file(quote(location_), "read");
+// Without a length of its own, it has `needed` bytes, or as many as there are.
+ByteSource external_data(const Proto& proto, const std::string& model_path, uint64_t needed) {
+  std::string location;
+  uint64_t offset = 0;
+  std::optional<uint64_t> length;
+  for (const pb::StringStringEntryProto& entry : proto.external_data()) {
+    if (entry.key() == "location") location = entry.value();
+    if (entry.key() == "offset") offset = number_in(entry);
+    if (entry.key() == "length") length = number_in(entry);
   }
-
- private:
-  static uint64_t number_in(const pb::StringStringEntryProto& entry) {
-    const std::string& text = entry.value();
-    uint64_t number = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-    if (error != std::errc() || end != text.data() + text.size()) {
-      fail("the {} of its external data must be a count of bytes, not {}", entry.key(), quote(text));
-    }
-    return number;
+  const std::string path = find_beside(model_path, location, "its external data");
+  const uint64_t size = ByteSource::of_file(path).size();
+  if (offset > size || length.value_or(0) > size - offset) {
+    fail("its external data is {} bytes at offset {}, but {} has only {} bytes", length.value_or(needed), offset,
+         quote(location), size);
   }
-
-  void find_file(const std::string& model_path) {
-    if (location_.empty() || location_.find('\0') != std::string::npos) fail("its external data has no valid location");
-    const auto refuse = [&](std::string_view how) {
-      fail("its external data {} {} outside the model's folder", quote(location_), how);
-    };
-    const fs::path relative(location_);
-    if (relative.is_absolute() || std::find(relative.begin(), relative.end(), "..") != relative.end())
-      refuse("may lie");
-    std::error_code error;
-    const fs::path folder = fs::canonical((fs::path(".") / model_path).parent_path(), error);
-    if (!error) path_ = fs::canonical(folder / relative, error);
-    if (error) fail("cannot open its external data {}: {}", quote(location_), error.message());
-    if (std::mismatch(folder.begin(), folder.end(), path_.begin(), path_.end()).first != folder.end()) {
-      refuse("is a link to a file");
-    }
-  }
-
-  std::string location_;
-  fs::path path_;
-  uint64_t offset_ = 0;
-  uint64_t length_ = 0;
-  bool runs_to_end_ = false;
-};
-
-// Sizes are checked before any memory is taken.
-Tensor for_bytes(DType dtype, const Shape& shape, uint64_t bytes, bool may_be_more = false) {
-  const auto count = static_cast<uint64_t>(shape.size());
-  if (bytes / size_of(dtype) < count || (!may_be_more && bytes != count * size_of(dtype))) {
-    fail("it is {}, which is {} elements of {} bytes, but its data has {} bytes", describe(dtype, shape), count,
-         size_of(dtype), bytes);
-  }
-  return Tensor::uninitialized(dtype, shape);
+  // A model may have a file for each tensor, and more tensors than a process may keep files open.
+  const ByteSource file(size, [path](size_t at, std::span<char> to) { ByteSource::of_file(path).read(at, to); });
+  return file.part(offset, length.value_or(needed));
 }
 
 template <class T>
@@ -123,13 +82,19 @@ Tensor from_fields(DType dtype, const Shape& shape, const Proto& proto) {
   return from_field(dtype, shape, proto.int32_data());
 }
 
-Half half_format(int64_t data_type) { return data_type == Proto::FLOAT16 ? Half::kFloat16 : Half::kBfloat16; }
+Tensor from_bytes(const ByteSource& bytes, const Proto& proto) {
+  const Shape shape = read_shape(proto.dims());
+  const std::optional<Half> half = half_of(proto.data_type());
+  if (!half) return bytes.tensor(stored_type(proto), shape);
+  return widened_tensor(*half, shape, [&](size_t offset, std::span<char> to) { bytes.read(offset, to); });
+}
 
 }  // namespace
 
 DType from_onnx_type(int64_t data_type) {
   const auto* found = std::find(kDataTypes.begin(), kDataTypes.end(), data_type);
   if (found != kDataTypes.end()) return static_cast<DType>(found - kDataTypes.begin());
+  if (half_of(data_type)) return DType::kFloat32;
   if (data_type == Proto::UNDEFINED) fail("the element type is missing");
   fail("the element type {} is not supported", onnx_type_name(data_type));
 }
@@ -141,43 +106,77 @@ std::string onnx_type_name(int64_t data_type) {
   return name;
 }
 
-bool is_half(int64_t data_type) { return data_type == Proto::FLOAT16 || data_type == Proto::BFLOAT16; }
+std::optional<Half> half_of(int64_t data_type) {
+  if (data_type == Proto::FLOAT16) return Half::kFloat16;
+  return data_type == Proto::BFLOAT16 ? std::optional(Half::kBfloat16) : std::nullopt;
+}
 
-bool is_readable(int64_t data_type) { return is_half(data_type) || std::ranges::count(kDataTypes, data_type) > 0; }
+bool is_readable(int64_t data_type) { return half_of(data_type) || std::ranges::count(kDataTypes, data_type) > 0; }
 
 int32_t to_onnx_type(DType dtype) { return kDataTypes[static_cast<size_t>(dtype)]; }
 
-Tensor read_tensor(const Proto& proto, const std::string& model_path) {
-  const DType dtype = is_half(proto.data_type()) ? DType::kUint16 : from_onnx_type(proto.data_type());
-  const Shape shape = read_shape(proto.dims());
-  if (proto.has_segment()) fail("tensors in segments are not supported");
-  Tensor tensor;
-  if (proto.data_location() == Proto::EXTERNAL) {
-    const ExternalData data(proto, model_path);
-    tensor = for_bytes(dtype, shape, data.size(), data.runs_to_end());
-    data.read(tensor.mutable_bytes(), tensor.byte_size());
-  } else if (proto.has_raw_data()) {
-    tensor = for_bytes(dtype, shape, proto.raw_data().size());
-    std::copy_n(proto.raw_data().data(), tensor.byte_size(), static_cast<char*>(tensor.mutable_bytes()));
-  } else {
-    tensor = from_fields(dtype, shape, proto);
+int32_t to_onnx_type(Half format) { return format == Half::kFloat16 ? Proto::FLOAT16 : Proto::BFLOAT16; }
+
+void TensorStore::parse(const ByteSource& bytes, pb::ModelProto& model) {
+  if (!large_.parse(bytes, model)) {
+    fail("the ONNX model is cut short or damaged, or its subgraphs are nested more than {} deep",
+         limit(Limit::kNesting));
   }
-  if (is_half(proto.data_type())) return from_half_bits(tensor, half_format(proto.data_type()));
-  if (dtype == DType::kBool) {
-    for (uint8_t& byte : std::span(static_cast<uint8_t*>(tensor.mutable_bytes()), tensor.byte_size())) {
-      byte = std::min<uint8_t>(byte, 1);
-    }
-  }
-  return tensor;
 }
 
-Tensor read_tensor(const pb::SparseTensorProto& proto, const std::string& model_path) {
-  const Tensor values = read_tensor(proto.values(), model_path);
+// Sizes are checked before any memory is taken.
+std::optional<ByteSource> TensorStore::bytes_of(const Proto& proto) const {
+  const DType dtype = stored_type(proto);
+  const Shape shape = read_shape(proto.dims());
+  if (proto.has_segment()) fail("tensors in segments are not supported");
+  const uint64_t needed = shape.size() * size_of(dtype);
+  std::optional<ByteSource> bytes;
+  if (proto.data_location() == Proto::EXTERNAL) {
+    bytes = external_data(proto, model_path_, needed);
+  } else if (proto.has_raw_data()) {
+    bytes = large_.bytes_of(proto.raw_data());
+  } else if (is_float(dtype)) {
+    bytes = dtype == DType::kFloat32 ? large_.behind(proto.float_data()) : large_.behind(proto.double_data());
+  }
+  if (bytes && bytes->size() != needed) {
+    fail("it is {}{}, which is {} elements of {} bytes, but its data has {} bytes",
+         half_of(proto.data_type()) ? onnx_type_name(proto.data_type()) : std::string(to_string(dtype)),
+         to_string(shape), shape.size(), size_of(dtype), bytes->size());
+  }
+  return bytes;
+}
+
+Tensor TensorStore::layout(const Proto& proto) {
+  return detail::Access::layout(from_onnx_type(proto.data_type()), read_shape(proto.dims()));
+}
+
+Tensor TensorStore::read(const Proto& proto) {
+  constexpr size_t kLeastShared = size_t{1} << 20;
+  constexpr size_t kSample = 64;
+  const std::optional<ByteSource> bytes = bytes_of(proto);
+  if (!bytes) {
+    const Tensor listed = from_fields(stored_type(proto), read_shape(proto.dims()), proto);
+    return half_of(proto.data_type()) ? from_bytes(ByteSource::of_tensor(listed), proto) : listed;
+  }
+  if (bytes->size() < kLeastShared) return from_bytes(*bytes, proto);
+  const auto [entry, is_new] = earlier_.try_emplace(fmt::format("{} {} {}", proto.data_type(), describe(layout(proto)),
+                                                                bytes->part(bytes->size() / 2, kSample).text()));
+  if (is_new) entry->second = {*bytes, from_bytes(*bytes, proto)};
+  return is_new || entry->second.bytes == *bytes ? entry->second.tensor : from_bytes(*bytes, proto);
+}
+
+bool TensorStore::holds(const Proto& proto, const Tensor& tensor) {
+  const std::optional<ByteSource> bytes = bytes_of(proto);
+  return bytes ? *bytes == stored_bytes(tensor, half_of(proto.data_type())) : read(proto) == tensor;
+}
+
+Tensor TensorStore::read(const pb::SparseTensorProto& proto) {
+  const Tensor values = read(proto.values());
   const Shape shape = read_shape(proto.dims());
   Tensor dense = Tensor::zeros(values.dtype(), shape);
   if (values.size() == 0) return dense;
   // An index is either one number, into the flattened tensor, or one for each axis.
-  const Tensor indices = read_tensor(proto.indices(), model_path);
+  const Tensor indices = read(proto.indices());
   const Shape bounds = indices.rank() == 1 ? Shape{shape.size()} : shape;
   if (indices.dtype() != DType::kInt64 ||
       (indices.shape() != Shape{values.size()} && indices.shape() != Shape{values.size(), shape.rank()})) {
@@ -197,13 +196,27 @@ Tensor read_tensor(const pb::SparseTensorProto& proto, const std::string& model_
   return dense;
 }
 
-void write_tensor(const Tensor& tensor, Proto& proto) {
-  const bool stays_half = is_half(proto.data_type()) && tensor.dtype() == DType::kFloat32;
-  const Tensor stored = stays_half ? to_half_bits(tensor, half_format(proto.data_type())) : tensor;
-  if (!stays_half) proto.set_data_type(to_onnx_type(tensor.dtype()));
+void TensorStore::write(const Tensor& tensor, Proto& proto) {
+  const std::optional<Half> half = tensor.dtype() == DType::kFloat32 ? half_of(proto.data_type()) : std::nullopt;
+  if (const auto overflow = half ? overflow_in(tensor, *half) : std::nullopt) fail("{}", *overflow);
+  if (!half) proto.set_data_type(to_onnx_type(tensor.dtype()));
   proto.mutable_dims()->Assign(tensor.shape().begin(), tensor.shape().end());
-  const auto* bytes = static_cast<const char*>(stored.bytes());
-  proto.mutable_raw_data()->assign(bytes, bytes + stored.byte_size());
+  set_raw_data(stored_bytes(tensor, half), proto);
+}
+
+void TensorStore::bring_inside(Proto& proto) {
+  if (proto.data_location() != Proto::EXTERNAL) return;
+  if (const std::optional<ByteSource> bytes = bytes_of(proto)) set_raw_data(*bytes, proto);
+}
+
+ByteSource TensorStore::take_raw_data(Proto& proto) const {
+  const std::string field = std::move(*proto.mutable_raw_data());
+  proto.clear_raw_data();
+  return large_.behind(field).value_or(ByteSource::of_text(field));
+}
+
+void TensorStore::set_raw_data(const ByteSource& bytes, Proto& proto) {
+  proto.set_raw_data(large_.hold(bytes));
   proto.clear_float_data();
   proto.clear_int32_data();
   proto.clear_int64_data();

@@ -1,6 +1,7 @@
 target_sources(backflow PRIVATE
   bounds.cc
   buffer_pool.cc
+  byte_source.cc
   cgroups.cc
   digest.cc
   fail.cc

@@ -4,11 +4,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <climits>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
 #include <system_error>
 
@@ -16,6 +18,8 @@
 
 namespace backflow {
 namespace {
+
+namespace fs = std::filesystem;
 
 // With its final slash.
 std::string folder_of(const std::string& path) {
@@ -29,6 +33,19 @@ void sync_folder(const std::string& folder) {
   if (descriptor < 0) return;
   ::fsync(descriptor);
   ::close(descriptor);
+}
+
+// The folder of the file that a symbolic link leads to, or nothing if the path is no such link.
+fs::path folder_behind_link(const fs::path& path) {
+  std::error_code error;
+  return fs::is_symlink(path, error) ? fs::canonical(path, error).parent_path() : fs::path();
+}
+
+// Its files lie in blobs/ under their checksums, and snapshots/ has links to them.
+bool is_link_into_hub_cache(const std::string& path) {
+  const fs::path folder = folder_behind_link(path);
+  std::error_code ignored;
+  return folder.filename() == "blobs" && fs::is_directory(folder.parent_path() / "snapshots", ignored);
 }
 
 }  // namespace
@@ -62,7 +79,36 @@ std::string file_ending(std::string_view path) {
   return ending;
 }
 
+bool are_links_into_one_folder(const std::string& a, const std::string& b) {
+  const fs::path folder = folder_behind_link(a);
+  return !folder.empty() && folder == folder_behind_link(b);
+}
+
+std::string find_beside(const std::string& owner, const std::string& name, std::string_view role) {
+  if (name.empty() || name.find('\0') != std::string::npos) fail("{} has no valid location", role);
+  const fs::path relative(name);
+  if (relative.is_absolute() || std::find(relative.begin(), relative.end(), "..") != relative.end()) {
+    fail("{} {} may lie outside the model's folder", role, quote(name));
+  }
+  std::error_code error;
+  const fs::path folder = fs::canonical(folder_of(owner), error);
+  const fs::path path = error ? fs::path() : fs::canonical(folder / relative, error);
+  if (error) fail("cannot open {} {}: {}", role, quote(name), error.message());
+  const bool is_inside = std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
+  if (!is_inside && !are_links_into_one_folder(owner, folder / relative)) {
+    fail("{} {} is a link to a file outside the model's folder", role, quote(name));
+  }
+  if (!fs::is_regular_file(path, error)) fail("{} {} is not a plain file", role, quote(name));
+  return path;
+}
+
+void refuse_to_write_into_cache(const std::string& path) {
+  fail("{}: the file is a link into a cache of downloaded models, which writing it would damage. Choose another name.",
+       path);
+}
+
 OutputFile::OutputFile(std::string path) : path_(std::move(path)), target_(path_) {
+  if (is_link_into_hub_cache(path_)) refuse_to_write_into_cache(path_);
   struct stat older{};
   const bool exists = ::stat(path_.c_str(), &older) == 0;
   if (exists && !S_ISREG(older.st_mode)) {
@@ -93,6 +139,14 @@ void OutputFile::write(std::string_view bytes) {
   }
 }
 
+void OutputFile::write(const ByteSource& bytes) {
+  bytes.pour([this](std::string_view part) { write(part); });
+}
+
+void OutputFile::seek(int64_t offset) {
+  if (::lseek(descriptor_, offset, SEEK_SET) < 0) fail_on_file(path_, "write");
+}
+
 void OutputFile::commit() {
   if (temporary_.empty()) return;
   if (::fsync(descriptor_) != 0 || ::close(std::exchange(descriptor_, -1)) != 0 ||
@@ -103,7 +157,9 @@ void OutputFile::commit() {
   sync_folder(folder_of(target_));
 }
 
-void write_file(const std::string& path, std::string_view bytes) {
+void write_file(const std::string& path, std::string_view bytes) { write_file(path, ByteSource::of_view(bytes)); }
+
+void write_file(const std::string& path, const ByteSource& bytes) {
   OutputFile file(path);
   file.write(bytes);
   file.commit();

@@ -168,8 +168,8 @@ Wire wire_for(Builder& build, std::string_view name, const Input& input) {
   return input.type.is_tensor() ? build.input(input.type.dtype) : Wire();
 }
 
-std::string encode(const Graph& graph, const Types& types, const std::vector<Input>& inputs,
-                   const std::vector<std::string>& fetch, const Net& net, const ExportOptions& options) {
+ByteSource encode(const Graph& graph, const Types& types, const std::vector<Input>& inputs,
+                  const std::vector<std::string>& fetch, const Net& net, const ExportOptions& options) {
   const Block& top = graph.top();
   Builder build;
   Wires arguments;
@@ -205,7 +205,7 @@ std::vector<Value> expand_recurrent_gradient(const Node& node, ValueList inputs)
   return at_operator(*node.origin, [&] { return recurrent::write_gradient_as_loops(node, inputs); });
 }
 
-std::string encode(Net& net, const ExportOptions& options) {
+ByteSource encode(Net& net, const ExportOptions& options) {
   inline_do(net);
   const std::vector<std::string> fetch = options.fetch.empty() ? final_outputs(net) : options.fetch;
   if (fetch.empty()) fail("the net has no outputs; name what to fetch");

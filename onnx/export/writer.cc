@@ -36,7 +36,7 @@ void write_type(Wire wire, const std::optional<Shape>& shape, const std::vector<
   }
 }
 
-void write_attribute(const Argument& argument, pb::AttributeProto& proto) {
+void write_attribute(const Argument& argument, pb::AttributeProto& proto, onnx::TensorStore& store) {
   proto.set_name(argument.name);
   if (const auto* integer = std::get_if<int64_t>(&argument.value)) {
     proto.set_type(pb::AttributeProto::INT);
@@ -49,7 +49,7 @@ void write_attribute(const Argument& argument, pb::AttributeProto& proto) {
     proto.set_s(*text);
   } else if (const auto* tensor = std::get_if<Tensor>(&argument.value)) {
     proto.set_type(pb::AttributeProto::TENSOR);
-    onnx::write_tensor(*tensor, *proto.mutable_t());
+    store.write(*tensor, *proto.mutable_t());
   } else if (const auto* reals = std::get_if<std::vector<float>>(&argument.value)) {
     proto.set_type(pb::AttributeProto::FLOATS);
     for (const float each : *reals) proto.add_floats(each);
@@ -67,7 +67,8 @@ void write_attribute(const Argument& argument, pb::AttributeProto& proto) {
 // Names are unique across all the graphs of the model.
 class Writer {
  public:
-  explicit Writer(const Builder& build) : names_(build.wire_count()), homes_(build.wire_count()) {}
+  Writer(const Builder& build, onnx::TensorStore& store)
+      : store_(store), names_(build.wire_count()), homes_(build.wire_count()) {}
 
   void write_top(const Body& top, const std::vector<Port>& inputs, const std::vector<Port>& outputs,
                  pb::GraphProto& graph) {
@@ -79,7 +80,7 @@ class Writer {
         write_type(input.wire, input.shape, input.dim_names, info);
       }
       if (input.initializer == nullptr) continue;
-      onnx::write_tensor(*input.initializer, *graph.add_initializer());
+      store_.write(*input.initializer, *graph.add_initializer());
       graph.mutable_initializer()->rbegin()->set_name(input.name);
     }
     for (const Port& output : outputs) {
@@ -125,7 +126,7 @@ class Writer {
     for (const Step* step : body.steps) {
       pb::NodeProto& node = add_node(step->type, step->label.empty() ? step->type : step->label, step->source, graph);
       for (const Wire input : step->inputs) node.add_input(input ? names_[input->id] : "");
-      for (const Argument& attribute : step->attributes) write_attribute(attribute, *node.add_attribute());
+      for (const Argument& attribute : step->attributes) write_attribute(attribute, *node.add_attribute(), store_);
       for (const Body* inner : step->bodies) {
         pb::AttributeProto& attribute = *node.add_attribute();
         attribute.set_name(step->type == "Loop" ? "body" : inner == step->bodies[0] ? "then_branch" : "else_branch");
@@ -168,6 +169,7 @@ class Writer {
     }
   }
 
+  onnx::TensorStore& store_;
   NameTable values_;
   NameTable nodes_;
   std::vector<std::string> names_;  // by wire
@@ -178,8 +180,8 @@ class Writer {
 
 int64_t type_code(DType dtype) { return onnx::to_onnx_type(dtype); }
 
-std::string write_model(Builder& build, const std::string& name, int64_t opset, const std::vector<Port>& inputs,
-                        const std::vector<Port>& outputs, const Tensor* encodings) {
+ByteSource write_model(Builder& build, const std::string& name, int64_t opset, const std::vector<Port>& inputs,
+                       const std::vector<Port>& outputs, const Tensor* encodings) {
   for (const auto* ports : {&inputs, &outputs}) {
     for (const Port& port : *ports) {
       if (port.name.empty()) fail("ONNX has no input or output with an empty name");
@@ -195,9 +197,11 @@ std::string write_model(Builder& build, const std::string& name, int64_t opset, 
   model.set_producer_name("backflow");
   model.add_opset_import()->set_version(opset);
   model.mutable_graph()->set_name(name.empty() ? "net" : name);
-  Writer(build).write_top(build.top(), inputs, outputs, *model.mutable_graph());
-  if (model.ByteSizeLong() > INT_MAX) fail("the model is larger than the 2 GiB that one ONNX file can hold");
-  return model.SerializeAsString();
+  onnx::TensorStore store;
+  Writer(build, store).write_top(build.top(), inputs, outputs, *model.mutable_graph());
+  ByteSource bytes = store.print(model);
+  if (bytes.size() > INT_MAX) fail("the model is larger than the 2 GiB that one ONNX file can hold");
+  return bytes;
 }
 
 }  // namespace backflow::onnx_export

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "onnx/export/builder.h"
+#include "runtime/byte_source.h"
 
 namespace backflow::onnx_export {
 
@@ -18,7 +19,7 @@ struct Port {
 };
 
 /// The bytes of an ONNX file. The encodings of a table, if any, go into its metadata.
-std::string write_model(Builder& build, const std::string& name, int64_t opset, const std::vector<Port>& inputs,
-                        const std::vector<Port>& outputs, const Tensor* encodings);
+ByteSource write_model(Builder& build, const std::string& name, int64_t opset, const std::vector<Port>& inputs,
+                       const std::vector<Port>& outputs, const Tensor* encodings);
 
 }  // namespace backflow::onnx_export

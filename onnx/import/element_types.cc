@@ -8,7 +8,7 @@
 namespace backflow::onnx {
 
 void ForeignValues::note(const std::string& blob, int64_t data_type) {
-  if (is_half(data_type) || !is_readable(data_type)) types_[blob] = data_type;
+  if (half_of(data_type) || !is_readable(data_type)) types_[blob] = data_type;
 }
 
 void ForeignValues::follow(std::string_view type, std::span<const std::string> inputs,
@@ -21,7 +21,7 @@ void ForeignValues::follow(std::string_view type, std::span<const std::string> i
     const auto found = types_.find(inputs[i]);
     if (found == types_.end()) continue;
     const int64_t data_type = found->second;
-    if (!is_half(data_type) || !(moves || (ends && i == 0))) refuse(inputs[i]);
+    if (!half_of(data_type) || !(moves || (ends && i == 0))) refuse(inputs[i]);
     if (!moves) continue;
     for (const std::string& output : outputs) {
       if (!output.empty()) types_[output] = data_type;
@@ -33,7 +33,7 @@ void ForeignValues::refuse(const std::string& blob) const {
   const auto found = types_.find(blob);
   if (found == types_.end()) return;
   fail("{}: the element type {} is not supported{}", quote(blob), onnx_type_name(found->second),
-       is_half(found->second) ? ", except in weights that are cast before any arithmetic" : "");
+       half_of(found->second) ? ", except in weights that are cast before any arithmetic" : "");
 }
 
 }  // namespace backflow::onnx

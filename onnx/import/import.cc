@@ -2,8 +2,6 @@
 
 #include "onnx/import/provenance.h"
 #include "onnx/import/reader.h"
-#include "proto/formats.h"
-#include "runtime/bounds.h"
 #include "runtime/fail.h"
 
 namespace backflow::onnx {
@@ -11,14 +9,6 @@ namespace backflow::onnx {
 // Field 1 comes first in both. It is a number in an ONNX model, its IR version, and a string in a NetDef.
 bool is_model(std::string_view bytes) {
   return bytes.size() > 2 && bytes[0] == '\x08' && bytes[1] > 0 && bytes[1] < 64;
-}
-
-void parse_model(std::string bytes, pb::ModelProto& model) {
-  if (!proto::parse_binary(bytes, model)) {
-    fail("the ONNX model is cut short or damaged, or its subgraphs are nested more than {} deep",
-         limit(Limit::kNesting));
-  }
-  std::string().swap(bytes);
 }
 
 void find_external(google::protobuf::Message& message, std::vector<pb::TensorProto*>& found) {
@@ -38,18 +28,19 @@ void find_external(google::protobuf::Message& message, std::vector<pb::TensorPro
   }
 }
 
-Net read_model(std::string bytes, const std::string& path) {
+Net read_model(const ByteSource& bytes, const std::string& path) {
   return in_file(path, [&] {
     pb::ModelProto model;
-    parse_model(std::move(bytes), model);
+    TensorStore store(path);
+    store.parse(bytes, model);
     std::vector<pb::TensorProto*> external;
     if (path.empty()) find_external(model, external);
     if (!external.empty()) {
       fail("the tensor {} is in an external file, so the model must be loaded from its own",
            quote(external[0]->name()));
     }
-    Net net = Reader(model, path).read();
-    note_provenance(model, net);
+    Net net = Reader(model, store).read();
+    note_provenance(model, store, net);
     return net;
   });
 }

@@ -14,7 +14,7 @@ using Entries = google::protobuf::RepeatedPtrField<pb::StringStringEntryProto>;
 // What a file computes, without the values of its initializers, which training changes.
 class FileDigest {
  public:
-  explicit FileDigest(const pb::ModelProto& model) {
+  FileDigest(const pb::ModelProto& model, const TensorStore& store) : store_(store) {
     add_all(model.opset_import());
     add(model.graph());
     add_all(model.functions());
@@ -30,10 +30,14 @@ class FileDigest {
   }
 
   void add(const std::string& text) { digest_.add(text); }
+  void add(const ByteSource& bytes) {
+    digest_.add(static_cast<int64_t>(bytes.size()));
+    bytes.pour([this](std::string_view part) { digest_.add_bytes(part.data(), part.size()); });
+  }
   void add(const pb::ValueInfoProto& value) { add(value.name()); }
   void add(const pb::OperatorSetIdProto& opset) { add(fmt::format("{} {}", opset.domain(), opset.version())); }
   void add(const pb::AttributeProto& attribute) {
-    if (!attribute.has_g()) return add(attribute.SerializeAsString());
+    if (!attribute.has_g()) return add(store_.print(attribute));
     add(attribute.name());
     add(attribute.g());
   }
@@ -57,6 +61,7 @@ class FileDigest {
     add_all(function.node());
   }
 
+  const TensorStore& store_;
   Digest digest_;
 };
 
@@ -112,8 +117,8 @@ void read_pytorch_notes(const pb::GraphProto& graph, detail::Provenance& provena
 
 }  // namespace
 
-void note_provenance(const pb::ModelProto& model, Net& net) {
-  detail::Provenance provenance{.given = FileDigest(model).text(), .made = digest_of(net)};
+void note_provenance(const pb::ModelProto& model, const TensorStore& store, Net& net) {
+  detail::Provenance provenance{.given = FileDigest(model, store).text(), .made = digest_of(net)};
   read_pytorch_notes(model.graph(), provenance);
   net.provenance = std::make_shared<const detail::Provenance>(std::move(provenance));
 }

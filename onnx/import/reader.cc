@@ -177,6 +177,10 @@ void Reader::add_initializer(const std::string& blob, Tensor value, const google
   origins_.by_blob[blob] = &origin;
 }
 
+Tensor Reader::read_weight(const pb::TensorProto& proto) {
+  return weights_ == Weights::kLayouts && !proto.dims().empty() ? TensorStore::layout(proto) : store_.read(proto);
+}
+
 void Reader::read_initializers(const pb::GraphProto& graph, Frame& frame) {
   const auto read = [&](const pb::TensorProto& values, const auto& proto) {
     const std::string& name = values.name();
@@ -185,7 +189,7 @@ void Reader::read_initializers(const pb::GraphProto& graph, Frame& frame) {
       if (!is_new) fail("it is defined twice");
       entry->second = claim(name);
       foreign_.note(entry->second, values.data_type());
-      if (is_readable(values.data_type())) add_initializer(entry->second, read_tensor(proto, path_), proto);
+      if (is_readable(values.data_type())) add_initializer(entry->second, read_weight(proto), proto);
       ++origins_.uses[&proto];
     });
   };
@@ -204,7 +208,7 @@ void Reader::read_inputs(Frame& frame) {
     at("input", input.name(), [&] {
       const int32_t type = input.type().tensor_type().elem_type();
       const bool is_stored = stored.contains(input.name());
-      if (!is_stored || (is_readable(type) && !is_half(type))) declare(input);
+      if (!is_stored || (is_readable(type) && !half_of(type))) declare(input);
       if (is_stored) return;
       const auto [entry, is_new] = frame.blobs.emplace(input.name(), claim(input.name()));
       if (!is_new) fail("it is defined twice");
@@ -216,7 +220,7 @@ void Reader::read_inputs(Frame& frame) {
   }
 }
 
-Argument::Value Reader::value_of(const pb::AttributeProto& attribute) {
+Argument::Value Reader::value_of(const pb::AttributeProto& attribute, bool is_weight) {
   using Proto = pb::AttributeProto;
   const auto holds = [&](int type, bool is_set) { return attribute.type() == 0 ? is_set : attribute.type() == type; };
   const auto list = [](const auto& field) {
@@ -231,8 +235,9 @@ Argument::Value Reader::value_of(const pb::AttributeProto& attribute) {
   if (holds(Proto::TYPE_PROTO, attribute.has_tp())) return {};  // Types are found when the net runs.
   if (!attribute.has_t() && !attribute.has_sparse_tensor()) fail("it holds no number, text, list or tensor");
   if (!tensors_.contains(&attribute)) {
-    tensors_[&attribute] =
-        attribute.has_t() ? read_tensor(attribute.t(), path_) : read_tensor(attribute.sparse_tensor(), path_);
+    tensors_[&attribute] = !attribute.has_t() ? store_.read(attribute.sparse_tensor())
+                           : is_weight        ? read_weight(attribute.t())
+                                              : store_.read(attribute.t());
   }
   return tensors_[&attribute];
 }
@@ -247,7 +252,7 @@ Operator Reader::operator_of(const Call& call) {
   for (const auto& entry : call.attributes) {
     at("attribute", entry.first, [&] {
       if (entry.first == kOmittedInputs) fail("there is no such attribute");
-      op.arguments.emplace_back(std::string(entry.first), value_of(*entry.second.proto));
+      op.arguments.emplace_back(std::string(entry.first), value_of(*entry.second.proto, op.type == "Constant"));
     });
     ++origins_.uses[entry.second.proto];
     if (op.type == "Constant" && !op.outputs.empty()) origins_.by_blob[op.outputs[0]] = entry.second.proto;
@@ -400,7 +405,7 @@ Net Reader::read() {
     if (const std::string seed = "d" + output.name(); !visible.contains(seed)) taken_.insert(seed);
   }
   net_.name = graph.name();
-  net_.source = path_;
+  net_.source = store_.model_path();
   read_initializers(graph, frame);
   read_inputs(frame);
   net_.operators.reserve(graph.node_size());

@@ -14,6 +14,7 @@
 
 #include "onnx/import/element_types.h"
 #include "onnx/import/node_order.h"
+#include "proto/onnx_tensors.h"
 
 namespace backflow::onnx {
 
@@ -58,14 +59,16 @@ struct Origins {
   std::unordered_map<const google::protobuf::Message*, int64_t> uses;  ///< Of initializers and of all attributes.
 };
 
-/// Takes the bytes, to free them before the tensors are copied out of the model.
-void parse_model(std::string bytes, pb::ModelProto& model);
 /// Appends each tensor in the message, at any depth, whose data lies in another file.
 void find_external(google::protobuf::Message& message, std::vector<pb::TensorProto*>& found);
 
 class Reader {
  public:
-  Reader(const pb::ModelProto& model, std::string path) : model_(model), path_(std::move(path)) {}
+  /// With kLayouts, the dense arrays of initializers and Constant nodes get a type and a shape, but no memory.
+  enum class Weights : uint8_t { kValues, kLayouts };
+
+  Reader(const pb::ModelProto& model, TensorStore& store, Weights weights = Weights::kValues)
+      : model_(model), store_(store), weights_(weights) {}
 
   Net read();
   const Origins& origins() const { return origins_; }
@@ -91,10 +94,13 @@ class Reader {
   std::string scope_of(const pb::NodeProto& node, const Frame& frame) const;
   void expand(const pb::FunctionProto& function, const Call& call, Net& net);
   Operator operator_of(const Call& call);
-  Argument::Value value_of(const pb::AttributeProto& attribute);
+  Argument::Value value_of(const pb::AttributeProto& attribute, bool is_weight);
+  Tensor read_weight(const pb::TensorProto& proto);
+  Tensor read_weight(const pb::SparseTensorProto& proto) { return store_.read(proto); }
 
   const pb::ModelProto& model_;
-  std::string path_;
+  TensorStore& store_;
+  Weights weights_;
   Net net_;
   NodeOrders orders_;
   Origins origins_;

@@ -75,19 +75,24 @@ namespace {
 
 using proto::Message;
 
-void replace(const Tensor& tensor, pb::SparseTensorProto& sparse) {
-  std::vector<int64_t> places(tensor.size());
-  std::iota(places.begin(), places.end(), 0);
-  write_tensor(tensor.reshaped({tensor.size()}), *sparse.mutable_values());
-  write_tensor(Tensor::from({tensor.size()}, places), *sparse.mutable_indices());
+// The tensor of an initializer or of a Constant's attribute, if it has one of that kind.
+pb::TensorProto* dense_in(Message& origin) {
+  auto* attribute = dynamic_cast<pb::AttributeProto*>(&origin);
+  return attribute != nullptr && attribute->has_t() ? attribute->mutable_t() : dynamic_cast<pb::TensorProto*>(&origin);
 }
 
-void replace(const Tensor& tensor, Message& origin) {
-  if (auto* dense = dynamic_cast<pb::TensorProto*>(&origin)) return write_tensor(tensor, *dense);
-  if (auto* sparse = dynamic_cast<pb::SparseTensorProto*>(&origin)) return replace(tensor, *sparse);
+void replace(const Tensor& tensor, pb::SparseTensorProto& sparse, TensorStore& store) {
+  std::vector<int64_t> places(tensor.size());
+  std::iota(places.begin(), places.end(), 0);
+  store.write(tensor.reshaped({tensor.size()}), *sparse.mutable_values());
+  store.write(Tensor::from({tensor.size()}, places), *sparse.mutable_indices());
+}
+
+void replace(const Tensor& tensor, Message& origin, TensorStore& store) {
+  if (pb::TensorProto* dense = dense_in(origin)) return store.write(tensor, *dense);
+  if (auto* sparse = dynamic_cast<pb::SparseTensorProto*>(&origin)) return replace(tensor, *sparse, store);
   auto& attribute = dynamic_cast<pb::AttributeProto&>(origin);
-  if (attribute.has_t()) return write_tensor(tensor, *attribute.mutable_t());
-  if (attribute.has_sparse_tensor()) return replace(tensor, *attribute.mutable_sparse_tensor());
+  if (attribute.has_sparse_tensor()) return replace(tensor, *attribute.mutable_sparse_tensor(), store);
   if (tensor.rank() == 0) return attribute.set_f(tensor.item<float>());
   attribute.mutable_floats()->Assign(tensor.values<float>().begin(), tensor.values<float>().end());
 }
@@ -100,13 +105,13 @@ void set_metadata(pb::ModelProto& model, const std::string& key, const Tensor& b
   entry.set_value(bytes.bytes(), bytes.byte_size());
 }
 
-void replace_weights(pb::ModelProto& model, const std::string& source, const TensorMap& weights) {
-  Reader reader(model, source);
+void replace_weights(pb::ModelProto& model, TensorStore& store, const TensorMap& weights) {
+  Reader reader(model, store, Reader::Weights::kLayouts);
   const Net net = reader.read();
   TensorMap old = float_constants(net);
   old.insert(net.initializers.begin(), net.initializers.end());
   // Each call of a function has its own blobs, but the file has one tensor for all.
-  std::map<const Message*, std::vector<const TensorMap::value_type*>> changes;
+  std::map<Message*, std::vector<const TensorMap::value_type*>> changes;
   for (const auto& weight : weights) {
     const auto& [name, tensor] = weight;
     if (name == kEncodingsBlob) {
@@ -118,7 +123,9 @@ void replace_weights(pb::ModelProto& model, const std::string& source, const Ten
     if (tensor.dtype() != found->second.dtype() || tensor.shape() != found->second.shape()) {
       fail("{} is {} in the model, but its new value is {}", quote(name), describe(found->second), describe(tensor));
     }
-    if (tensor != found->second) changes[reader.origins().by_blob.at(name)].push_back(&weight);
+    auto* origin = const_cast<Message*>(reader.origins().by_blob.at(name));  // It lies in `model`.
+    const pb::TensorProto* dense = dense_in(*origin);
+    if (!(dense != nullptr ? store.holds(*dense, tensor) : tensor == found->second)) changes[origin].push_back(&weight);
   }
   for (const auto& [origin, sharers] : changes) {
     const auto& [name, tensor] = *sharers.front();
@@ -126,13 +133,17 @@ void replace_weights(pb::ModelProto& model, const std::string& source, const Ten
     if (alike != reader.origins().uses.at(origin)) {
       fail("{} cannot change alone: a local function uses the same value in other places", quote(name));
     }
-    replace(tensor, const_cast<Message&>(*origin));  // It lies in `model`.
+    try {
+      replace(tensor, *origin, store);
+    } catch (const Error& error) {
+      fail(error, "the model cannot hold the new {}: {}. A .safetensors or .npz file can.", quote(name), error.what());
+    }
   }
 }
 
 // The data goes to a file that is new, since an older model may need any that exists.
-void save_with_data_file(const pb::ModelProto& model, const std::vector<pb::TensorProto*>& tensors,
-                         const std::string& path) {
+void save_with_data_file(const pb::ModelProto& model, const TensorStore& store,
+                         const std::vector<pb::TensorProto*>& tensors, const std::string& path) {
   std::string data_path = path + ".data";
   std::error_code ignored;
   for (int number = 2; exists(std::filesystem::symlink_status(data_path, ignored)); ++number) {
@@ -141,8 +152,7 @@ void save_with_data_file(const pb::ModelProto& model, const std::vector<pb::Tens
   OutputFile data(data_path);
   size_t offset = 0;
   for (pb::TensorProto* tensor : tensors) {
-    const std::string bytes = std::move(*tensor->mutable_raw_data());
-    tensor->clear_raw_data();
+    const ByteSource bytes = store.take_raw_data(*tensor);
     tensor->set_data_location(pb::TensorProto::EXTERNAL);
     const auto note = [&](const char* key, const std::string& value) {
       pb::StringStringEntryProto& entry = *tensor->add_external_data();
@@ -156,7 +166,9 @@ void save_with_data_file(const pb::ModelProto& model, const std::vector<pb::Tens
     offset += bytes.size();
   }
   OutputFile file(path);
-  file.write(proto::print_binary(model));
+  const ByteSource bytes = store.print(model);
+  proto::checked_size(bytes.size());
+  file.write(bytes);
   data.commit();
   file.commit();
 }
@@ -167,22 +179,24 @@ void write_back(const std::string& source, const TensorMap& weights, const std::
                 bool for_inference) {
   pb::ModelProto model;
   std::vector<pb::TensorProto*> external;
-  std::string bytes = read_file(source);
+  TensorStore store(source);
+  const ByteSource bytes = ByteSource::of_file(source);
   in_file(source, [&] {
-    if (!is_model(bytes)) fail("the file is not an ONNX model");
-    parse_model(std::move(bytes), model);
+    if (!is_model(bytes.part(0, 16).text())) fail("the file is not an ONNX model");
+    store.parse(bytes, model);
     store_aliases(model, weights);
     if (for_inference) set_evaluation_mode(model);
     find_external(model, external);
-    replace_weights(model, source, weights);
-    for (pb::TensorProto* tensor : external) {
-      if (tensor->data_location() == pb::TensorProto::EXTERNAL) write_tensor(read_tensor(*tensor, source), *tensor);
-    }
+    replace_weights(model, store, weights);
+    for (pb::TensorProto* tensor : external) store.bring_inside(*tensor);
   });
-  if (!external.empty() && std::cmp_greater(model.ByteSizeLong(), most_inline_bytes)) {
-    return save_with_data_file(model, external, path);
+  if (!external.empty() && are_links_into_one_folder(source, path)) refuse_to_write_into_cache(path);
+  const ByteSource whole = store.print(model);
+  if (!external.empty() && std::cmp_greater(whole.size(), most_inline_bytes)) {
+    return save_with_data_file(model, store, external, path);
   }
-  write_file(path, proto::print_binary(model));
+  proto::checked_size(whole.size());
+  write_file(path, whole);
 }
 
 }  // namespace onnx

@@ -68,7 +68,7 @@ std::vector<std::string> netdef_seeds() {
   net.initializers["w"] = test::ints({1, 2});
   net.inputs = {"x"};
   net.types["x"] = {.shape = Shape{-1, 8}, .dim_names = {"batch", ""}};
-  return {to_text(net), proto::write_binary_netdef(net),
+  return {to_text(net), proto::write_binary_netdef(net).text(),
           "\xef\xbb\xbf# A comment\r\nop < type: 'Do' engine: \"\\x41\" arg { name: 'net' n { op { type: 'Sin' } } } "
           ">\r\n"};
 }
@@ -98,8 +98,8 @@ std::vector<std::string> scalar_seeds() {
 }
 
 std::vector<std::string> program_seeds() {
-  std::vector<std::string> seeds{proto::write_binary_netdef(image_layers())};
-  for (unsigned seed = 0; seed < 8; ++seed) seeds.push_back(proto::write_binary_netdef(with_inputs(seed)));
+  std::vector<std::string> seeds{proto::write_binary_netdef(image_layers()).text()};
+  for (unsigned seed = 0; seed < 8; ++seed) seeds.push_back(proto::write_binary_netdef(with_inputs(seed)).text());
   return seeds;
 }
 

@@ -104,7 +104,7 @@ void take_words(const std::string& text) {
 
 void take_netdef(const std::string& bytes) {
   const Net net = load_net(as_file(bytes));
-  const std::string binary = proto::write_binary_netdef(net);
+  const ByteSource binary = proto::write_binary_netdef(net);
   may_refuse([&] { validate(net); });
   const std::string text = to_text(net);
   try {
@@ -131,7 +131,7 @@ std::string mutate_program(const std::string& bytes, const std::string& other, D
   do {
     mutate_net(net, donor, dice);
   } while (dice.chance(3));
-  return proto::write_binary_netdef(net);
+  return proto::write_binary_netdef(net).text();
 }
 
 // The bytes are the generator's choices, so a change to one changes a part of the program.

@@ -66,7 +66,8 @@ TEST(OnnxSpellings, HalfWeightsAreWrittenBackInTheirType) {
   // Both lie halfway between two float16s.
   save_onnx_weights(path, {{"w", floats({2}, {2049, 2051})}}, scratch.path("b.onnx"));
   EXPECT_EQ(load_net(scratch.path("b.onnx")).initializers.at("w"), floats({2}, {2048, 2052}));
-  EXPECT_TRUE(fails_with([&] { save_onnx_weights(path, {{"w", floats({2}, {1, 1e5})}}, path); }, {"too large"}));
+  EXPECT_TRUE(fails_with([&] { save_onnx_weights(path, {{"w", floats({2}, {1, 1e5})}}, path); },
+                         {"\"w\": 100000 is beyond the range of float16"}));
 }
 
 TEST(OnnxSpellings, AnOptionalInputNeedNotBeFed) {
