@@ -10,6 +10,8 @@ namespace backflow::cli {
 namespace {
 
 void bench_command(const Flags& flags) {
+  if (flags.training.micro_batch > 0 && flags.training.losses.empty())
+    throw UsageError("--micro-batch needs --loss or --criterion");
   LoadedModel model = load_model(flags);
   require_weights(flags, model);
   const auto [step_seconds, first_losses, last_loss] = std::move(model).bench(flags.steps, flags.fetch);

@@ -10,7 +10,8 @@ namespace {
 void eval_command(const Flags& flags) {
   if (flags.training.losses.empty()) throw UsageError("eval needs --loss or --criterion");
   LoadedModel model = load_model(flags);
-  const Metrics metrics = model.evaluate(load_data(flags, model).rows);
+  const TensorMap rows = load_data(flags, model).rows;
+  const Metrics metrics = std::move(model).evaluate(rows);
 
   std::vector<std::string> order = flags.training.metrics;
   std::erase(order, "loss");

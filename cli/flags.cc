@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <memory>
+#include <tuple>
+#include <utility>
 
 #include "cli/messages.h"
 #include "runtime/file.h"
@@ -29,12 +31,35 @@ Reader losses(std::vector<Loss>& target) {
   };
 }
 
+Reader two_shares(std::optional<std::pair<double, double>>& target) {
+  return [&target](const std::string& word) {
+    const auto read = [](const std::string& part, double& share) {
+      return parse_number(part, share) && share >= 0 && share < 1;
+    };
+    const size_t comma = word.find(',');
+    auto& [first, second] = target.emplace();
+    if (comma == std::string::npos || !read(word.substr(0, comma), first) || !read(word.substr(comma + 1), second)) {
+      throw UsageError("two numbers from 0 to below 1, such as 0.9,0.999");
+    }
+  };
+}
+
 // Settings that belong to whichever optimiser is chosen, and may come before it.
 struct OptimizerFlags {
   void apply_to(TrainOptions& options) const {
     const auto set_common = [&](auto& chosen) {
       chosen.rate = rate.value_or(chosen.rate);
       chosen.weight_decay = weight_decay.value_or(chosen.weight_decay);
+      if constexpr (requires { chosen.beta1; }) {
+        if (betas) std::tie(chosen.beta1, chosen.beta2) = *betas;
+      } else if (betas) {
+        throw UsageError("--betas needs --optimizer adam or adamw");
+      }
+      if constexpr (requires { chosen.epsilon; }) {
+        chosen.epsilon = epsilon.value_or(chosen.epsilon);
+      } else if (epsilon) {
+        throw UsageError("--epsilon needs --optimizer adam, adamw or adagrad");
+      }
     };
     std::visit(set_common, options.optimizer);
     if (momentum) {
@@ -46,7 +71,8 @@ struct OptimizerFlags {
     options.update.clip_value = clip_value.value_or(0);
   }
 
-  std::optional<double> rate, momentum, weight_decay, clip_norm, clip_value;
+  std::optional<double> rate, momentum, epsilon, weight_decay, clip_norm, clip_value;
+  std::optional<std::pair<double, double>> betas;
 };
 
 void settle_criterion(Flags& flags) {
@@ -175,8 +201,12 @@ void declare_optimizer(Syntax& syntax, Flags& flags) {
              {{"sgd", Sgd{}}, {"momentum", Momentum{}}, {"adagrad", Adagrad{}}, {"adam", Adam{}}, {"adamw", AdamW{}}}));
   syntax.once("--lr", "X", "The learning rate (default: 0.001 for adam and adamw, else 0.01)", number(settings->rate));
   syntax.once("--momentum", "X", "For momentum (default: 0.9)", number(settings->momentum));
+  syntax.once("--betas", "B1,B2", "For adam and adamw (default: 0.9,0.999)", two_shares(settings->betas));
+  syntax.once("--epsilon", "X", "For adam and adamw (default: 1e-8), and adagrad (1e-10)", number(settings->epsilon));
   syntax.once("--weight-decay", "X", "Pull the weights towards zero (default: 0.01 for adamw, else 0)",
               number(settings->weight_decay));
+  syntax.repeated("--no-decay", "NAME", "A parameter, glob or scope without weight decay",
+                  names(flags.training.no_decay));
   syntax.once("--clip-norm", "X", "Scale the gradients down so that their joint norm is at most X",
               number(settings->clip_norm));
   syntax.once("--clip-value", "X", "Bring each element of a gradient within X of zero", number(settings->clip_value));
@@ -189,6 +219,8 @@ void declare_optimizer(Syntax& syntax, Flags& flags) {
                                                {"step", Schedule::kStep}}));
   syntax.once("--warmup", "STEPS", "Raise the rate evenly over this many steps first",
               whole_number<int64_t>(flags.training.warmup, 0));
+  syntax.once("--micro-batch", "N", "Save memory: run a step's batch N rows at a time, and add up their gradients",
+              whole_number<int64_t>(flags.training.micro_batch, 1));
 }
 
 }  // namespace backflow::cli

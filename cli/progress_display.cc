@@ -46,12 +46,16 @@ std::string status(const Progress& progress) {
                      clock_time(progress.seconds * (1 / share_done(progress) - 1)));
 }
 
-std::string epoch_summary(const Progress& progress) {
-  std::string text = fmt::format("loss {:.4f}", progress.metrics.at("loss"));
-  for (const auto& [name, value] : progress.metrics) {
+std::string in_one_line(const Metrics& metrics) {
+  std::string text = fmt::format("loss {:.4f}", metrics.at("loss"));
+  for (const auto& [name, value] : metrics) {
     if (name != "loss") text += fmt::format("  {} {:.4f}", printable(name), value);
   }
-  return text + "  " + clock_time(progress.seconds);
+  return text;
+}
+
+std::string epoch_summary(const Progress& progress) {
+  return in_one_line(progress.metrics) + "  " + clock_time(progress.seconds);
 }
 
 }  // namespace
@@ -69,6 +73,10 @@ void ProgressDisplay::update(const Progress& progress) {
     cli::say("{}  {}\n", epoch_label(progress), progress.ends_epoch ? epoch_summary(progress) : status(progress));
   }
   if (on_terminal_) draw_bar(progress);
+}
+
+void ProgressDisplay::show_test(const Progress& progress, const Metrics& metrics) {
+  say(fmt::format("{:>{}}  {}", "test", epoch_label(progress).size(), in_one_line(metrics)));
 }
 
 void ProgressDisplay::say(std::string_view line) {

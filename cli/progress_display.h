@@ -15,6 +15,7 @@ class ProgressDisplay {
   ~ProgressDisplay();
 
   void update(const Progress& progress);
+  void show_test(const Progress& progress, const Metrics& metrics);
   void say(std::string_view line);
   void wipe_bar();
 

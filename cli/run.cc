@@ -11,10 +11,10 @@ namespace {
 void run_command(const Flags& flags) {
   LoadedModel model = load_model(flags);
   require_weights(flags, model);
-  const TensorMap results = model.run({.fetch = flags.fetch,
-                                       .gradients = !flags.training.losses.empty(),
-                                       .repeat = flags.repeat,
-                                       .reference = flags.reference});
+  const TensorMap results = std::move(model).run({.fetch = flags.fetch,
+                                                  .gradients = !flags.training.losses.empty(),
+                                                  .repeat = flags.repeat,
+                                                  .reference = flags.reference});
   if (!flags.out.empty()) return save_tensors(results, flags.out);
   for (const auto& [name, tensor] : results) fmt::print("{}: {}\n", printable(name), to_string(tensor));
 }

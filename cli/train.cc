@@ -96,7 +96,14 @@ Progress train_until_stopped(const Flags& flags, LoadedModel& model, const Loade
 void train_with(const Peers& peers, Flags flags) {
   ProgressDisplay display(flags.training.epochs);
   flags.training.peers = peers;
+  Metrics last_test;
   if (peers.rank == 0) {
+    if (!flags.training.logs.empty()) {
+      flags.training.on_test = [&](const Progress& progress, const Metrics& metrics) {
+        display.show_test(progress, metrics);
+        if (progress.step == progress.steps) last_test = metrics;
+      };
+    }
     flags.training.on_notice = [&](const std::string& text) { display.say(text); };
     flags.training.on_step = [&](const Progress& progress) { display.update(progress); };
   } else {
@@ -121,7 +128,8 @@ void train_with(const Peers& peers, Flags flags) {
   StopSignals::pass_on();
   if (peers.rank != 0) return;
   save_result(flags, *model);
-  report(flags, result, data.test.empty() ? Metrics() : model->evaluate(data.test));
+  if (last_test.empty() && !data.test.empty()) last_test = std::move(*model).evaluate(data.test);
+  report(flags, result, last_test);
 }
 
 void train_command(const Flags& flags) {
@@ -143,7 +151,8 @@ void train_command(const Flags& flags) {
 
 void declare_datasets(Syntax& syntax, Flags& flags) {
   declare_data(syntax, flags);
-  syntax.repeated("--test", "BLOB=FILE[:COLUMNS]", "The same, to evaluate on at the end", feeds(flags.test));
+  syntax.repeated("--test", "BLOB=FILE[:COLUMNS]",
+                  "The same, to evaluate on at the end, and after each epoch for --log", feeds(flags.test));
   syntax.once("--holdout", "FRACTION", "In place of --test: keep this share of the rows, chosen by the seed",
               [&flags](const std::string& word) {
                 if (!parse_number(word, flags.holdout) || !(flags.holdout > 0 && flags.holdout < 1)) {

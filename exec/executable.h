@@ -26,6 +26,9 @@ class Executable {
   /// As Program::run().
   void run(Workspace& workspace) const;
 
+  /// Gives back the buffers that it keeps between runs, as a run that comes to nothing does.
+  void release_memory() const { const Run abandoned(*this); }
+
   /// The blobs that it reads.
   const std::vector<std::string>& inputs() const { return source_.inputs; }
 

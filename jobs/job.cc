@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "controlflow/dataflow.h"
 #include "runtime/fail.h"
 #include "train/run_state.h"
 
@@ -38,6 +39,25 @@ TensorMap detail::Job::with_encodings(TensorMap weights) const {
   store_encodings(known_encodings, weights);  // So that they are replaced, even by none.
   store_encodings(encodings, weights);
   return weights;
+}
+
+Net detail::Job::hand_over(Net runner, const std::vector<std::string>& trained) {
+  for (const std::vector<std::string>& changing : {trained, state_blobs(runner)}) {
+    for (const std::string& name : changing) {
+      parameters.erase(name);
+      if (workspace.has(name)) runner.initializers.erase(name);
+    }
+  }
+  for (const auto& [name, value] : tensors_named(free_inputs(runner), workspace)) {
+    if (!parameters.contains(name) || fed.contains(name) || !is_float(value.dtype())) continue;
+    runner.initializers[name] = value;
+    workspace.erase(name);
+  }
+  parameters.clear();
+  fed.clear();
+  net.initializers.clear();
+  if (plain_net) plain_net->initializers.clear();
+  return runner;
 }
 
 void detail::Job::notify(const std::string& text) const {

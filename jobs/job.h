@@ -28,6 +28,10 @@ struct detail::Job {
   /// `weights`, with the encodings that were saved with them or have been fitted since.
   TensorMap with_encodings(TensorMap weights) const;
 
+  /// For a job that is being used up: makes `runner` the only holder of the weights that it does not change, so that
+  /// its program can free one that it has packed. The others stay in the workspace alone.
+  Net hand_over(Net runner, const std::vector<std::string>& trained = {});
+
   /// A net that is run here may leave its fetches under other names. One for a file keeps them.
   enum class Use : uint8_t { kRun, kRepeatedRun, kFile };
   /// `plain` is the net, perhaps in another mode, and `fetch` all that the job needs of it besides the losses.
@@ -59,7 +63,7 @@ struct detail::Job {
   std::optional<Net> plain_net;       ///< Without it, if there is one.
   std::optional<OnnxFile> onnx_file;  ///< If the model came from one, and not through a pipe.
   Workspace workspace;
-  TensorMap parameters;              ///< The initializers and what `init` made, with their first values.
+  TensorMap parameters;              ///< The initializers and what `init` made, as they were or were trained.
   TensorMap fed;                     ///< By `archives` and `inputs`.
   TensorMap rows;                    ///< The latest data, which shows an export the types of the inputs.
   std::vector<std::string> updated;  ///< By train().

@@ -2,6 +2,7 @@
 #include <backflow/io.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "controlflow/dataflow.h"
 #include "jobs/job.h"
@@ -46,11 +47,8 @@ std::optional<Classifier> only_classifier(const detail::Job& job, const TensorMa
   return found.size() == 1 ? std::optional(found[0]) : std::nullopt;
 }
 
-}  // namespace
-
-void LoadedModel::predict(const std::vector<Feed>& data, const std::string& path, const std::vector<std::string>& fetch,
-                          const std::vector<std::string>& keep) {
-  detail::Job& job = *job_;
+void write_predictions(detail::Job& job, const std::vector<LoadedModel::Feed>& data, const std::string& path,
+                       const std::vector<std::string>& fetch, const std::vector<std::string>& keep, bool is_last) {
   job.refuse_map("predict()");
   const Net& model = job.model();
   const bool writes_arrays = file_ending(path) == ".npz";
@@ -65,7 +63,9 @@ void LoadedModel::predict(const std::vector<Feed>& data, const std::string& path
   PredictOptions options{fetch, training.batch, training.per_example, training.threads, training.on_warning};
   const std::string& output = job.options.output;
   if (!output.empty() && std::ranges::count(fetch, output) == 0) options.fetch.push_back(output);
-  TensorMap results = backflow::predict(model, job.workspace, rows, options);
+  Net runner = model;
+  if (is_last) runner = job.hand_over(std::move(runner));
+  TensorMap results = predict(std::move(runner), job.workspace, rows, options);
   const std::optional<Classifier> classifier = only_classifier(job, results);
   const Tensor probabilities =
       classifier ? class_probabilities(model, classifier->output, results.at(classifier->output)) : Tensor();
@@ -84,6 +84,18 @@ void LoadedModel::predict(const std::vector<Feed>& data, const std::string& path
     if (auto result = results.extract(name)) columns.push_back({.name = name, .numbers = std::move(result.mapped())});
   }
   save_table(columns, path);
+}
+
+}  // namespace
+
+void LoadedModel::predict(const std::vector<Feed>& data, const std::string& path, const std::vector<std::string>& fetch,
+                          const std::vector<std::string>& keep) & {
+  write_predictions(*job_, data, path, fetch, keep, false);
+}
+
+void LoadedModel::predict(const std::vector<Feed>& data, const std::string& path, const std::vector<std::string>& fetch,
+                          const std::vector<std::string>& keep) && {
+  write_predictions(*std::exchange(job_, nullptr), data, path, fetch, keep, true);
 }
 
 }  // namespace backflow

@@ -61,22 +61,20 @@ Net with_all_inputs(const detail::Job& job) {
   return net;
 }
 
-}  // namespace
-
-TensorMap LoadedModel::run(const RunOptions& options) {
-  detail::Job& job = *job_;
+TensorMap run_job(detail::Job& job, const LoadedModel::RunOptions& options, bool is_last) {
   if (options.repeat < 1) fail("a net cannot be run {} times", options.repeat);
   const ThreadLimit limit(job.options.training.threads);
   warn_of_caffe2_backward_loop(job);
   const std::vector<std::string> fetch = options.fetch.empty() ? job.default_fetch() : options.fetch;
   using Use = detail::Job::Use;
-  Transformed model = job.transformed(options.gradients ? with_all_inputs(job) : job.net, fetch,
-                                      options.repeat > 1 ? Use::kRepeatedRun : Use::kRun);
+  LoadedModel::Transformed model = job.transformed(options.gradients ? with_all_inputs(job) : job.net, fetch,
+                                                   options.repeat > 1 ? Use::kRepeatedRun : Use::kRun);
   auto [net, gradients] = options.gradients
-                              ? differentiate(std::move(model.net), {.losses = model.losses, .wrt = trained()})
+                              ? differentiate(std::move(model.net), {.losses = model.losses, .wrt = job.trained()})
                               : Differentiated{std::move(model.net)};
   std::vector<std::string> wanted = options.fetch.empty() ? make_optional(net, model.fetch) : model.fetch;
   for (const Gradient& gradient : gradients) wanted.push_back(gradient.name);
+  if (is_last && !options.reference) net = job.hand_over(std::move(net));
   execute(std::move(net), wanted, job.workspace, options);
 
   TensorMap results;
@@ -98,6 +96,14 @@ TensorMap LoadedModel::run(const RunOptions& options) {
   }
   for (const auto& [blob, name] : gradients) add("grad/" + blob, "gradient", blob, name);
   return results;
+}
+
+}  // namespace
+
+TensorMap LoadedModel::run(const RunOptions& options) & { return run_job(*job_, options, false); }
+
+TensorMap LoadedModel::run(const RunOptions& options) && {
+  return run_job(*std::exchange(job_, nullptr), options, true);
 }
 
 GradientCheck LoadedModel::check(int order, std::string* forward_refusal) const {

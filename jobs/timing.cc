@@ -3,12 +3,15 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "controlflow/dataflow.h"
 #include "jobs/job.h"
 #include "runtime/fail.h"
 #include "runtime/parallel.h"
 #include "train/model.h"
+#include "train/run_state.h"
+#include "train/split_step.h"
 #include "train/step.h"
 
 namespace backflow {
@@ -43,31 +46,80 @@ LoadedModel::Timing time_forward(detail::Job& job, int64_t steps, const std::vec
   const TensorMap inputs = overwritten_inputs(job, {});
   const std::vector<std::string> outputs = fetch.empty() ? job.default_fetch() : fetch;
   LoadedModel::Transformed model = job.transformed(std::move(job.net), outputs, detail::Job::Use::kRun);
-  const Program program = compile(std::move(model.net), {.fetch = model.fetch});
+  const Program program = compile(job.hand_over(std::move(model.net)), {.fetch = model.fetch});
   return {.step_seconds = time_steps(steps, job.workspace, inputs, [&] { program.run(job.workspace); })};
 }
 
-LoadedModel::Timing time_training(detail::Job& job, int64_t steps, const std::vector<std::string>& fetch) {
+// The fed blobs that micro-batches are cut from. One with a single row is shared, as broadcasting would share it.
+TensorMap fed_batch(const detail::Job& job, const TrainOptions& options) {
+  if (options.micro_batch < 0) fail("a micro-batch cannot have {} rows", options.micro_batch);
+  if (options.micro_batch == 0) return {};
+  const auto is_trained = [&](const std::string& name) { return std::ranges::count(options.wrt, name) > 0; };
+  if (const auto mapped = std::ranges::find_if(job.options.map, is_trained); mapped != job.options.map.end()) {
+    fail("{} is mapped and also trained, so it cannot be cut into micro-batches", quote(*mapped));
+  }
+  if (!job.options.map.empty()) return tensors_named(job.options.map, job.workspace);
+  std::vector<std::string> read = free_inputs(job.net);
+  for (const Loss& loss : options.losses) read.push_back(loss.seed);
+  TensorMap batch = job.fed;
+  std::erase_if(batch, [&](const auto& named) {
+    const auto& [name, tensor] = named;
+    return tensor.rank() == 0 || tensor.shape()[0] == 1 || is_trained(name) || job.parameters.contains(name) ||
+           std::ranges::count(read, name) == 0;
+  });
+  try {
+    if (!batch.empty()) count_rows(batch);
+  } catch (const Error& error) {
+    fail(error, "cannot cut the fed blobs into micro-batches: {}. Give those that are not the batch with --init.",
+         error.what());
+  }
+  return batch;
+}
+
+// `step` takes a step's number, and gives its loss.
+template <class Step>
+LoadedModel::Timing time_with_losses(int64_t steps, Workspace& workspace, const TensorMap& inputs, const Step& step) {
   constexpr size_t kFirstLosses = 3;
+  LoadedModel::Timing timing;
+  int64_t done = 0;
+  timing.step_seconds = time_steps(steps, workspace, inputs, [&] {
+    timing.last_loss = step(done++);
+    if (timing.first_losses.size() < kFirstLosses) timing.first_losses.push_back(*timing.last_loss);
+  });
+  return timing;
+}
+
+LoadedModel::Timing time_training(detail::Job& job, int64_t steps, const std::vector<std::string>& fetch) {
   TrainOptions options = job.options.training;
   options.wrt = job.trained();
+  options.no_decay = weights_without_decay(job.net, job.workspace, options);
+  options.recompute |= std::exchange(job.options.recompute, false);  // The step does it, once its net is whole.
   const TensorMap inputs = overwritten_inputs(job, options.wrt);
+  const TensorMap batch = fed_batch(job, options);
   LoadedModel::Transformed model =
       job.transformed(in_training_mode(std::move(job.net), options.wrt), fetch, detail::Job::Use::kRun);
   options.metrics = model.fetch;
   options.losses = model.losses;
-  TrainingStep step(std::move(model.net), job.workspace, {}, options, steps, false);
-  // A weight that something else still holds would be copied before its first update.
-  job.fed.clear();
-  job.parameters.clear();
-  LoadedModel::Timing timing;
-  int64_t done = 0;
-  timing.step_seconds = time_steps(steps, job.workspace, inputs, [&] {
-    step.run(done++);
-    timing.last_loss = step.gauges().loss();
-    if (timing.first_losses.size() < kFirstLosses) timing.first_losses.push_back(*timing.last_loss);
+  Net net = job.hand_over(std::move(model.net), options.wrt);
+  if (batch.empty() || options.micro_batch >= count_rows(batch)) {
+    TrainingStep step(std::move(net), job.workspace, {}, options, steps, false);
+    return time_with_losses(steps, job.workspace, inputs, [&](int64_t number) {
+      step.run(number);
+      return step.gauges().loss();
+    });
+  }
+
+  SplitStep::Joining joining{state_blobs(net), LabelWeight(net, options), !job.options.map.empty()};
+  std::erase_if(joining.state, [&](const std::string& name) { return batch.contains(name); });
+  options = joining.labels.reported(options);
+  options.per_example = false;
+  SplitStep step(std::move(net), job.workspace, batch, options, steps, joining);
+  const std::vector<int64_t> rows = rows_in_order(count_rows(batch));
+  std::vector<double> values(reported_values(options).size());
+  return time_with_losses(steps, job.workspace, inputs, [&](int64_t number) {
+    step.run(number, rows, values);
+    return values[0];
   });
-  return timing;
 }
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include "runtime/no_gradient.h"
 #include "runtime/reserved.h"
 #include "trace/tracer.h"
+#include "train/model.h"
 
 namespace backflow::nn {
 namespace {
@@ -85,8 +86,9 @@ struct Updater::Impl {
     }
     for (const std::string& name : names) {
       const Gradient gradient = gradient_if(net, "%%" + name, '%' + name, name);
-      net = feeds_rate ? rule.step_with_options(std::move(net), gradient, {.rate_blob = reserved::kRate})
-                       : rule.step(std::move(net), gradient);
+      const Rule& own = no_decay.contains(name) ? without_decay : rule;
+      net = feeds_rate ? own.step_with_options(std::move(net), gradient, {.rate_blob = reserved::kRate})
+                       : own.step(std::move(net), gradient);
     }
     return net;
   }
@@ -150,7 +152,8 @@ struct Updater::Impl {
   }
 
   std::map<std::string, Parameter> parameters;
-  Rule rule;
+  Rule rule, without_decay;
+  std::set<std::string> no_decay;
   UpdaterOptions options;
   std::map<Names, Program> programs;  // by the parameters that they update
   bool feeds_rate = false;
@@ -159,7 +162,7 @@ struct Updater::Impl {
   Workspace state;
 };
 
-std::shared_ptr<Updater::Impl> Updater::make(const std::vector<Parameter>& parameters, Rule rule,
+std::shared_ptr<Updater::Impl> Updater::make(const std::vector<Parameter>& parameters, Rule rule, Rule without_decay,
                                              const UpdaterOptions& options) {
   for (const double limit : {options.clip_value, options.clip_norm}) {
     if (!std::isfinite(static_cast<float>(limit)) || limit < 0) {
@@ -176,6 +179,13 @@ std::shared_ptr<Updater::Impl> Updater::make(const std::vector<Parameter>& param
       fail("two parameters are called {}", quote(parameter.name()));
     }
   }
+  if (options.no_decay.empty()) return impl;
+  if (!without_decay.step)
+    fail("`no_decay` needs an optimiser with a member `weight_decay`, and {} has none", impl->rule.kind);
+  impl->without_decay = std::move(without_decay);
+  TensorMap weights;
+  for (const auto& [name, parameter] : impl->parameters) weights[name] = parameter.tensor();
+  impl->no_decay = parameters_named({}, weights, options.no_decay);
   return impl;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "runtime/text.h"
 
@@ -41,6 +42,28 @@ struct Axis {
 
 constexpr int kWidth = 720, kPanelHeight = 280;
 
+constexpr size_t kMostDots = 50;
+constexpr const char* kTrainColour = "#2e75b6";
+constexpr const char* kHeldOutColour = "#c55a11";
+
+Curve::Points drawable(Curve::Points points) {
+  std::erase_if(points, [](const auto& point) { return !(std::abs(point.second) < 1e300); });
+  return points;
+}
+
+// With dots on so many of the last places.
+std::string line_through(const Curve::Points& places, const char* colour, size_t dots) {
+  if (places.empty()) return {};
+  std::string svg =
+      fmt::format(R"(<polyline fill="none" stroke="{}" stroke-width="1.5" stroke-linejoin="round" points=")", colour);
+  for (const auto& [x, y] : places) svg += fmt::format("{:.1f},{:.1f} ", x, y);
+  svg += R"("/>)";
+  for (const auto& [x, y] : std::span(places).last(dots)) {
+    svg += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="3" fill="{}"/>)", x, y, colour);
+  }
+  return svg + '\n';
+}
+
 // One value against the steps.
 std::string panel(const Curve& curve, int top) {
   constexpr int kLeft = 72, kRight = kWidth - 32;
@@ -48,18 +71,25 @@ std::string panel(const Curve& curve, int top) {
   std::string svg = fmt::format(R"(<text x="{}" y="{}" font-size="15" font-weight="bold">{}</text>)"
                                 "\n",
                                 kLeft, upper - 14, xml_text(curve.name));
-  std::vector<std::pair<double, double>> points = curve.points;
-  std::erase_if(points, [](const auto& point) { return !(std::abs(point.second) < 1e300); });
-  if (points.empty()) return svg;
-  svg += fmt::format(R"(<text x="{}" y="{}" text-anchor="end">last: {:.4g}</text>)"
-                     "\n",
-                     kRight, upper - 14, points.back().second);
+  const Curve::Points trained = drawable(curve.points), held_out = drawable(curve.held_out);
+  Curve::Points all = trained;
+  all.insert(all.end(), held_out.begin(), held_out.end());
+  if (all.empty()) return svg;
+  const auto write_last = [&](const Curve::Points& points, const char* label, const char* colour, int right) {
+    if (points.empty()) return;
+    svg += fmt::format(R"(<text x="{}" y="{}" text-anchor="end" fill="{}">{}: {:.4g}</text>)"
+                       "\n",
+                       right, upper - 14, colour, label, points.back().second);
+  };
+  write_last(trained, held_out.empty() ? "last" : "train, last", kTrainColour,
+             held_out.empty() ? kRight : kRight - 160);
+  write_last(held_out, "held out, last", kHeldOutColour, kRight);
 
-  const auto extremes = [&] { return std::ranges::minmax(points, {}, &std::pair<double, double>::second); };
-  const bool is_logarithmic = extremes().min.second > 0 && extremes().max.second > 100 * extremes().min.second;
-  for (auto& [step, value] : points) value = is_logarithmic ? std::log10(value) : value;
+  const auto [least, most] = std::ranges::minmax(all, {}, &std::pair<double, double>::second);
+  const bool is_logarithmic = least.second > 0 && most.second > 100 * least.second;
+  const auto height = [&](double value) { return is_logarithmic ? std::log10(value) : value; };
   const Axis x(0, curve.points.back().first, 1, kLeft, kRight);
-  const Axis y(extremes().min.second, extremes().max.second, is_logarithmic ? 1 : 0, lower, upper);
+  const Axis y(height(least.second), height(most.second), is_logarithmic ? 1 : 0, lower, upper);
   for (int i = 0; i <= y.count; ++i) {
     const double value = y.tick_value(i);
     svg += fmt::format(
@@ -76,11 +106,15 @@ std::string panel(const Curve& curve, int top) {
   svg += fmt::format(R"(<text x="{}" y="{}" text-anchor="middle">step</text>)"
                      "\n",
                      (kLeft + kRight) / 2, lower + 37);
-  svg += R"(<polyline fill="none" stroke="#2e75b6" stroke-width="1.5" stroke-linejoin="round" points=")";
-  for (const auto& [step, value] : points) svg += fmt::format("{:.1f},{:.1f} ", x.place(step), y.place(value));
-  return svg + fmt::format(R"("/><circle cx="{:.1f}" cy="{:.1f}" r="3" fill="#2e75b6"/>)"
-                           "\n",
-                           x.place(points.back().first), y.place(points.back().second));
+  const auto placed = [&](Curve::Points points) {
+    for (auto& [step, value] : points) {
+      step = x.place(step);
+      value = y.place(height(value));
+    }
+    return points;
+  };
+  return svg + line_through(placed(trained), kTrainColour, 1) +
+         line_through(placed(held_out), kHeldOutColour, held_out.size() <= kMostDots ? held_out.size() : 1);
 }
 
 }  // namespace

@@ -8,8 +8,11 @@
 namespace backflow {
 
 struct Curve {
+  using Points = std::vector<std::pair<double, double>>;  ///< A step and a value, in the order of the steps.
+
   std::string name;
-  std::vector<std::pair<double, double>> points;  ///< A step and a value: at least one, in the order of the steps.
+  Points points;    ///< At least one.
+  Points held_out;  ///< The same measure on the test rows, at some of those steps.
 };
 
 /// A panel for each curve, one below the other.

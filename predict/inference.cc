@@ -4,6 +4,7 @@
 #include <backflow/train.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "ops/type_rules.h"
 #include "predict/distinct_rows.h"
@@ -12,6 +13,7 @@
 #include "runtime/reserved.h"
 #include "train/batches.h"
 #include "train/dependence.h"
+#include "train/label_weight.h"
 #include "train/model.h"
 #include "train/rows.h"
 #include "train/step.h"
@@ -121,37 +123,39 @@ void InferenceRun::for_each_batch(const Visit& visit) const {
 
 Metrics evaluate(Net net, const Workspace& workspace, const TensorMap& data, const TrainOptions& options) {
   const ThreadLimit limit(options.threads);
-  std::vector<std::string> names = options.metrics;
-  std::erase(names, "loss");
   net = in_evaluation_mode(std::move(net));
-  const InferenceRun run(net, workspace, data, reported_blobs(options), options.batch, options.per_example);
-  if (options.on_warning) {
-    const std::string doubt =
-        doubt_about_batches(net, workspace, data, run.range(0).count, reported_blobs(options), "loss");
+  const int64_t batch = rows_at_once(options);
+  if (options.on_warning && !options.per_example) {
+    const std::string doubt = doubt_about_batches(net, workspace, data, batch, reported_blobs(options), "loss");
     if (!doubt.empty()) options.on_warning(doubt);
   }
+  const LabelWeight labels(net, options);
+  const TrainOptions summed = labels.multiplied(labels.reported(options));
+  const std::vector<std::string> blobs = reported_values(summed);
+  const InferenceRun run(std::move(net), workspace, data, reported_blobs(summed), batch, options.per_example);
 
   // Kept apart and added in order, so that the threads have no say in the rounding.
-  const size_t width = names.size() + 1;
+  const size_t width = blobs.size();
   std::vector<double> terms(run.batches() * width);
   run.for_each_batch([&](const RowRange& range, const Workspace& results) {
-    require_mean_losses(results, options.losses);
-    const auto weight = static_cast<double>(range.count);
+    require_mean_losses(results, summed.losses);
+    const auto rows = static_cast<double>(range.count);
     double* term = &terms[range.index * width];
-    for (const std::string& name : names) {
-      const Tensor& metric = results.tensor(name);
-      *term++ = sum_of_elements(metric) / static_cast<double>(metric.size()) * weight;
+    term[0] = total_loss(results, summed.losses) * rows;
+    for (size_t i = 1; i < width; ++i) {
+      const Tensor& metric = results.tensor(blobs[i]);
+      term[i] = sum_of_elements(metric) / static_cast<double>(metric.size()) * rows;
     }
-    *term = total_loss(results, options.losses) * weight;
   });
 
-  names.emplace_back("loss");
+  std::vector<double> means(width);
+  for (size_t at = 0; at < terms.size(); ++at) means[at % width] += terms[at];
+  for (double& mean : means) mean /= static_cast<double>(run.rows());
+  labels.divide(means);
+  const std::vector<std::string> names = reported_values(options);
   Metrics metrics;
-  for (size_t column = 0; column < width; ++column) {
-    double sum = 0;
-    for (size_t at = column; at < terms.size(); at += width) sum += terms[at];
-    metrics[names[column]] = sum / static_cast<double>(run.rows());
-  }
+  for (size_t i = 0; i < names.size(); ++i)
+    metrics[names[i]] = labels.weighs(i) && labels.among(means) == 0 ? NAN : means[i];
   return metrics;
 }
 

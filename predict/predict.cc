@@ -1,6 +1,7 @@
 #include <backflow/model.h>
 
 #include <cmath>
+#include <utility>
 
 #include "controlflow/dataflow.h"
 #include "ops/registry.h"
@@ -83,7 +84,14 @@ TensorMap predict(Net net, const Workspace& workspace, const TensorMap& data, co
   net = in_evaluation_mode(std::move(net));
   const std::vector<std::string> fetch =
       options.fetch.empty() ? computable_outputs(net, workspace, data) : options.fetch;
-  const InferenceRun run(net, workspace, data, fetch, options.batch, options.per_example);
+  const int64_t batch = options.per_example ? 1 : options.batch;
+  const auto doubt_about = [&](const std::vector<std::string>& blobs) {
+    return options.on_warning ? doubt_about_batches(net, workspace, data, batch, blobs, "prediction") : "";
+  };
+  // Unless the net is asked again below, the program is the only holder of its weights.
+  const bool is_in_doubt = !doubt_about(fetch).empty();
+  const InferenceRun run(is_in_doubt ? net : std::exchange(net, {}), workspace, data, fetch, options.batch,
+                         options.per_example);
 
   std::vector<std::vector<Tensor>> parts(fetch.size(), std::vector<Tensor>(run.batches()));
   run.for_each_batch([&](const RowRange& range, const Workspace& results) {
@@ -108,10 +116,7 @@ TensorMap predict(Net net, const Workspace& workspace, const TensorMap& data, co
   if (!faults.empty() && (!options.fetch.empty() || results.empty())) fail("the fetch {}", faults[0]);
   for (const std::string& fault : faults) warn("an output is left out: " + fault);
 
-  if (options.on_warning) {
-    const std::string doubt = doubt_about_batches(net, workspace, data, run.range(0).count, kept, "prediction");
-    if (!doubt.empty()) warn(doubt);
-  }
+  if (const std::string doubt = is_in_doubt ? doubt_about(kept) : ""; !doubt.empty()) warn(doubt);
   return results;
 }
 

@@ -24,6 +24,8 @@ inline constexpr const char* kSecondsSpent = "backflow/progress/seconds";
 inline constexpr const char* kEpochSums = "backflow/progress/epoch_sums";
 inline constexpr const char* kStretchSums = "backflow/progress/stretch_sums";
 inline constexpr const char* kLogEntries = "backflow/progress/log";
+inline constexpr const char* kIgnoredRows = "backflow/progress/ignored";
+inline constexpr const char* kTestEntries = "backflow/progress/test_log";
 
 // Inside a training step. Those that end in a slash go on with a weight's name, or a loss's number.
 inline constexpr const char* kRate = "backflow/step/rate";
@@ -40,6 +42,9 @@ inline constexpr const char* kGradient = "backflow/gradient/";
 inline constexpr const char* kNextStatistic = "backflow/next/";
 inline constexpr const char* kOptionalOutput = "backflow/optional/";
 inline constexpr const char* kLogits = "backflow/logits";
+inline constexpr const char* kLabelWeight = "backflow/labels/weight";
+inline constexpr const char* kTimesLabelWeight = "backflow/labels/times_weight/";
+inline constexpr const char* kSumOverLabels = "backflow/labels/sum";
 inline constexpr const char* kRowKeys = "backflow/rows/keys";
 inline constexpr const char* kOfRows = "backflow/rows/of/";
 inline constexpr const char* kFillScratch = "backflow/fill";

@@ -6,8 +6,11 @@ target_sources(backflow PRIVATE
   ending.cc
   fingerprint.cc
   finite_guard.cc
+  gradient_sums.cc
+  held_out.cc
   history.cc
   init_net.cc
+  label_weight.cc
   model.cc
   non_finite.cc
   optimizers.cc

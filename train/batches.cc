@@ -44,6 +44,10 @@ int64_t count_rows(const TensorMap& data) {
   return first.shape()[0];
 }
 
+int64_t rows_at_once(const TrainOptions& options) {
+  return options.micro_batch > 0 ? std::min(options.micro_batch, options.batch) : options.batch;
+}
+
 std::vector<int64_t> rows_in_order(int64_t count) {
   std::vector<int64_t> rows(count);
   std::iota(rows.begin(), rows.end(), 0);

@@ -14,6 +14,9 @@ namespace backflow {
 /// Throws unless there is a tensor, and all have the same number of rows, at least one.
 int64_t count_rows(const TensorMap& data);
 
+/// The batch or, if that is less, the micro-batch.
+int64_t rows_at_once(const TrainOptions& options);
+
 /// The numbers below `count`, rising.
 std::vector<int64_t> rows_in_order(int64_t count);
 

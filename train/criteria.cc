@@ -13,10 +13,14 @@
 #include "ops/softmax_loss.h"
 #include "runtime/fail.h"
 #include "runtime/provenance.h"
+#include "runtime/reserved.h"
 #include "train/ending.h"
+#include "train/label_weight.h"
 
 namespace backflow {
 namespace {
+
+constexpr int64_t kIgnoredLabel = -100;
 
 std::string only_output(const Net& net) {
   std::vector<std::string> outputs = final_outputs(net);
@@ -48,12 +52,14 @@ void check_names(const Net& net, const std::string& output, const std::string& t
 // The formulas of the criteria. Like lowerings, they know no shapes.
 struct Judged {
   struct Figures {
-    Value loss, accuracy;
+    Value loss, accuracy, label_weight;
   };
 
   Figures cross_entropy(Value logits) const {
     Graph& graph = output.graph();
-    const Value labels = as_vector(fitted_target(dimensions(logits, 0, -1)));
+    const Value given = as_vector(fitted_target(dimensions(logits, 0, -1)));
+    const Value wide = cast(given, DType::kInt64);
+    const Value ignored = equal(wide, constant(graph, Tensor::scalar(kIgnoredLabel)));
     Value rows = flatten(logits, -1);
     if (logits != output) {
       const Value sums = reduce(kReduceSum, output, {-1});
@@ -61,9 +67,14 @@ struct Judged {
       const std::string message = "the model's softmax must run over the last axis of " + output_name;
       rows = require(rows, emit(kNot, {is_off}), message.c_str());
     }
-    const Value loss = mean(graph.add(kSoftmaxLoss, {rows, labels}, {}, 2).output());
+    const Value zero = scalar_like(rows, 0), one = scalar_like(rows, 1);
+    const Value losses = select(ignored, zero, softmax_loss(rows, select(ignored, scalar_like(given, 0), given)));
+    const Value counted = select(ignored, zero, one);
+    // Without any label the loss is 0, and so are its gradients.
+    const Value count = emit(kMax, {emit(kReduceSum, {counted}), one});
+    const Value loss = emit(kReduceSum, {losses}) / count;
     const Value best = emit(kArgMax, {rows}, {{"axis", 1}, {"keep_dims", 0}});
-    return {loss, mean(cast_like(equal(best, cast_like(labels, best)), rows))};
+    return {loss, emit(kReduceSum, {cast_like(equal(cast_like(best, wide), wide), rows)}) / count, mean(counted)};
   }
 
   Figures binary_cross_entropy(Value logits) const {
@@ -138,9 +149,9 @@ void append_criterion(Net& net, Criterion criterion, const std::string& target, 
                                             scores, target)};
   const Graph::Appending appending(top, &origin);
   const Judged judged{top.results[0], top.results[1], scores, target};
-  const auto [loss, accuracy] = is_squared  ? judged.mean_squared_error()
-                                : is_binary ? judged.binary_cross_entropy(logits)
-                                            : judged.cross_entropy(logits);
+  const auto [loss, accuracy, label_weight] = is_squared  ? judged.mean_squared_error()
+                                              : is_binary ? judged.binary_cross_entropy(logits)
+                                                          : judged.cross_entropy(logits);
 
   Extender extender(lifted);
   for (const auto& [value, name] : {std::pair(loss, "loss"), std::pair(accuracy, "accuracy")}) {
@@ -149,7 +160,9 @@ void append_criterion(Net& net, Criterion criterion, const std::string& target, 
     net.types.erase(name);
     if (std::ranges::find(net.outputs, name) == net.outputs.end()) net.outputs.emplace_back(name);
   }
+  if (label_weight) extender.add_output(label_weight, reserved::kLabelWeight);
   extender.extend(net);
+  if (label_weight) mark_means_over_labels(net);
 }
 
 }  // namespace

@@ -97,6 +97,18 @@ data::Metadata fingerprint(const Net& net, const TensorMap& data, const TrainOpt
   note(kFixed, "seed", options.seed);
   note(kFree, "rate", rate);
   note(kFree, "weight decay", weight_decay);
+  note(kFree, "choice of weights without decay", digest_of_choice(options.no_decay));
+  std::visit(
+      [&](const auto& chosen) {
+        // Processes compare their texts one by one, so each optimiser has them all.
+        for (const char* name : {"momentum", "pair of betas", "epsilon"}) note(kFree, name, "none");
+        if constexpr (requires { chosen.momentum; }) note(kFree, "momentum", chosen.momentum);
+        if constexpr (requires { chosen.beta1; })
+          note(kFree, "pair of betas", fmt::format("{},{}", chosen.beta1, chosen.beta2));
+        if constexpr (requires { chosen.epsilon; }) note(kFree, "epsilon", chosen.epsilon);
+      },
+      options.optimizer);
+  note(kFree, "micro-batch", options.micro_batch);
   note(kFree, "schedule", kSchedules.at(static_cast<size_t>(options.schedule)));
   note(kFree, "warm-up", options.warmup);
   note(kFree, "limit on the norm", options.update.clip_norm);

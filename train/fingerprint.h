@@ -12,7 +12,7 @@ std::string checksum(const data::Metadata& texts, const TensorMap& tensors);
 
 /// Goes up whenever the same C++ program comes to trace other operators. A checkpoint has nothing else to know a traced
 /// model by, so it then cannot tell whether the model is the same.
-inline constexpr int kRevisionOfWrittenNets = 3;
+inline constexpr int kRevisionOfWrittenNets = 4;
 
 /// Short texts by name. It must come out the same in every later version.
 data::Metadata fingerprint(const Net& net, const TensorMap& data, const TrainOptions& options);

@@ -18,7 +18,7 @@ void FiniteGuard::after_step() {
 }
 
 void FiniteGuard::keep_copy() {
-  constexpr double kMostBytes = 256e6;
+  constexpr double kMostBytes = 32e6;       // A larger model needs the memory more.
   constexpr double kBytesPerSecond = 20e6;  // About a hundredth of what checking and copying could do.
   copy_ = state_.changing();
   double bytes = 0;

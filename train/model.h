@@ -4,6 +4,7 @@
 #include <backflow/net.h>
 #include <backflow/workspace.h>
 
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -31,6 +32,10 @@ std::string module_path(std::string_view scope);
 
 /// Whether choose_parameters() would take the word for some of these.
 bool names_parameters(const Net& net, const TensorMap& parameters, const std::string& word);
+
+/// The blobs that choose_parameters() would freeze for these words.
+std::set<std::string> parameters_named(const Net& net, const TensorMap& parameters,
+                                       const std::vector<std::string>& words);
 
 /// Lists among the net's inputs those of `names` that the workspace holds, so that differentiate() gives zeros for
 /// one that the net never reads, and still refuses a misspelt name.

@@ -1,4 +1,4 @@
-#include <backflow/train.h>
+#include "train/optimizers.h"
 
 #include <algorithm>
 #include <cmath>
@@ -47,7 +47,7 @@ void check_trained_names(const std::vector<Gradient>& gradients, const std::vect
 }
 
 Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate, const UpdateOptions& options,
-                   const Update& update) {
+                   const Update& update, const Update& without_decay, const std::vector<std::string>& no_decay) {
   const auto add = [&](const char* type, std::vector<std::string> reads, std::vector<std::string> writes,
                        Arguments arguments = {}) {
     net.add(type, std::move(reads), std::move(writes), std::move(arguments)).domain = "backflow";
@@ -102,50 +102,75 @@ Net append_updates(Net net, const std::vector<Gradient>& gradients, double rate,
     std::vector<std::string> reads = writes;
     reads.insert(reads.end(), {names[i], rate_blob});
     if (update.counts_steps) reads.push_back(name_for("step", gradient));
-    Arguments arguments = update.arguments;
-    if (update.l2 != 0) arguments.emplace_back("l2", at_least_zero("weight_decay", update.l2));
+    const Update& own = std::ranges::count(no_decay, gradient.blob) > 0 ? without_decay : update;
+    Arguments arguments = own.arguments;
+    if (own.l2 != 0) arguments.emplace_back("l2", at_least_zero("weight_decay", own.l2));
     if (std::ranges::count(options.lazy, gradient.blob) > 0) arguments.emplace_back("lazy", 1);
     add(update.type, if_present(std::move(reads), i), std::move(writes), std::move(arguments));
   }
   return net;
 }
 
-Update adam_update(const AdamW& adam, double l2) {
+Update update_of(const Sgd& sgd) { return {.type = "SgdUpdate", .l2 = sgd.weight_decay}; }
+
+Update update_of(const Momentum& momentum) {
+  return {.type = "MomentumUpdate",
+          .states = {"velocity"},
+          .arguments = {below_one("momentum", momentum.momentum)},
+          .l2 = momentum.weight_decay};
+}
+
+Update update_of(const Adagrad& adagrad) {
+  return {.type = "AdagradUpdate",
+          .states = {"sum"},
+          .arguments = {setting("epsilon", adagrad.epsilon)},
+          .l2 = adagrad.weight_decay};
+}
+
+Update update_of(const AdamW& adam) {
   return {.type = "AdamUpdate",
           .states = {"mean", "squares"},
           .counts_steps = true,
           .arguments = {below_one("beta1", adam.beta1), below_one("beta2", adam.beta2),
-                        setting("epsilon", adam.epsilon), setting("weight_decay", adam.weight_decay)},
-          .l2 = l2};
+                        setting("epsilon", adam.epsilon), setting("weight_decay", adam.weight_decay)}};
+}
+
+Update update_of(const Adam& adam) {
+  Update update = update_of(AdamW{adam.rate, adam.beta1, adam.beta2, adam.epsilon, 0});
+  update.l2 = adam.weight_decay;
+  return update;
 }
 
 }  // namespace
 
+Net apply_optimizer(const Optimizer& optimizer, Net net, const std::vector<Gradient>& gradients,
+                    const UpdateOptions& options, const std::vector<std::string>& no_decay) {
+  const auto apply = [&](auto chosen) {
+    const Update update = update_of(chosen);
+    chosen.weight_decay = 0;
+    return append_updates(std::move(net), gradients, chosen.rate, options, update, update_of(chosen), no_decay);
+  };
+  return std::visit(apply, optimizer);
+}
+
 Net Sgd::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
-  return append_updates(std::move(net), gradients, rate, options, {.type = "SgdUpdate", .l2 = weight_decay});
+  return apply_optimizer(*this, std::move(net), gradients, options, {});
 }
 
 Net Momentum::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
-  const Update update{.type = "MomentumUpdate",
-                      .states = {"velocity"},
-                      .arguments = {below_one("momentum", momentum)},
-                      .l2 = weight_decay};
-  return append_updates(std::move(net), gradients, rate, options, update);
+  return apply_optimizer(*this, std::move(net), gradients, options, {});
 }
 
 Net Adagrad::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
-  const Update update{
-      .type = "AdagradUpdate", .states = {"sum"}, .arguments = {setting("epsilon", epsilon)}, .l2 = weight_decay};
-  return append_updates(std::move(net), gradients, rate, options, update);
+  return apply_optimizer(*this, std::move(net), gradients, options, {});
 }
 
 Net Adam::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
-  const Update update = adam_update({rate, beta1, beta2, epsilon, 0}, weight_decay);
-  return append_updates(std::move(net), gradients, rate, options, update);
+  return apply_optimizer(*this, std::move(net), gradients, options, {});
 }
 
 Net AdamW::apply(Net net, const std::vector<Gradient>& gradients, const UpdateOptions& options) const {
-  return append_updates(std::move(net), gradients, rate, options, adam_update(*this, 0));
+  return apply_optimizer(*this, std::move(net), gradients, options, {});
 }
 
 }  // namespace backflow

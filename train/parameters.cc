@@ -123,6 +123,14 @@ class Chooser {
     fail("no parameter, input or scope matches {}.{}", quote(word), hint_for(word));
   }
 
+  std::set<std::string> left_out_by(const std::vector<std::string>& words) const {
+    std::set<std::string> names;
+    for (const std::string& word : words) {
+      for (std::string& name : named_by(word, false)) names.insert(std::move(name));
+    }
+    return names;
+  }
+
   bool matches_any(const std::string& word) const {
     return std::ranges::any_of(parameters_, [&](const ParameterUse& parameter) {
       return (parameter.is_trained || parameter.is_buffer) &&
@@ -253,15 +261,17 @@ bool names_parameters(const Net& net, const TensorMap& parameters, const std::st
   return parameters.contains(word) || Chooser(net, parameters).matches_any(word);
 }
 
+std::set<std::string> parameters_named(const Net& net, const TensorMap& parameters,
+                                       const std::vector<std::string>& words) {
+  return Chooser(net, parameters).left_out_by(words);
+}
+
 std::vector<std::string> choose_parameters(const Net& net, const TensorMap& parameters,
                                            const std::vector<std::string>& wrt,
                                            const std::vector<std::string>& freeze) {
   check_nesting(net);
   const Chooser chooser(net, parameters);
-  std::set<std::string> passed;
-  for (const std::string& word : freeze) {
-    for (std::string& name : chooser.named_by(word, false)) passed.insert(std::move(name));
-  }
+  std::set<std::string> passed = chooser.left_out_by(freeze);
   std::vector<std::string> chosen;
   const auto add = [&](std::vector<std::string> names) {
     for (std::string& name : names) {

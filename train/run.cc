@@ -10,6 +10,7 @@
 #include "train/dependence.h"
 #include "train/fingerprint.h"
 #include "train/model.h"
+#include "train/step.h"
 
 namespace backflow {
 namespace {
@@ -31,7 +32,7 @@ std::vector<std::string> stored_inputs(const Net& net, const TensorMap& data, co
 
 TrainingRun TrainingRun::begin(Net net, Workspace& workspace, const TensorMap& data, TrainOptions options) {
   Batches batches(data, options);
-  History history(options, batches.in_epoch(), batches.in_run());
+  if (options.micro_batch < 0) fail("a micro-batch cannot have {} rows", options.micro_batch);
   const Progress progress{.steps = batches.in_run()};
   const Checkpoints& checkpoints = options.checkpoints;
   if (checkpoints.every < 0) fail("there cannot be a checkpoint every {} steps", checkpoints.every);
@@ -48,13 +49,16 @@ TrainingRun TrainingRun::begin(Net net, Workspace& workspace, const TensorMap& d
     options.wrt = trained_by_default(net, parameters);
   }
   std::ranges::sort(options.wrt);  // Stored state may have one count of steps, named after the first.
+  options.no_decay = weights_without_decay(net, workspace, options);
   data::Metadata print;
   if (!checkpoints.folder.empty() || options.peers.count > 1) print = backflow::fingerprint(net, data, options);
   net = in_training_mode(std::move(net), options.wrt, options.per_example);
+  LabelWeight labels(net, options);
+  History history(options, labels, batches.in_epoch(), batches.in_run());
   RunState state(net, workspace, data, std::move(inputs), options.wrt);
   // The weights may have been drawn from the sequence of the seed itself.
   seed_random(workspace, ~options.seed);
-  return {std::move(net),   workspace,          std::move(options), std::move(print),
+  return {std::move(net),   workspace,          std::move(options), std::move(labels), std::move(print),
           std::move(state), std::move(batches), std::move(history), progress};
 }
 

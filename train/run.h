@@ -21,7 +21,8 @@ struct TrainingRun {
 
   Net net;  ///< In training mode.
   Workspace& workspace;
-  TrainOptions options;        ///< With a `wrt` that is filled in and sorted.
+  TrainOptions options;  ///< With a `wrt` that is filled in and sorted, and exact names in `no_decay`.
+  LabelWeight labels;
   data::Metadata fingerprint;  ///< Only if there are checkpoints or peers.
   RunState state;
   Batches batches;

@@ -1,15 +1,15 @@
 #include "train/split_step.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cmath>
 
 #include "gradient/presence.h"
-#include "kernels/optimizers.h"
 #include "ops/registry.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
 #include "runtime/parallel.h"
 #include "runtime/reserved.h"
+#include "train/gradient_sums.h"
 #include "train/non_finite.h"
 #include "train/peers.h"
 #include "train/rows.h"
@@ -17,41 +17,37 @@
 namespace backflow {
 namespace {
 
-constexpr size_t kNumbers = 2;  // among the totals
-
-std::string sum_blob(const std::string& weight) { return reserved::kGradientSum + weight; }
-
 std::string any_present_blob(const std::string& weight) { return reserved::kAnyPresent + weight; }
 
 // A loss that is seeded row by row is a sum over the batch, not a mean. Its seed makes up for the part's share.
-std::vector<Loss> with_scaled_seeds(Net& net, std::vector<Loss> losses, const TensorMap& data) {
+std::vector<Loss> with_scaled_seeds(Net& net, std::vector<Loss> losses, const TensorMap& data, bool are_sums) {
+  const auto add = [&](const char* type, std::vector<std::string> reads, const std::string& result) {
+    net.add(type, std::move(reads), {result}).domain = kPrimitiveDomain;
+  };
   for (size_t i = 0; i < losses.size(); ++i) {
-    if (!data.contains(losses[i].seed)) continue;
+    auto& [loss, seed] = losses[i];
+    if (!are_sums && !data.contains(seed)) continue;
     const std::string scaled = reserved::kScaledSeed + std::to_string(i);
-    net.add("CastLike", {reserved::kInverseShare, losses[i].seed}, {scaled}).domain = "backflow";
-    net.add("Mul", {losses[i].seed, scaled}, {scaled}).domain = "backflow";
-    losses[i].seed = scaled;
+    add("CastLike", {reserved::kInverseShare, seed.empty() ? loss : seed}, scaled);
+    if (seed.empty()) add("Shape", {loss}, scaled + "/shape");
+    seed.empty() ? add("Broadcast", {scaled, scaled + "/shape"}, scaled) : add("Mul", {seed, scaled}, scaled);
+    seed = scaled;
   }
   return losses;
 }
 
-void add_into(Tensor& total, int64_t offset, const Tensor& term) {
-  if (term.dtype() == DType::kFloat32) {
-    return kernels::sgd_update(term.size(), -1, term.data<float>(), total.mutable_data<float>() + offset);
-  }
-  kernels::sgd_update(term.size(), -1, term.data<double>(), total.mutable_data<double>() + offset);
-}
-
-void clear(Tensor& tensor) { std::memset(tensor.mutable_bytes(), 0, tensor.byte_size()); }
-
-// Changes a blob's tensor on its own memory.
-void clear(Blob& blob) {
-  Tensor tensor = std::exchange(blob, Blob()).tensor();
-  clear(tensor);
-  blob = std::move(tensor);
+ClipSettings clipping_of(const UpdateOptions& options) {
+  Arguments limits;
+  if (options.clip_value != 0) limits.emplace_back("value", options.clip_value);
+  if (options.clip_norm != 0) limits.emplace_back("norm", options.clip_norm);
+  return ClipSettings::of(Args(limits));
 }
 
 }  // namespace
+
+bool is_split(const TrainOptions& options, int64_t rows) {
+  return options.per_example || options.peers.count > 1 || (options.micro_batch > 0 && options.micro_batch < rows);
+}
 
 // A program that adds the gradients of a part to the sums in its workspace.
 struct SplitStep::Pass {
@@ -61,6 +57,9 @@ struct SplitStep::Pass {
         state(std::move(left)),
         training(with_gradients(std::move(net), workspace, options)) {
     Net adding = training.net;
+    // The program may let go of those that it has packed.
+    for (const auto& [name, value] : std::exchange(training.net.initializers, {}))
+      can_be_replayed &= workspace.has(name);
     std::vector<std::string> fetch = append_checks(adding, options, !is_mapped);
     present = note_presence(adding, training.gradients);
     fetch.insert(fetch.end(), present.begin(), present.end());
@@ -78,7 +77,8 @@ struct SplitStep::Pass {
 
   const TrainOptions options;            // with the losses and the metrics as this net calls them
   const std::vector<std::string> state;  // likewise
-  const Differentiated training;
+  Differentiated training;
+  bool can_be_replayed = true;
   std::vector<std::string> present;  // by weight: whether the part used it
   std::optional<Executable> program;
 };
@@ -95,12 +95,16 @@ struct SplitStep::Lane {
     std::vector<const Blob*> present;
   };
 
-  Lane(const Workspace& parent, const TensorMap& data, const Pass& pass)
-      : workspace(&parent), feeder(workspace, data), plain(workspace, pass) {}
+  Lane(const Workspace& parent, const TensorMap& data, const Pass& pass, int64_t number_count)
+      : workspace(&parent),
+        feeder(workspace, data),
+        plain(workspace, pass),
+        sums(workspace, pass.training.gradients),
+        numbers(Tensor::zeros(DType::kFloat64, {number_count})) {}
 
   void start_afresh() {
-    clear(numbers);
-    for (Blob* sum : sums) clear(*sum);
+    set_to_zero(numbers);
+    sums.clear();
   }
   void set_share(double share) {
     minus_share.set(-share);
@@ -120,17 +124,21 @@ struct SplitStep::Lane {
   FedBlob inverse_share{workspace, reserved::kInverseShare};
   FedBlob random{workspace, kRandomState};
   FedBlob row_keys{workspace, reserved::kRowKeys};
-  std::vector<Blob*> sums;
+  GradientSums sums;
   Tensor numbers;
 };
 
 SplitStep::SplitStep(Net net, Workspace& workspace, const TensorMap& data, const TrainOptions& options, int64_t steps,
-                     const std::vector<std::string>& state)
-    : workspace_(workspace), options_(options), rate_(workspace, options, steps) {
-  TrainOptions scaled = options;
-  scaled.losses = with_scaled_seeds(net, options.losses, data);
+                     const Joining& joining)
+    : workspace_(workspace),
+      options_(options),
+      rate_(workspace, options, steps),
+      labels_(joining.labels),
+      clipping_(clipping_of(options.update)) {
+  TrainOptions scaled = labels_.multiplied(options);
+  scaled.losses = with_scaled_seeds(net, scaled.losses, data, joining.losses_are_sums);
   std::vector<std::string> tensors;
-  std::ranges::copy_if(state, std::back_inserter(tensors), [&](const std::string& name) {
+  std::ranges::copy_if(joining.state, std::back_inserter(tensors), [&](const std::string& name) {
     const Blob* blob = workspace.find(name);
     return blob != nullptr && blob->is_tensor() && name != kRandomState;
   });
@@ -138,10 +146,11 @@ SplitStep::SplitStep(Net net, Workspace& workspace, const TensorMap& data, const
   plain_ = std::make_unique<Pass>(net, workspace, scaled, tensors, fed, false);
   // Rows that run together hold their tapes at once, which is not for a run that must save memory.
   if (options.per_example && options.batch > 1 && !options.recompute) {
-    most_mapped_ = examples_per_run(net, workspace, data, reported_blobs(options));
+    most_mapped_ = examples_per_run(net, workspace, data, reported_blobs(labels_.multiplied(options)));
+    if (options.micro_batch > 0) most_mapped_ = std::min(most_mapped_, options.micro_batch);
   }
   if (most_mapped_ > 1) {
-    std::vector<std::string> fetch = reported_values(options);
+    std::vector<std::string> fetch = reported_values(scaled);
     fetch.erase(fetch.begin());
     const auto metric_count = std::ssize(fetch);
     fetch.insert(fetch.end(), tensors.begin(), tensors.end());
@@ -152,42 +161,37 @@ SplitStep::SplitStep(Net net, Workspace& workspace, const TensorMap& data, const
     mapped_ = std::make_unique<Pass>(std::move(net), workspace, scaled, fetch, fed, true);
   }
 
-  std::array<int64_t, 3> sizes{0, 0, std::ssize(reported_values(options))};
-  const auto place = [&](const std::string& name, size_t total) {
-    return Place{name, total, std::exchange(sizes[total], sizes[total] + workspace.tensor(name).size())};
-  };
-  users_ = std::exchange(sizes[kNumbers], sizes[kNumbers] + std::ssize(plain_->present));
+  users_ = std::ssize(reported_values(options));
+  int64_t number_count = users_ + std::ssize(plain_->present);
+  for (const std::string& name : tensors) {
+    state_.push_back({name, std::exchange(number_count, number_count + workspace.tensor(name).size())});
+    has_statistics_ |= is_float(workspace.tensor(name).dtype());
+  }
   Net updating;
   std::vector<Gradient> totals;
   for (const auto& [weight, gradient] : plain_->training.gradients) {
     totals.push_back(gradient_if(updating, any_present_blob(weight), sum_blob(weight), weight));
     any_present_.emplace_back(workspace, any_present_blob(weight));
-    gradients_.push_back(place(weight, workspace.tensor(weight).dtype() == DType::kFloat32 ? 0 : 1));
+    lent_sums_.push_back(&WorkspaceBinding::entry(workspace, sum_blob(weight)));
   }
-  for (const std::string& name : tensors) {
-    state_.push_back(place(name, kNumbers));
-    has_statistics_ |= is_float(workspace.tensor(name).dtype());
-  }
-  for (size_t i = 0; i < totals_.size(); ++i) {
-    totals_[i] = Tensor::zeros(i == 0 ? DType::kFloat32 : DType::kFloat64, {sizes[i]});
-  }
-  update_program_.emplace(with_updates(std::move(updating), totals, options), CompileOptions{});
+  TrainOptions unclipped = options;  // A program would clip a copy of the sums.
+  unclipped.update.clip_norm = unclipped.update.clip_value = 0;
+  update_program_.emplace(with_updates(std::move(updating), totals, unclipped), CompileOptions{});
 
   lanes_.resize(options.per_example ? std::min<int64_t>(thread_count(), options.batch) : 1);
   for (std::unique_ptr<Lane>& lane : lanes_) {
-    lane = std::make_unique<Lane>(workspace, data, *plain_);
+    lane = std::make_unique<Lane>(workspace, data, *plain_, number_count);
     if (mapped_) lane->mapped.emplace(lane->workspace, *mapped_);
-    lane->numbers = totals_[kNumbers];
-    for (const auto& [weight, total] : totals) {
-      const std::string sum = sum_blob(weight);
-      lane->workspace.set(sum, Tensor::zeros(workspace.tensor(weight).dtype(), workspace.tensor(weight).shape()));
-      lane->sums.push_back(&WorkspaceBinding::entry(lane->workspace, sum));
-    }
   }
 }
 
 SplitStep::~SplitStep() {
-  for (const Place& gradient : gradients_) workspace_.erase(sum_blob(gradient.name));
+  for (Blob* sum : lent_sums_) WorkspaceBinding::store(workspace_, *sum, Blob());
+}
+
+void SplitStep::release_memory() const {
+  plain_->program->release_memory();
+  if (mapped_) mapped_->program->release_memory();
 }
 
 // The first process always has a share. Batch statistics need two rows, so then a short batch leaves more idle.
@@ -219,16 +223,25 @@ void SplitStep::run_part(Lane& lane, const Part& part, bool finds_fault) const {
       lane.workspace.erase(state.name);
       add_state(lane, state, std::move(after), part, finds_fault);
     }
-    for (size_t i = 0; i < gradients_.size() && finds_fault; ++i) {
-      if (is_finite(lane.sums[i]->tensor())) continue;
-      fail(Error::Kind::kNotFinite, "the gradient of {} is not finite at step {}", quote(gradients_[i].name),
-           part.step + 1);
+    if (const std::optional<size_t> spoilt = finds_fault ? lane.sums.first_not_finite() : std::nullopt) {
+      fail(Error::Kind::kNotFinite, "the gradient of {} is not finite at step {}",
+           quote(plain_->training.gradients[*spoilt].blob), part.step + 1);
     }
   } catch (const Error& error) {
-    if (error.kind() != Error::Kind::kNotFinite) throw;
+    if (error.kind() != Error::Kind::kNotFinite || !plain_->can_be_replayed) throw;
     for (const Place& state : state_) lane.workspace.erase(state.name);
     lane.feeder.feed(part.rows);
     fail_with_origin(error.what(), plain_->training, plain_->options.losses, lane.workspace);
+  }
+}
+
+void SplitStep::run_micro_batches(Lane& lane, const Part& part, bool finds_fault) const {
+  lane.start_afresh();
+  const int64_t count = std::ssize(part.rows);
+  for (int64_t start = 0, size = 0; start < count; start += size) {
+    size = std::min(options_.micro_batch > 0 ? options_.micro_batch : count, count - start);
+    if (has_statistics_ && size > 2 && start + size + 1 == count) --size;  // Batch statistics need two rows.
+    run_part(lane, part.piece(start, size), finds_fault);
   }
 }
 
@@ -293,51 +306,49 @@ void SplitStep::add_state(Lane& lane, const Place& state, Tensor after, const Pa
 void SplitStep::add_up(const Part& share, bool finds_fault) {
   const int64_t count = std::ssize(share.rows);
   const int64_t busy = std::min(count, std::ssize(lanes_));
-  for (Tensor& total : totals_) clear(total);
-  if (busy == 0) return;
+  Lane& total = *lanes_[0];
+  if (busy == 0) return total.start_afresh();
   parallel_for(busy, [&](int64_t index) {
     Lane& lane = *lanes_[index];
     const int64_t start = count * index / busy;
     const Part part = share.piece(start, count * (index + 1) / busy - start);
     if (!options_.per_example) {
-      lane.start_afresh();
-      run_part(lane, part, finds_fault);
+      run_micro_batches(lane, part, finds_fault);
     } else if (finds_fault || !run_mapped(lane, part)) {
       run_each_row(lane, part, finds_fault);
     }
   });
-  for (const std::unique_ptr<Lane>& lane : std::span(lanes_).first(busy)) {
-    add_into(totals_[kNumbers], 0, lane->numbers);
-    for (size_t i = 0; i < gradients_.size(); ++i) {
-      add_into(totals_[gradients_[i].total], gradients_[i].offset, lane->sums[i]->tensor());
-    }
+  for (int64_t i = 1; i < busy; ++i) {
+    add_into(total.numbers, lanes_[i]->numbers);
+    total.sums.add(lanes_[i]->sums);
   }
 }
 
 bool SplitStep::totals_are_finite() const {
+  const Lane& total = *lanes_[0];
   const auto is_sound = [&](const Place& state) {
     const Tensor& before = workspace_.tensor(state.name);
-    return is_finite(Tensor::wrap({before.size()}, totals_[kNumbers].data<double>() + state.offset)) ||
-           !is_finite(before);
+    return is_finite(Tensor::wrap({before.size()}, total.numbers.data<double>() + state.offset)) || !is_finite(before);
   };
-  return is_finite(totals_[0]) && is_finite(totals_[1]) && std::ranges::all_of(state_, is_sound);
+  return !total.sums.first_not_finite() && std::ranges::all_of(state_, is_sound);
 }
 
-void SplitStep::store_totals() {
+void SplitStep::update_weights() {
+  const Lane& total = *lanes_[0];
+  const double* numbers = total.numbers.data<double>();
   for (const Place& state : state_) {
     const Tensor& before = workspace_.tensor(state.name);
     Tensor after = Tensor::uninitialized(DType::kFloat64, before.shape());
-    std::copy_n(totals_[kNumbers].data<double>() + state.offset, after.size(), after.mutable_data<double>());
+    std::copy_n(numbers + state.offset, after.size(), after.mutable_data<double>());
     workspace_.set(state.name, after.cast(before.dtype()));
   }
-  for (size_t i = 0; i < gradients_.size(); ++i) any_present_[i].set(totals_[kNumbers].data<double>()[users_ + i] > 0);
-  const std::array memory{totals_[0].bytes(), totals_[1].bytes()};
-  if (std::exchange(lent_, memory) == memory) return;
-  for (const Place& gradient : gradients_) {
-    const DType dtype = totals_[gradient.total].dtype();
-    const char* start = static_cast<const char*>(memory[gradient.total]) + gradient.offset * size_of(dtype);
-    workspace_.set(sum_blob(gradient.name), Tensor::wrap(dtype, workspace_.tensor(gradient.name).shape(), start));
+  for (size_t i = 0; i < lent_sums_.size(); ++i) {
+    any_present_[i].set(numbers[users_ + i] > 0);
+    WorkspaceBinding::store(workspace_, *lent_sums_[i], total.sums[i]);
   }
+  update_program_->run(workspace_);
+  // They stay set, or programs would look up their names again.
+  for (Blob* sum : lent_sums_) *sum = Tensor();
 }
 
 void SplitStep::run(int64_t step, std::span<const int64_t> rows, std::span<double> values) {
@@ -348,14 +359,19 @@ void SplitStep::run(int64_t step, std::span<const int64_t> rows, std::span<doubl
     add_up(share, false);
     if (!totals_are_finite()) add_up(share, true);
   });
-  for (Tensor& total : totals_) {
-    if (options_.peers.count > 1 && total.size() > 0) options_.peers.sum(total);
-  }
-  std::copy_n(totals_[kNumbers].data<double>(), values.size(), values.begin());
   // From here on all processes must finish the step.
   const CancelWhen guard(kNeverCancelled);
-  store_totals();
-  update_program_->run(workspace_);
+  Lane& total = *lanes_[0];
+  if (options_.peers.count > 1) {
+    total.sums.add_up_over(options_.peers);
+    options_.peers.sum(total.numbers);
+  }
+  std::copy_n(total.numbers.data<double>(), values.size(), values.begin());
+  labels_.divide(values);
+  // The shares of the parts need not add up to exactly 1. Without any label the sums are zeros already.
+  const double weight = labels_.among(values);
+  total.sums.divide_and_clip(weight > 0 && std::abs(weight - 1) > 1e-14 ? weight : 1, clipping_);
+  update_weights();
 }
 
 }  // namespace backflow

@@ -2,19 +2,33 @@
 
 #include <memory>
 
+#include "ops/updates.h"
+#include "train/label_weight.h"
 #include "train/step.h"
 
 namespace backflow {
 
-/// A step whose batch is run in parts: one for each process and, with `per_example`, one for each row. Each thread
-/// adds up the gradients of its parts, and the optimiser takes the total. Nothing is exchanged while a net runs, so
-/// parts may take different branches and trips. Where it pays, a thread runs many rows as one Map.
+/// Whether a run with batches of so many rows needs a SplitStep.
+bool is_split(const TrainOptions& options, int64_t rows);
+
+/// A step whose batch is run in parts: one for each process, in that one for each micro-batch and, with `per_example`,
+/// one for each row. Each thread adds up the gradients of its parts, and the optimiser takes the total. Nothing is
+/// exchanged while a net runs, so parts may take different branches and trips. Where it pays, a thread runs many rows
+/// as one Map.
 class SplitStep {
  public:
-  /// `state` lists the blobs that the net hands from step to step. Floats become the mean of what the parts leave
-  /// there, and others what the first part leaves. The workspace, the data and the options must outlive the step.
+  /// How the parts make up the whole.
+  struct Joining {
+    /// The blobs that the net hands from step to step. Floats become the mean of what the parts leave there, and others
+    /// what the first part leaves.
+    std::vector<std::string> state;
+    LabelWeight labels;
+    bool losses_are_sums = false;  ///< Over the rows, and of any shape. Otherwise they are means.
+  };
+
+  /// The options are as `joining.labels` has them reported. They, the workspace and the data must outlive the step.
   SplitStep(Net net, Workspace& workspace, const TensorMap& data, const TrainOptions& options, int64_t steps,
-            const std::vector<std::string>& state);
+            const Joining& joining);
   SplitStep(const SplitStep&) = delete;
   SplitStep& operator=(const SplitStep&) = delete;
   ~SplitStep();
@@ -23,6 +37,7 @@ class SplitStep {
   /// is as it was.
   void run(int64_t step, std::span<const int64_t> rows, std::span<double> values);
   double rate() const { return rate_.value(); }
+  void release_memory() const;
 
  private:
   struct Pass;
@@ -36,23 +51,23 @@ class SplitStep {
     int64_t first;  // its place in the batch
     int64_t batch;
   };
-  // Where a blob's elements are in one of the totals.
+  // Where a blob's elements are among a lane's numbers.
   struct Place {
     std::string name;
-    size_t total;
     int64_t offset;
   };
 
   Part own_share(int64_t step, std::span<const int64_t> rows) const;
   void add_up(const Part& share, bool finds_fault);
   void run_part(Lane& lane, const Part& part, bool finds_fault) const;
+  void run_micro_batches(Lane& lane, const Part& part, bool finds_fault) const;
   void run_each_row(Lane& lane, const Part& part, bool finds_fault) const;
   bool run_mapped(Lane& lane, const Part& part) const;
   void map_part(Lane& lane, const Part& part) const;
   void write_key(const Part& part, uint64_t* key) const;
   void add_state(Lane& lane, const Place& state, Tensor after, const Part& part, bool finds_fault) const;
   bool totals_are_finite() const;
-  void store_totals();
+  void update_weights();
 
   Workspace& workspace_;
   const TrainOptions& options_;
@@ -61,14 +76,15 @@ class SplitStep {
   bool has_row_keys_ = false;
   std::optional<Executable> update_program_;
   StepRate rate_;
-  std::vector<Place> gradients_, state_;
-  // float32 gradients, float64 gradients, and other numbers: the values, how many parts used each weight, and the state
-  std::array<Tensor, 3> totals_;
+  const LabelWeight labels_;
+  const ClipSettings clipping_;
+  // A lane's numbers are the values, how many parts used each weight, and the state.
   int64_t users_ = 0;  // where those counts start
+  std::vector<Place> state_;
   std::deque<FedBlob> any_present_;
-  std::array<const void*, 2> lent_{};  // The memory that the workspace's gradients are views of.
+  std::vector<Blob*> lent_sums_;  // for the update to read
   bool has_statistics_ = false;
-  std::vector<std::unique_ptr<Lane>> lanes_;
+  std::vector<std::unique_ptr<Lane>> lanes_;  // The first ends up with the totals.
 };
 
 }  // namespace backflow

@@ -5,9 +5,12 @@
 #include <numbers>
 #include <numeric>
 
+#include "controlflow/dataflow.h"
 #include "runtime/fail.h"
 #include "runtime/reserved.h"
 #include "train/model.h"
+#include "train/optimizers.h"
+#include "train/run_state.h"
 
 namespace backflow {
 namespace {
@@ -31,9 +34,10 @@ double scheduled_factor(Schedule schedule, double share_done) {
   }
 }
 
-Executable compile_step(const Differentiated& training, const TensorMap& data, const TrainOptions& options,
+Executable compile_step(Differentiated& training, const TensorMap& data, const TrainOptions& options,
                         bool single_losses) {
   Net net = training.net;
+  training.net.initializers.clear();  // The program may let go of those that it has packed.
   const CompileOptions settings{.fetch = append_checks(net, options, single_losses), .threads = options.threads};
   return {with_updates(std::move(net), training.gradients, options), settings, fed_blobs(data)};
 }
@@ -95,9 +99,23 @@ std::vector<std::string> reported_values(const TrainOptions& options) {
   return names;
 }
 
+std::vector<std::string> weights_without_decay(const Net& net, const Workspace& workspace,
+                                               const TrainOptions& options) {
+  if (options.no_decay.empty()) return {};
+  TensorMap parameters = tensors_named(free_inputs(net), workspace);
+  parameters.merge(tensors_named(options.wrt, workspace));
+  const std::set<std::string> named = parameters_named(net, parameters, options.no_decay);
+  std::vector<std::string> weights = options.wrt;
+  std::erase_if(weights, [&](const std::string& name) { return !named.contains(name); });
+  return weights;
+}
+
 Differentiated with_gradients(Net net, const Workspace& workspace, const TrainOptions& options) {
   if (options.wrt.empty()) fail("there is nothing to train: the model has no float parameter");
   declare_inputs(net, workspace, options.wrt);
+  for (const std::string& name : options.wrt) {
+    if (workspace.has(name)) net.initializers.erase(name);
+  }
   if (options.recompute) net = with_recomputation(std::move(net), reported_blobs(options));
   return differentiate(std::move(net), {.losses = options.losses, .wrt = options.wrt});
 }
@@ -106,8 +124,7 @@ Net with_updates(Net net, const std::vector<Gradient>& gradients, const TrainOpt
   UpdateOptions update = options.update;
   if (!update.rate_blob.empty()) fail("training sets the rate itself; give it a rate_factor in place of a rate_blob");
   if (!has_constant_rate(options)) update.rate_blob = reserved::kRate;
-  return std::visit([&](const auto& chosen) { return chosen.apply(std::move(net), gradients, update); },
-                    options.optimizer);
+  return apply_optimizer(options.optimizer, std::move(net), gradients, update, options.no_decay);
 }
 
 std::vector<std::string> append_checks(Net& net, const TrainOptions& options, bool single) {

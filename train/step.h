@@ -23,10 +23,14 @@ double sum_of_elements(const Tensor& tensor);
 /// "loss", and then each other metric once: the order of the values that a step reports.
 std::vector<std::string> reported_values(const TrainOptions& options);
 
-/// The net with its backward pass for `options.wrt`.
+/// Those of `options.wrt` that the words of `options.no_decay` name.
+std::vector<std::string> weights_without_decay(const Net& net, const Workspace& workspace, const TrainOptions& options);
+
+/// The net with its backward pass for `options.wrt`, and without their initializers: a weight that two hold cannot be
+/// updated in place.
 Differentiated with_gradients(Net net, const Workspace& workspace, const TrainOptions& options);
 
-/// Appends the steps of the optimiser. They read a StepRate.
+/// Appends the steps of the optimiser. They read a StepRate. `options.no_decay` must hold exact names.
 Net with_updates(Net net, const std::vector<Gradient>& gradients, const TrainOptions& options);
 
 /// Appends a check that the losses are finite, which comes before any update. With `single`, one without a seed must
@@ -84,7 +88,9 @@ class TrainingStep {
   /// Taken before the update.
   const Gauges& gauges() const { return gauges_; }
   double rate() const { return rate_.value(); }
+  /// Without initializers.
   const Differentiated& training() const { return training_; }
+  void release_memory() const { program_.release_memory(); }
 
  private:
   Workspace& workspace_;

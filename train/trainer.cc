@@ -6,10 +6,12 @@
 #include <chrono>
 #include <optional>
 
+#include "runtime/buffer_pool.h"
 #include "runtime/fail.h"
 #include "runtime/parallel.h"
 #include "train/dependence.h"
 #include "train/finite_guard.h"
+#include "train/held_out.h"
 #include "train/non_finite.h"
 #include "train/peers.h"
 #include "train/run.h"
@@ -25,8 +27,8 @@ class Trainer {
  public:
   Trainer(Net net, Workspace& workspace, const TensorMap& data, const TrainOptions& options)
       : data_(data),
-        run_(TrainingRun::begin(std::move(net), workspace, data, options)),
-        values_(reported_values(options).size()) {}
+        held_out_(net, workspace, data, options),
+        run_(TrainingRun::begin(std::move(net), workspace, data, options)) {}
 
   Progress run() {
     const Peers& peers = run_.options.peers;
@@ -37,7 +39,9 @@ class Trainer {
       warn_of_doubts();
       compile_step();
     });
+    first_step_ = progress_.step + 1;
     try {
+      together(peers, [this] { measure_if_due(); });  // The run may have been stopped while it did so.
       while (progress_.step < progress_.steps) {
         take_step();
         together(peers, [this] { after_step(); });
@@ -69,16 +73,19 @@ class Trainer {
     const TrainOptions& options = run_.options;
     if (!options.on_warning || options.peers.rank != 0) return;
     for (const std::string& doubt : doubts_about_ties(run_.net, options.wrt)) options.on_warning(doubt);
-    const int64_t rows = options.per_example ? 1 : options.batch;
+    const int64_t rows = options.per_example ? 1 : rows_at_once(options);
     const std::string doubt =
         doubt_about_batches(run_.net, run_.workspace, data_, rows, reported_blobs(options), "loss");
     if (!doubt.empty()) options.on_warning(doubt);
   }
 
   void compile_step() {
-    const TrainOptions& options = run_.options;
-    if (options.per_example || options.peers.count > 1) {
-      split_.emplace(std::move(run_.net), run_.workspace, data_, options, progress_.steps, run_.state.handed_on());
+    const TrainOptions& options = step_options_ = run_.labels.reported(run_.options);
+    values_.resize(reported_values(options).size());
+    held_out_.forget(options.wrt);
+    if (is_split(options, std::min(options.batch, count_rows(data_)))) {
+      split_.emplace(std::move(run_.net), run_.workspace, data_, options, progress_.steps,
+                     SplitStep::Joining{run_.state.handed_on(), run_.labels});
       return;
     }
     whole_.emplace(std::move(run_.net), run_.workspace, data_, options, progress_.steps, true);
@@ -120,6 +127,11 @@ class Trainer {
 
   void after_step() {
     guard_.after_step();
+    // By now the model and the training data have shown themselves sound, and get no blame for the test data.
+    if (progress_.step == first_step_ && held_out_.has_rows()) {
+      make_room();
+      held_out_.try_first_batch();
+    }
     if (record_.is_checkpoint_due()) {
       guard_.check();
       record_.write_checkpoint();
@@ -128,16 +140,37 @@ class Trainer {
       run_.history.report(progress_.metrics);
       run_.options.on_step(progress_);
     }
+    measure_if_due();
+  }
+
+  // So that evaluation takes the place of a step's values, and does not come on top of them.
+  void make_room() const {
+    constexpr int64_t kWorthGivingBack = int64_t{32} << 20;
+    if (bytes_held() >= kWorthGivingBack) split_ ? split_->release_memory() : whole_->release_memory();
+  }
+
+  void measure_if_due() {
+    if (!held_out_.is_watched() || !run_.history.awaits_test(progress_)) return;
+    make_room();
+    const std::optional<Metrics> metrics = held_out_.measure();
+    if (!metrics) return;
+    run_.history.add_test(progress_.step, *metrics);
+    run_.history.report(progress_.metrics);
+    if (run_.options.on_test) run_.options.on_test(progress_, *metrics);
   }
 
   const Clock::time_point start_ = Clock::now();
   double earlier_seconds_ = 0;  // before the run was resumed
   const TensorMap& data_;
+  HeldOut held_out_;
   TrainingRun run_;
   Progress& progress_ = run_.progress;
   RunRecord record_{run_};
   FiniteGuard guard_{run_.state, progress_};
 
+  int64_t first_step_ = 1;  // of this process
+
+  TrainOptions step_options_;
   std::optional<TrainingStep> whole_;
   std::optional<Feeder> feeder_;
   std::optional<SplitStep> split_;

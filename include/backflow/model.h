@@ -12,7 +12,7 @@
 namespace backflow {
 
 enum class Criterion : uint8_t {
-  kCrossEntropy,        ///< a score for each class along the last axis, against integer labels
+  kCrossEntropy,  ///< a score for each class along the last axis, against integer labels, of which -100 is ignored
   kBinaryCrossEntropy,  ///< a score for each element, against targets from 0 to 1
   kMeanSquaredError,
 };

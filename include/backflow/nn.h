@@ -353,6 +353,7 @@ struct UpdaterOptions {
   double clip_norm = 0;   ///< If not 0, all gradients are then scaled down so that their joint norm is at most this.
   /// A factor for the rate, given how many steps are done. rate_schedule() in train.h gives those of the trainer.
   std::function<double(int64_t step)> rate_factor;
+  std::vector<std::string> no_decay;  ///< Parameters without weight decay: names, globs or modules.
 };
 
 /// An optimiser of train.h with its state, for a loop of your own: `Updater update(model.parameters(), Adam{})`.
@@ -364,7 +365,7 @@ class Updater {
       : Updater(parameters, optimizer, UpdaterOptions()) {}
   template <class Optimizer>
   Updater(const std::vector<Parameter>& parameters, const Optimizer& optimizer, const UpdaterOptions& options)
-      : impl_(make(parameters, rule_of(optimizer), options)) {}
+      : impl_(make(parameters, rule_of(optimizer), rule_without_decay(optimizer), options)) {}
 
   /// Takes one step for each parameter that is named, unless grad() found that the loss did not use it, as in a branch
   /// that was not taken. Not for use inside a trace.
@@ -408,7 +409,17 @@ class Updater {
     }
     return rule;
   }
-  static std::shared_ptr<Impl> make(const std::vector<Parameter>& parameters, Rule rule, const UpdaterOptions& options);
+  template <class Optimizer>
+  static Rule rule_without_decay(Optimizer optimizer) {
+    if constexpr (requires { optimizer.weight_decay = 0; }) {
+      optimizer.weight_decay = 0;
+      return rule_of(optimizer);
+    } else {
+      return {};
+    }
+  }
+  static std::shared_ptr<Impl> make(const std::vector<Parameter>& parameters, Rule rule, Rule without_decay,
+                                    const UpdaterOptions& options);
 
   std::shared_ptr<Impl> impl_;
 };

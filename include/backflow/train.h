@@ -88,7 +88,8 @@ enum class Schedule : uint8_t {
 /// and the schedule spans the rest. Beyond the run it stays where that ends.
 std::function<double(int64_t step)> rate_schedule(Schedule schedule, int64_t steps, int64_t warmup = 0);
 
-/// Means over rows: the total loss under "loss", and each metric under its blob's name.
+/// Means over rows: the total loss under "loss", and each metric under its blob's name. A cross-entropy and its
+/// accuracy are means over the labels that are not ignored, and NaN if there are none.
 using Metrics = std::map<std::string, double, std::less<>>;
 
 struct Progress {
@@ -145,6 +146,14 @@ struct TrainOptions {
   /// Told of what may not be meant: weights that an exporter merged or split, or a branch that decides for many rows.
   std::function<void(const std::string&)> on_warning;
   bool recompute = false;  ///< The same steps in less memory, as with_recomputation() gives them.
+  /// If not 0, a batch runs this many rows at a time, and their gradients are added up. That is the step of the whole
+  /// batch, in less memory, but for dropout and batch statistics, of which each part has its own.
+  int64_t micro_batch = 0;
+  /// Weights without weight decay: names, globs or scopes, as choose_parameters() takes them to freeze.
+  std::vector<std::string> no_decay;
+  /// Held-out rows of the same blobs as the data. They are evaluated after each epoch, for the logs and `on_test`.
+  TensorMap test;
+  std::function<void(const Progress&, const Metrics& of_test)> on_test;
 };
 
 /// The training is over and its weights are sound, but the last checkpoint or a log could not be written.

@@ -116,7 +116,7 @@ TEST(Fingerprints, OfTracedModelsStayWithinARevision) {
   };
   const Net net = trace(loss, Input{"x", DType::kFloat32, {-1, 2}}, Input{"label", DType::kInt64, {-1}});
   EXPECT_EQ(std::pair(kRevisionOfWrittenNets, fingerprint(net, {}, {}).at("fixed/model")),
-            std::pair(3, std::string("#b245a9a4")));
+            std::pair(4, std::string("#b245a9a4")));
 }
 
 }  // namespace
