@@ -131,11 +131,12 @@ HWY_INLINE bool overwrites_live_input(const Code& code, const void* const* input
   return false;
 }
 
-BACKFLOW_KERNEL void run_range(const Code& code, Range range, const void* const* inputs, const Broadcast* broadcasts,
-                               void* const* outputs) {
+BACKFLOW_KERNEL void run_tiles(const Code& code, const ElementwiseProgram::Block& block, const void* const* inputs,
+                               const Broadcast* broadcasts, void* const* outputs) {
   thread_local struct {
     Scratch<char> buffers;
     Scratch<void*> slots;
+    Scratch<bool> overwrites;
   } scratch;
   char* const buffers = scratch.buffers.reserve(code.slots * kBufferStride);
   void** const slots = scratch.slots.reserve(code.slots);
@@ -149,8 +150,18 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const void* const*
     return static_cast<char*>(array) + element * code.ports[port].size;
   };
 
-  for (int64_t begin = range.begin, count = 0; begin < range.end; begin += count) {
-    const int64_t previous = count;
+  bool* const overwrites = scratch.overwrites.reserve(ports);
+  for (int slot = code.inputs; slot < ports; ++slot)
+    overwrites[slot] = overwrites_live_input(code, inputs, place(slot, 0), code.ports[slot].last_step);
+
+  Range range = block.first_row;
+  for (int64_t begin = range.begin, count = 0, rows_left = block.rows - 1;; begin += count) {
+    const int64_t previous = count, previous_begin = begin - count;
+    if (begin >= range.end) {
+      if (rows_left-- <= 0) return;
+      range = {range.begin + block.stride, range.end + block.stride};
+      begin = range.begin;
+    }
     // What is left after the whole granules is a tile of its own, and goes through the buffers.
     const bool partial = range.end - begin < granule;
     count = partial ? range.end - begin : std::min(tile, (range.end - begin) & -granule);
@@ -162,7 +173,7 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const void* const*
         continue;
       }
       // The slot may be right as the last tile left it.
-      if (!is_full(i) && previous >= count && repeats_after(broadcasts[i], previous)) continue;
+      if (!is_full(i) && previous >= count && repeats_after(broadcasts[i], begin - previous_begin)) continue;
       slots[i] = buffers + i * kBufferStride;
       with_size(code.ports[i].size, [&]<class T>(T) HWY_ATTR {
         const auto* x = static_cast<const T*>(inputs[i]);
@@ -174,7 +185,7 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const void* const*
     }
     bool any_buffered = false;
     for (int slot = code.inputs; slot < ports; ++slot) {
-      const bool buffered = partial || overwrites_live_input(code, inputs, place(slot, 0), code.ports[slot].last_step);
+      const bool buffered = partial || overwrites[slot];
       slots[slot] = buffered ? buffers + slot * kBufferStride : place(slot, begin);
       any_buffered |= buffered;
     }
@@ -201,7 +212,7 @@ BACKFLOW_KERNEL void run_range(const Code& code, Range range, const void* const*
   }
 }
 
-ElementwiseProgram::Interpreter interpreter() { return run_range; }
+ElementwiseProgram::Interpreter interpreter() { return run_tiles; }
 
 template <class T>
 void copy_tile(const Instruction& step, void* const* slots, int64_t count) {
@@ -260,9 +271,7 @@ ElementwiseProgram::Interpreter ElementwiseProgram::choose_interpreter() { retur
 
 void ElementwiseProgram::run(int64_t count, const void* const* inputs, const Broadcast* broadcasts,
                              void* const* outputs) const {
-  // A tile of floats has 512 elements.
-  const int64_t work = count * (code_.cost + code_.inputs) * 256 / code_.tile;
-  for_ranges(count, work, kLineFloats, [&](Range range) { interpreter_(code_, range, inputs, broadcasts, outputs); });
+  for_ranges(count, work(count), kLineFloats, [&](Range range) { run_block({range}, inputs, broadcasts, outputs); });
 }
 
 }  // namespace backflow::kernels

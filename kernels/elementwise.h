@@ -70,6 +70,19 @@ class ElementwiseProgram {
   /// were read first. An input that no instruction reads is not touched.
   void run(int64_t count, const void* const* inputs, const Broadcast* broadcasts, void* const* outputs) const;
 
+  /// A run of elements, and more of its length that each start `stride` after the one before.
+  struct Block {
+    Range first_row;
+    int64_t rows = 1, stride = 0;
+  };
+  /// As run(), for some of the elements and on the calling thread.
+  void run_block(const Block& block, const void* const* inputs, const Broadcast* broadcasts,
+                 void* const* outputs) const {
+    interpreter_(code_, block, inputs, broadcasts, outputs);
+  }
+  /// What so many elements cost, in the unit of kTaskWork. A tile of floats has 512 elements.
+  [[nodiscard]] int64_t work(int64_t count) const { return count * (code_.cost + code_.inputs) * 256 / code_.tile; }
+
   /// The size of a tile of the widest elements.
   static constexpr int kTileBytes = 2048;
 
@@ -88,7 +101,8 @@ class ElementwiseProgram {
     int64_t cost = 0;  ///< For one element, in additions.
   };
 
-  using Interpreter = void (*)(const Code&, Range, const void* const* inputs, const Broadcast*, void* const* outputs);
+  using Interpreter = void (*)(const Code&, const Block&, const void* const* inputs, const Broadcast*,
+                               void* const* outputs);
 
  private:
   static Interpreter choose_interpreter();

@@ -37,6 +37,8 @@ void multiply_in_slices(const Product<T>& p, int64_t tasks) {
     slice.a.data += depths.begin * p.a.depth_stride;
     slice.b += depths.begin * p.b_depth_stride;
     slice.to = {.c = sums + task * size, .ldc = p.n, .alpha = 1};
+    slice.activation = Activation::kNone;
+    slice.epilogue = nullptr;
     multiply_alone(slice);
   });
   for_ranges(p.m, 2 * tasks * size, 1, [&](Range rows) HWY_ATTR {
@@ -47,6 +49,7 @@ void multiply_in_slices(const Product<T>& p, int64_t tasks) {
         p.to.write(sum, i, j, p.n - j);
       }
     }
+    if (p.is_unfinished()) finish(p.part(rows, {0, p.n}));
   });
 }
 
@@ -55,10 +58,10 @@ void multiply(const Gemm& g, const GemmOperands<T>& operands, bool packed) {
   if (g.m == 0 || g.n == 0) return;
   const Product<T> p = resolve(g, operands, packed);
   const int64_t panels = divide_up(p.n, kPanelWidthOf<T>), strips = divide_up(p.m, kTileRows);
-  const int64_t tasks = task_count(work_of<T>(p.m, p.n, p.k), panels * strips);
+  const int64_t afterwards = p.epilogue == nullptr ? 0 : p.epilogue->program->work(p.m * p.n);
+  const int64_t tasks = task_count(work_of<T>(p.m, p.n, p.k) + afterwards, panels * strips);
   if (tasks == 1) return multiply_alone(p);
-  if (g.transpose_a && g.activation == Activation::kNone && p.k >= tasks * std::max(p.m, p.n))
-    return multiply_in_slices(p, tasks);
+  if (g.transpose_a && p.k >= tasks * std::max(p.m, p.n)) return multiply_in_slices(p, tasks);
 
   // Each thread fetches and packs its own columns of B, so cutting rows repeats that work; but it keeps the rows of C,
   // and of a weight that is being updated, with the thread that next reads them. Where threads share a row of C, each

@@ -5,6 +5,8 @@
 
 namespace backflow::kernels {
 
+struct Epilogue;
+
 enum class Activation : uint8_t { kNone, kRelu, kTanh, kSigmoid };
 
 /// C[m, n] = activation(alpha * op(A)[m, k] * op(B)[k, n] + addend[m, n] + bias[n]).
@@ -26,8 +28,9 @@ struct GemmOperands {
   const T* a = nullptr;
   const T* b = nullptr;
   T* c = nullptr;
-  const T* bias = nullptr;    ///< Optional.
-  const T* addend = nullptr;  ///< Optional.
+  const T* bias = nullptr;             ///< Optional.
+  const T* addend = nullptr;           ///< Optional.
+  const Epilogue* epilogue = nullptr;  ///< Optional, but not for a batch. It comes after the activation.
 };
 
 template <class T = float>

@@ -9,7 +9,6 @@
 #include <algorithm>
 
 #include "kernels/gemm_outer-inl.h"
-#include "kernels/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
@@ -41,6 +40,7 @@ void multiply_by_scaled_rows(const Product<T>& p) {
   }
 }
 
+/// Unlike the other forms, it also finishes C.
 template <class T>
 void multiply_by_outer_products(const Product<T>& p) {
   // Bounds the memory for subtotals and for gathered strips. B is packed again for each part, which at these heights
@@ -53,6 +53,14 @@ void multiply_by_outer_products(const Product<T>& p) {
     const int64_t parts = divide_up(p.m, tallest);
     for (int64_t i = 0; i < parts; ++i) multiply_by_outer_products(p.part(piece(p.m, parts, i), {0, p.n}));
     return;
+  }
+  // A C that stays in the cache is best finished in one go.
+  if (p.is_unfinished() && (p.m == 1 || p.m * p.n < kDistantSize<T>)) {
+    Product<T> plain = p;
+    plain.epilogue = nullptr;
+    plain.activation = Activation::kNone;
+    multiply_by_outer_products(plain);
+    return finish(p);
   }
   if (p.packed) return multiply_blocks(p, {0, p.n}, kBlockDepth, true);
   // Packing pays only if B is large enough to leave the cache and is read often.
@@ -114,20 +122,6 @@ bool prefers_dot_products(const Product<T>& p) {
   return dot <= outer;
 }
 
-template <class T>
-void activate(const Product<T>& p) {
-  const bool dense = p.to.ldc == p.n;
-  const int64_t rows = dense ? 1 : p.m, count = dense ? p.m * p.n : p.n;
-  for (int64_t i = 0; i < rows; ++i) {
-    T* c = p.to.c + i * p.to.ldc;
-    if (p.activation == Activation::kTanh) {
-      map_bundles<tanh>(count, c, c);
-    } else {
-      map_bundles<sigmoid>(count, c, c);
-    }
-  }
-}
-
 /// Each row of C is a multiple of the one row of B, as when a weight is updated for one example.
 template <class T>
 BACKFLOW_KERNEL void multiply_rank_one(const Product<T>& p) {
@@ -187,9 +181,9 @@ void multiply_alone(const Product<T>& p) {
   } else if (prefers_dot_products(p)) {
     multiply_by_dot_products(p);
   } else {
-    multiply_by_outer_products(p);
+    return multiply_by_outer_products(p);
   }
-  if (p.activation == Activation::kTanh || p.activation == Activation::kSigmoid) activate(p);
+  if (p.is_unfinished()) finish(p);
 }
 
 }  // namespace backflow::kernels::HWY_NAMESPACE

@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "kernels/tile-inl.h"
@@ -99,10 +100,13 @@ struct Chores {
     next_strip.fetch_some();
     next_block.fetch_some();
     gathering.copy_some();
+    for (size_t i = 0; i < epilogue_operands; ++i) for_epilogue[i].fetch_some();
   }
 
   Lookahead next_strip, next_block;
   Gathering<T> gathering;
+  size_t epilogue_operands = 0;
+  std::array<Lookahead, 4> for_epilogue;
 };
 
 }  // namespace backflow::kernels::HWY_NAMESPACE

@@ -53,7 +53,16 @@ struct KeptStrips {
   bool are_there = false;
 };
 
-/// All rows of one block of C, which starts at `to`.
+/// Has the chores fetch what the epilogue reads and writes beside so much of C.
+template <class T>
+void fetch_for_epilogue(const Product<T>& part, int64_t turns, Chores<T>& chores) {
+  chores.epilogue_operands = std::min(part.epilogue->fetched.size(), chores.for_epilogue.size());
+  for (size_t i = 0; i < chores.epilogue_operands; ++i)
+    chores.for_epilogue[i] = {static_cast<const T*>(part.epilogue->fetched[i]) + part.first, part.m, part.n,
+                              part.to.ldc, turns};
+}
+
+/// All rows of one block of C, which starts at `to`. The last block of the depth finishes each strip that it has made.
 template <class T>
 void multiply_block(const Product<T>& p, Range depths, Range columns, Panels<T> b, const Destination<T>& to,
                     Lookahead next_block, KeptStrips<T> kept) {
@@ -71,6 +80,7 @@ void multiply_block(const Product<T>& p, Range depths, Range columns, Panels<T> 
   // The last strip may be low, and is then gathered with rows of the one before.
   const auto first_gathered = [&](int64_t row) { return std::min(row, p.m - kTileRows); };
   if (gathers && !kept.are_there) Gathering<T>(a, depth, p.a.depth_stride, gathered(0), 1).copy_some();
+  const bool finishes = depths.end == p.k && p.is_unfinished();
   Chores<T> chores;
   Chores<T>* const wanted = gathers || is_distant(p) ? &chores : nullptr;
   for (int64_t i = 0, height = 0, index = 0; i < p.m; i += height, ++index) {
@@ -96,8 +106,10 @@ void multiply_block(const Product<T>& p, Range depths, Range columns, Panels<T> 
       chores.next_block = std::exchange(next_block, {});
       chores.next_block.spread_over(turns * divide_up(p.m - i, kTileRows));
     }
+    if (finishes && p.epilogue != nullptr) fetch_for_epilogue(p.part({i, next}, columns), turns, chores);
     with_constant<kTileRows>(
         height, [&](auto rows) HWY_ATTR { outer_strip<rows>(strip, b, depth, to.at(i, 0), columns.size(), wanted); });
+    if (finishes) finish(p.part({i, next}, columns));
   }
 }
 

@@ -8,8 +8,10 @@
 
 #include <algorithm>
 
+#include "kernels/epilogue.h"
 #include "kernels/gemm.h"
 #include "kernels/gemm_blocks-inl.h"
+#include "kernels/math-inl.h"
 #include "kernels/transpose-inl.h"
 #include "kernels/transpose.h"
 
@@ -39,6 +41,13 @@ struct Product {
   bool packed;
   Destination<T> to;
   Activation activation;
+  const Epilogue* epilogue;
+  int64_t first;  ///< Of the elements of the whole C, for the epilogue.
+
+  /// Whether finish() has anything to do.
+  [[nodiscard]] bool is_unfinished() const {
+    return epilogue != nullptr || activation == Activation::kTanh || activation == Activation::kSigmoid;
+  }
 
   [[nodiscard]] Product part(Range rows, Range columns) const {
     Product part = *this;
@@ -47,6 +56,7 @@ struct Product {
     part.a.data += rows.begin * a.row_stride;
     part.b += columns.begin * b_column_stride;
     part.to = to.at(rows.begin, columns.begin);
+    part.first += rows.begin * to.ldc + columns.begin;
     return part;
   }
 };
@@ -70,7 +80,23 @@ HWY_INLINE Product<T> resolve(const Gemm& g, const GemmOperands<T>& operands, bo
           .to = {operands.c, operands.addend, operands.bias, given_or(g.ldc, g.n),
                  given_or(g.ld_addend, g.addend_is_column ? 1 : g.n), static_cast<T>(g.alpha),
                  g.activation == Activation::kRelu, g.addend_is_column && g.n > 1},
-          .activation = g.activation};
+          .activation = g.activation,
+          .epilogue = operands.epilogue};
+}
+
+/// What is done to C after it has been stored: the costly activations, and the epilogue.
+template <class T>
+void finish(const Product<T>& p) {
+  const bool dense = p.to.ldc == p.n;
+  const int64_t rows = dense ? 1 : p.m, count = dense ? p.m * p.n : p.n;
+  for (int64_t i = 0; i < rows; ++i) {
+    T* c = p.to.c + i * p.to.ldc;
+    if (p.activation == Activation::kTanh) map_bundles<tanh>(count, c, c);
+    if (p.activation == Activation::kSigmoid) map_bundles<sigmoid>(count, c, c);
+  }
+  if (const Epilogue* then = p.epilogue)
+    then->program->run_block({{p.first, p.first + count}, rows, p.to.ldc}, then->inputs, then->broadcasts,
+                             then->outputs);
 }
 
 /// Turns a panel's worth of rows into columns. It reads whole cache lines, in case the rows evict one another.

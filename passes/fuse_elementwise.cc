@@ -4,6 +4,12 @@
 //   b = a * x           =>
 //   c = MatMul(b, b)          c = MatMul(b, b)
 //
+// A chain also takes in the last large matrix product that it is the first to read, and runs on each block of that
+// as soon as it is made:
+//
+//   x = Gemm(a, w)            x, y = FusedChain(a, w) { x = Gemm(a, w); x, x * NormalCdf(x) }
+//   y = x * NormalCdf(x)  =>
+//
 // Only the values that are read outside a chain reach memory. Members may have any element types. A node that can fail
 // stays out, so that its error names it. Where a dimension is unknown, as is the number of rows in a branch of a map,
 // the chain is prepared as it runs, and falls apart into its members if their shapes turn out to differ.
@@ -11,7 +17,9 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
+#include "ops/primitives.h"
 #include "passes/fused.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
@@ -21,6 +29,8 @@ namespace {
 
 // Longer chains gain nothing, and keep more inputs alive.
 constexpr size_t kLongestChain = 48;
+// A smaller product is still in the cache when the next step reads it.
+constexpr int64_t kSmallestWithEpilogue = 16384;
 
 // Chains stay open, waiting for more nodes, until something outside them reads one of their values. So an open chain
 // depends only on what has been placed, and closing chains in any order is safe.
@@ -41,7 +51,7 @@ class ChainFuser {
       if (!node->regions.empty() || node->primitive->has(kUpdate)) close_all(block);
       for (const Value input : node->inputs) close(block, chain_of_[input->id]);
       for (Block* region : node->regions) fuse(*region);
-      block.nodes.push_back(node);
+      place(block, *node);
     }
     close_all(block);
   }
@@ -88,18 +98,54 @@ class ChainFuser {
     chain_of_[node.output()->id] = chain;
   }
 
+  void place(Block& block, Node& node) {
+    const bool shows_product = node.is(kReshape) && uses_[node.inputs[0]->id] == 1 &&
+                               node.inputs[0].made_by(kGemm) != nullptr &&
+                               unread_products_.contains(node.inputs[0]->id);
+    for (const Value input : node.inputs) unread_products_.erase(input->id);
+    block.nodes.push_back(&node);
+    if ((node.is(kGemm) || shows_product) && types_.is_static(node) &&
+        types_[node.output()].shape.size() >= kSmallestWithEpilogue)
+      unread_products_.insert(node.output()->id);
+  }
+
+  // Takes a Gemm that the members read, and any Reshape of it, back out of the block. It needs an output to lie in.
+  std::vector<Node*> take_product(Block& block, const std::vector<Node*>& members) {
+    const Type& result = types_[members.back()->output()];
+    std::vector<const Node*> makers;
+    for (const Node* member : members) {
+      for (const Value input : member->inputs) {
+        if (!types_.cannot_fail(*member)) return {};
+        const bool fits = types_[input].dtype == result.dtype && types_[input].shape == result.shape;
+        if (fits && unread_products_.contains(input->id)) makers.push_back(input->node);
+      }
+    }
+    if (makers.empty() || uses_[members.back()->output()->id] == 0) return {};
+    Node* last = *std::find_first_of(block.nodes.rbegin(), block.nodes.rend(), makers.begin(), makers.end());
+    const std::vector<Node*> taken = last->is(kGemm) ? std::vector{last} : std::vector{last->inputs[0]->node, last};
+    for (const Node* node : taken)
+      block.nodes.erase(std::find(block.nodes.rbegin(), block.nodes.rend(), node).base() - 1);
+    unread_products_.erase(last->output()->id);
+    return taken;
+  }
+
   void close_all(Block& block) {
     for (int chain = 0; chain < std::ssize(open_); ++chain) close(block, chain);
     open_.clear();
+    unread_products_.clear();
   }
 
   void close(Block& block, int chain) {
     if (chain < 0 || open_[chain].empty()) return;
-    const std::vector<Node*> members = std::exchange(open_[chain], {});
+    std::vector<Node*> members = std::exchange(open_[chain], {});
+    const std::vector<Node*> product = take_product(block, members);
+    for (const Node* node : product) chain_of_[node->output()->id] = chain;
+    members.insert(members.begin(), product.begin(), product.end());
     if (members.size() == 1) {
-      block.nodes.push_back(members[0]);
+      place(block, *members[0]);
     } else {
       wrap(block, members, chain);
+      for (const Value input : block.nodes.back()->inputs) unread_products_.erase(input->id);
     }
     for (const Value output : block.nodes.back()->outputs) chain_of_[output->id] = -1;
   }
@@ -143,6 +189,7 @@ class ChainFuser {
   const std::vector<int> uses_;
   std::vector<int> chain_of_;  // by value: the open chain that makes it, or -1
   std::vector<std::vector<Node*>> open_;
+  std::unordered_set<int> unread_products_;  // values that no placed node reads, and whose Gemm may still move
 };
 
 }  // namespace

@@ -29,10 +29,7 @@ Kernel prepare_gemm(const Inference& node) {
       };
     }
     return [product, settings](const Operands& at) {
-      const kernels::GemmOperands<T> operands{at.in<T>(0), at.in<T>(1), at.out<T>(),
-                                              settings.has_bias ? at.in<T>(2) : nullptr,
-                                              settings.has_addend ? at.in<T>(settings.has_bias ? 3 : 2) : nullptr};
-      settings.packed_columns > 0 ? kernels::gemm_packed(product, operands) : kernels::gemm(product, operands);
+      settings.multiply(product, [&](size_t i) { return at.in<T>(i); }, at.out<T>());
     };
   });
 }

@@ -23,6 +23,14 @@ struct GemmSettings {
   /// For operands of these shapes.
   kernels::Gemm product(const Shape& a, const Shape& b) const;
   bool fits_small_kernel(const Shape& a, const Shape& b) const;
+  /// Runs a product(). `input(i)` gives the memory of the node's input i.
+  template <class T, class Input>
+  void multiply(const kernels::Gemm& product, const Input& input, T* c,
+                const kernels::Epilogue* epilogue = nullptr) const {
+    const kernels::GemmOperands<T> operands{
+        input(0), input(1), c, has_bias ? input(2) : nullptr, has_addend ? input(has_bias ? 3 : 2) : nullptr, epilogue};
+    packed_columns > 0 ? kernels::gemm_packed(product, operands) : kernels::gemm(product, operands);
+  }
 
   bool transpose_a = false;
   bool transpose_b = false;
@@ -63,7 +71,8 @@ extern const Primitive kIsPresent;
 /// are left out, and without any record the outputs are absent.
 extern const Primitive kStackRecords;
 
-/// Runs its region, which holds elementwise nodes of one shape that read the node's inputs.
+/// Runs its region, which holds elementwise nodes of one shape that read the node's inputs. A Gemm, and
+/// a Reshape of it, may come before them: they are then its epilogue.
 extern const Primitive kFusedChain;
 
 }  // namespace backflow

@@ -27,6 +27,8 @@ using Clock = std::chrono::steady_clock;
 
 /// How long a worker waits for more work: longer than the serial stretches of a training step.
 constexpr std::chrono::microseconds kLinger{500};
+/// After a long share it waits for half as long again, up to this: the caller may be that much behind.
+constexpr std::chrono::microseconds kLongestLinger{5000};
 
 thread_local int cap = 0;
 
@@ -89,12 +91,15 @@ class alignas(64) Mailbox {
   /// The worker's side. If it leaves just as a share is posted, finish() runs that share.
   void attend() {
     const auto posted = [&] { return state_.load(std::memory_order_relaxed) == State::kPosted; };
-    for (Clock::time_point deadline = Clock::now() + kLinger; Clock::now() < deadline;) {
+    for (Clock::time_point last = Clock::now(), deadline = last + kLinger; last < deadline;) {
       if (spin_until(posted)) {
+        const Clock::time_point start = last;
         try_run();
-        deadline = Clock::now() + kLinger;
+        last = Clock::now();
+        deadline = last + std::clamp<Clock::duration>((last - start) / 2, kLinger, kLongestLinger);
       } else {
         std::this_thread::yield();
+        last = Clock::now();
       }
     }
     attended_.store(false, std::memory_order_relaxed);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "kernels/epilogue.h"
 #include "kernels/small_gemm.h"
 #include "tests/kernels/harness.h"
 
@@ -153,6 +154,40 @@ TYPED_TEST(MatrixProduct, AddsTheAddendOnceToTheWholeProduct) {
           gemm<T>(g, {.a = a.data(), .b = b.data(), .c = c.data(), .addend = in_place ? c.data() : ones.data()});
           EXPECT_TRUE(close_to(c, std::vector(c.size(), 1 + kSpacing), 0)) << m << "x" << n << ", " << transposes;
         }
+      });
+    }
+  }
+}
+
+template <class T>
+void add_sources(const Instruction& step, void* const* slots, int64_t count) {
+  const auto *x = static_cast<const T*>(slots[step.sources[0]]), *y = static_cast<const T*>(slots[step.sources[1]]);
+  for (int64_t i = 0; i < count; ++i) static_cast<T*>(slots[step.destination])[i] = x[i] + y[i];
+}
+
+// It adds to C in place, so an element that it met twice, or too early, would be wrong.
+TYPED_TEST(MatrixProduct, RunsItsEpilogueOnceOnEachElementInEveryForm) {
+  using T = TypeParam;
+  constexpr DType kType = std::is_same_v<T, float> ? DType::kFloat32 : DType::kFloat64;
+  const Instruction sum{
+      .function = {.run = add_sources<T>, .sources = 2}, .destination = 2, .sources = {0, 1}, .dtype = kType};
+  constexpr std::array<int64_t, 3> kSizes[] = {{1, 700, 300}, {700, 1, 30},  {3, 50, 900}, {30, 40, 700},
+                                               {9, 20, 0},    {9, 15001, 3}, {40, 3301, 2}};
+  for (const auto& [m, n, k] : kSizes) {
+    for (int transposes = 0; transposes < 3; ++transposes) {
+      const Gemm g{m, n, k, transposes == 1, transposes == 2, 1, Activation::kTanh};
+      const Reals<T> a = random_floats<T>(m * k), b = random_floats<T>(k * n), term = random_floats<T>(m * n);
+      on_every_target([&] {
+        const Reals<T> plain(term.size()), c(term.size());
+        gemm<T>(g, {a.data(), b.data(), plain.data()});
+        std::vector<double> expected(c.size());
+        for (size_t i = 0; i < c.size(); ++i) expected[i] = plain[i] + term[i];
+        const ElementwiseProgram program(std::array{kType, kType}, {&sum, 1}, std::array{2});
+        const std::array<const void*, 2> inputs{c.data(), term.data()};
+        void* const output = c.data();
+        const Epilogue epilogue{&program, inputs.data(), nullptr, &output, std::span(inputs).last(1)};
+        gemm<T>(g, {.a = a.data(), .b = b.data(), .c = c.data(), .epilogue = &epilogue});
+        EXPECT_TRUE(close_to(c, expected, in_precision_of<T>(1e-5))) << g.m << "x" << g.n << ", " << transposes;
       });
     }
   }

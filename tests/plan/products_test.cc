@@ -116,6 +116,73 @@ TEST(Products, TakeInARowOrAColumnThatIsAddedOrSubtracted) {
   }
 }
 
+// The first stays in the cache, and is finished at once. The others are finished strip by strip, and have ragged edges.
+TEST(Epilogues, RunTheChainThatFollowsAProduct) {
+  Net net;
+  add(net, "MatMul", {"x", "w"}, {"p"});
+  add(net, "Add", {"p", "bias"}, {"p"});
+  add(net, "NormalCdf", {"p"}, {"cdf"});
+  add(net, "Mul", {"p", "cdf"}, {"y"});
+  add(net, "Mul", {"y", "row"}, {"y"});
+  add(net, "Add", {"y", "column"}, {"y"});
+  add(net, "Less", {"y", "whole"}, {"is_less"});
+  add(net, "Sub", {"y", "whole"}, {"y"});
+  for (const auto& [m, n] : {std::pair(45, 190), {7, 9403}, {35, 2203}}) {
+    const TensorMap inputs{{"x", random_tensor({2, m, 3}, 1)},   {"w", random_tensor({3, n}, 2)},
+                           {"bias", random_tensor({n}, 3)},      {"row", random_tensor({n}, 4)},
+                           {"column", random_tensor({m, 1}, 5)}, {"whole", random_tensor({2, m, n}, 6, 5, 6)}};
+    EXPECT_EQ(planned(net, inputs, {"y", "p", "cdf", "is_less"}), "FusedChain ");
+    EXPECT_TRUE(plan_agrees(net, inputs, {"y"}));
+    EXPECT_TRUE(plan_agrees(net, widened(inputs), {"y", "p", "cdf", "is_less"}, 1e-14));
+  }
+}
+
+TEST(Epilogues, FollowTheLaterOfTwoProductsAndLeaveItsOperandsWhole) {
+  Net net;
+  add(net, "Sin", {"x"}, {"h"});
+  add(net, "Cos", {"x"}, {"residual"});
+  add(net, "MatMul", {"h", "u"}, {"gate"});
+  add(net, "MatMul", {"h", "v"}, {"up"});
+  add(net, "Add", {"up", "residual"}, {"up"});
+  add(net, "Mul", {"gate", "up"}, {"y"});
+  add(net, "Mul", {"y", "h"}, {"z"});
+  const TensorMap inputs{{"x", random_tensor({64, 272}, 1)},
+                         {"u", random_tensor({272, 272}, 2, -0.1, 0.1)},
+                         {"v", random_tensor({272, 272}, 3, -0.1, 0.1)}};
+  EXPECT_EQ(planned(net, inputs, {"y", "z"}), "Sin Gemm Cos FusedChain ");
+  EXPECT_TRUE(plan_agrees(net, inputs, {"y", "z"}));
+}
+
+TEST(Epilogues, LeaveAProductThatHasAnEarlierReaderOrNoOutputToLieIn) {
+  Net net;
+  add(net, "MatMul", {"x", "w"}, {"p"});
+  add(net, "Softmax", {"p"}, {"s"}, {{"axis", -1}});
+  add(net, "Mul", {"p", "s"}, {"y"});
+  add(net, "Less", {"p", "bound"}, {"is_less"});
+  const TensorMap inputs{
+      {"x", random_tensor({128, 2}, 1)}, {"w", random_tensor({2, 128}, 2)}, {"bound", floats({}, {5})}};
+  EXPECT_EQ(planned(net, inputs, {"y"}), "Gemm Softmax Mul ");
+  EXPECT_EQ(planned(net, inputs, {"is_less"}), "Gemm Less ");
+}
+
+TEST(Epilogues, PassOnAnAbsentGradient) {
+  Net net, taken, other;
+  add(net, "Sin", {"x"}, {"h"});
+  add(net, "MatMul", {"h", "w"}, {"p"});
+  add(taken, "Cos", {"p"}, {"y"});
+  add(other, "Cos", {"x"}, {"y"});
+  net.add("If", {"go"}, {}, {{"then_net", taken}, {"else_net", other}});
+  const Net training = differentiate(net, {.losses = {{"y", "dy"}}, .wrt = {"x"}}).net;
+  for (const double go : {0, 1}) {
+    const TensorMap inputs{{"x", random_tensor({1024, 16}, 1)},
+                           {"w", random_tensor({16, 16}, 2)},
+                           {"dy", random_tensor({1024, 16}, 3)},
+                           {"go", Tensor::full(DType::kBool, {}, go)}};
+    EXPECT_EQ(planned(training, inputs, {"x_grad"}).find("If Gemm"), std::string::npos);
+    EXPECT_TRUE(plan_agrees(training, inputs, {"x_grad"}));
+  }
+}
+
 TEST(Products, AreNotStoredOnTheirWayToASum) {
   const TensorMap narrow{{"a", random_tensor({9, 11, 13}, 1)}, {"b", random_tensor({9, 11, 13}, 2)}};
   const std::pair<const char*, std::vector<int64_t>> reductions[] = {
