@@ -14,6 +14,10 @@ bool has_dynamic_node(const Graph& graph, const Types& types) {
   return found;
 }
 
+// PyTorch's default exporter writes the numbers of a formula as initializers, and passes match formulas by their
+// numbers.
+bool is_coefficient(const Type& type) { return type.value && is_float(type.dtype) && type.shape.rank() == 0; }
+
 // A tape may hold known values.
 bool is_told(const Type& type) { return type.value || type.kind == Type::Kind::kTape; }
 
@@ -53,9 +57,11 @@ std::vector<bool> find_needed(const Graph& graph, const Types& types) {
 
 Types infer_with_needed_values(const Graph& graph, std::vector<Type>& arguments) {
   const std::vector<Type> offered = arguments;
-  for (Type& type : arguments) type.value.reset();
+  for (Type& type : arguments) {
+    if (!is_coefficient(type)) type.value.reset();
+  }
   Types types(graph, arguments);
-  const auto has_value = [](const Type& type) { return type.value.has_value(); };
+  const auto has_value = [](const Type& type) { return type.value.has_value() && !is_coefficient(type); };
   if (std::ranges::none_of(offered, has_value) || !has_dynamic_node(graph, types)) return types;
 
   // One unknown shape hides what the rules after it would read, so they are asked with all that is offered.

@@ -8,8 +8,8 @@
 
 namespace backflow {
 
-/// The types of a graph. Of the values that `arguments` offer, it keeps there only those that a type rule reads,
-/// directly or through arithmetic on what is known.
+/// The types of a graph. Of the values that `arguments` offer, it keeps there only float scalars, and those that a
+/// type rule reads, directly or through arithmetic on what is known.
 Types infer_with_needed_values(const Graph& graph, std::vector<Type>& arguments);
 
 }  // namespace backflow

@@ -135,6 +135,16 @@ TEST(KnownValues, IncludeFloatsThatComeWithTheNet) {
   EXPECT_EQ(Plans(net, inputs).meet(), (Known{"end", "start", "step"}));
 }
 
+TEST(KnownValues, IncludeTheCoefficientsOfTheNetForAsLongAsTheyAreItsOwn) {
+  Net net;
+  add_onnx(net, "Mul", {"x", "scale"}, "y");
+  net.initializers = {{"x", random_tensor({3}, 1)}, {"scale", Tensor::scalar(0.25F)}};
+  Plans plans(net, net.initializers);
+  EXPECT_EQ(plans.meet(), Known{"scale"});
+  for (const float scale : {1.0F, 2.0F, 3.0F}) EXPECT_EQ(plans.meet({{"scale", Tensor::scalar(scale)}}), Known{});
+  EXPECT_EQ(plans.count(), 2);
+}
+
 TEST(KnownValues, MayBeReplacedOrRefilledBetweenRuns) {
   const Program program = compile(reshaping_net(), {.fetch = {"y"}});
   TensorMap inputs = reshaping_inputs();
