@@ -25,3 +25,4 @@ target_sources(backflow PRIVATE
 )
 add_subdirectory(batching)
 add_subdirectory(nhwc)
+add_subdirectory(attention)

@@ -1,4 +1,5 @@
 #include "ops/calls.h"
+#include "passes/attention/fuse_attention.h"
 #include "passes/nhwc/passes.h"
 #include "passes/passes.h"
 
@@ -27,6 +28,7 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
   };
   simplify(graph, types);
   tidy();
+  if (changes(fuse_attention)) tidy();
   if (changes(cheapen)) tidy();
   if (changes(fuse_convolutions)) tidy();
   if (changes(straighten_products)) remove_dead_code(graph);

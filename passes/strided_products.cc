@@ -41,15 +41,6 @@ Strided with_last_two_swapped(Strided part) {
   return part;
 }
 
-// Of a Transpose whose type rule has passed.
-Shape order_of(const Node& transpose, int rank) {
-  const std::span<const int64_t> axes = transpose.args().integers("axes");
-  Shape order;
-  for (int axis = 0; axis < rank; ++axis)
-    order.push_back(axes.empty() ? rank - 1 - axis : checked_axis(axes[axis], rank));
-  return order;
-}
-
 // The same elements in the same order, unless an axis of `shape` would span a gap between them.
 std::optional<Strided> reshaped(const Strided& part, const Shape& shape) {
   Strided result(shape);
@@ -70,29 +61,6 @@ std::optional<Strided> reshaped(const Strided& part, const Shape& shape) {
   return result;
 }
 
-struct Scaling {
-  Value x;
-  double factor;
-};
-
-// Only a moderate factor may move across a product, or it would change where that overflows.
-std::optional<Scaling> as_scaling(Rewriter& edit, const Node& node) {
-  constexpr double kLargest = 1 << 12;
-  std::optional<Scaling> scaling;
-  if (node.is(kAffine)) {
-    const auto [scale, shift] = AffineSettings::of(node.args());
-    if (shift == 0 && std::signbit(shift)) scaling = {node.inputs[0], scale};
-  }
-  for (size_t i = node.is(kDiv) ? 1 : 0; (node.is(kMul) || node.is(kDiv)) && i < 2; ++i) {
-    const Tensor* number = edit.types.constant(node.inputs[i]);
-    if (number == nullptr || number->size() != 1) continue;
-    scaling = {node.inputs[1 - i], node.is(kMul) ? number->item<double>() : 1 / number->item<double>()};
-  }
-  const bool fits = scaling && std::abs(scaling->factor) <= kLargest && std::abs(scaling->factor) >= 1 / kLargest &&
-                    edit.type(scaling->x).shape == edit.type(node.output()).shape;
-  return fits ? scaling : std::nullopt;
-}
-
 // The ways to reach a value, the furthest back first. The last is the value itself.
 std::vector<View> views_of(Rewriter& edit, Value value, int depth = 0) {
   constexpr int kDeepest = 8;
@@ -101,7 +69,7 @@ std::vector<View> views_of(Rewriter& edit, Value value, int depth = 0) {
   const auto is_constant = [&](Value input) { return edit.types.constant(input) != nullptr; };
   std::vector<View> views;
   if (node != nullptr && depth < kDeepest && edit.types.is_static(*node)) {
-    if (const std::optional<Scaling> scaling = as_scaling(edit, *node)) {
+    if (const std::optional<Scaling> scaling = as_scaling(edit.types, *node)) {
       views = views_of(edit, scaling->x, depth + 1);
       // The scale of an operand is that of one node, so that it stays moderate.
       std::erase_if(views, [](const View& view) { return view.scale != 1; });
@@ -257,7 +225,7 @@ bool start(Rewriter& edit, const Node& node) {
 
 bool extend(Rewriter& edit, const Node& node) {
   constexpr double kLargestAlpha = 0x1p36;
-  const std::optional<Scaling> scaling = as_scaling(edit, node);
+  const std::optional<Scaling> scaling = as_scaling(edit.types, node);
   if (!scaling && !node.is(kTranspose)) return false;
   const Node* maker = edit.sole_use_of(scaling ? scaling->x : node.inputs[0], kStridedProduct);
   if (maker == nullptr) return false;
@@ -274,6 +242,31 @@ bool extend(Rewriter& edit, const Node& node) {
 }
 
 }  // namespace
+
+Shape order_of(const Node& transpose, int rank) {
+  const std::span<const int64_t> axes = transpose.args().integers("axes");
+  Shape order;
+  for (int axis = 0; axis < rank; ++axis)
+    order.push_back(axes.empty() ? rank - 1 - axis : checked_axis(axes[axis], rank));
+  return order;
+}
+
+std::optional<Scaling> as_scaling(const Types& types, const Node& node) {
+  constexpr double kLargest = 1 << 12;
+  std::optional<Scaling> scaling;
+  if (node.is(kAffine)) {
+    const auto [scale, shift] = AffineSettings::of(node.args());
+    if (shift == 0 && std::signbit(shift)) scaling = {node.inputs[0], scale};
+  }
+  for (size_t i = node.is(kDiv) ? 1 : 0; (node.is(kMul) || node.is(kDiv)) && i < 2; ++i) {
+    const Tensor* number = types.constant(node.inputs[i]);
+    if (number == nullptr || number->size() != 1) continue;
+    scaling = {node.inputs[1 - i], node.is(kMul) ? number->item<double>() : 1 / number->item<double>()};
+  }
+  const bool fits = scaling && std::abs(scaling->factor) <= kLargest && std::abs(scaling->factor) >= 1 / kLargest &&
+                    types[scaling->x].shape == types[node.output()].shape;
+  return fits ? scaling : std::nullopt;
+}
 
 bool fuse_strided_product(Rewriter& edit, const Node& node) {
   return node.is(kMatMul) ? start(edit, node) : extend(edit, node);

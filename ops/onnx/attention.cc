@@ -135,12 +135,12 @@ void attention(Lowering& op) {
   const Value precise = in_precision(scores, op.args, "softmax_precision");
   stages[3] = emit(kSoftmax, {precise});
   if (precise != scores) stages[3] = cast_like(stages[3], scores);
-  if (bias) stages[3] = stages[3] * cast_like(emit(kNot, {is_blind}), scores);
+  const auto cleared = [&](Value rows) { return bias ? rows * cast_like(emit(kNot, {is_blind}), rows) : rows; };
   const int64_t shown = op.args.integer("qk_matmul_output_mode", 0);
   if (shown < 0 || shown > 3) fail("qk_matmul_output_mode must be 0 to 3, not {}", shown);
-  op.set(stages[shown], 3);
+  op.set(shown == 3 ? cleared(stages[3]) : stages[shown], 3);
 
-  const Value y = grouped_product(cast_like(stages[3], present[1]), present[1], false);
+  const Value y = cleared(grouped_product(cast_like(stages[3], present[1]), present[1], false));
   op.set(query.merged(cast_like(y, op.input(0))));
 }
 

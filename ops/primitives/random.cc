@@ -1,7 +1,5 @@
-// Random numbers as pure functions of a key: a seed, and how many draws came before.
-#include <cmath>
-#include <numbers>
-
+// Random tensors, each a pure function of a key.
+#include "kernels/random_stream.h"
 #include "kernels/work.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
@@ -9,38 +7,6 @@
 
 namespace backflow {
 namespace {
-
-// SplitMix64, which can jump to any place in its sequence.
-class Stream {
- public:
-  explicit Stream(const int64_t* key) : start_(mix(mix(key[0] + kStep) + key[1] * kStep)) {}
-
-  uint64_t bits(int64_t place) const { return mix(start_ + place * kStep); }
-
-  // In [0, 1), with no more bits than T holds, so that rounding cannot reach 1.
-  template <class T>
-  T uniform(int64_t place) const {
-    constexpr int kBits = std::numeric_limits<T>::digits;
-    return static_cast<T>(static_cast<int64_t>(bits(place) >> (64 - kBits))) / (int64_t{1} << kBits);
-  }
-
-  template <class T>
-  T normal(int64_t place) const {
-    const double radius = std::sqrt(-2 * std::log1p(-uniform<double>(2 * place)));
-    return static_cast<T>(radius * std::cos(2 * std::numbers::pi * uniform<double>(2 * place + 1)));
-  }
-
- private:
-  static constexpr uint64_t kStep = 0x9e3779b97f4a7c15;
-
-  static uint64_t mix(uint64_t z) {
-    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
-    z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
-    return z ^ (z >> 31);
-  }
-
-  uint64_t start_;
-};
 
 void require_key(const Type& key) {
   if (key.dtype != DType::kInt64 || !shapes_agree(key.shape, {2}))
@@ -55,14 +21,14 @@ void infer_draw(Inference& node) {
 
 template <class T>
 void draw_uniform(Evaluation& node) {
-  const Stream stream(node.input(0).data<int64_t>());
+  const kernels::RandomStream stream(node.input(0).data<int64_t>());
   Result<T> result(node.shape());
   for (int64_t i = 0; i < result.size(); ++i) result[i] = stream.uniform<T>(i);
   node.set(result);
 }
 
 void draw_normal(Evaluation& node) {
-  const Stream stream(node.input(0).data<int64_t>());
+  const kernels::RandomStream stream(node.input(0).data<int64_t>());
   Result<double> result(node.shape());
   for (int64_t i = 0; i < result.size(); ++i) result[i] = stream.normal<double>(i);
   node.set(result);
@@ -73,7 +39,7 @@ Kernel prepare_draw(const Inference& node) {
   const auto kernel = [count = node.output().shape.size()]<class T>(T) -> Kernel {
     return [count](const Operands& at) {
       kernels::for_ranges(count, count * (Normal ? 64 : 4), 1, [&](kernels::Range range) {
-        const Stream stream(at.in<int64_t>(0));
+        const kernels::RandomStream stream(at.in<int64_t>(0));
         const CancellationPoll poll;
         for (int64_t i = range.begin; i < range.end; ++i) {
           poll();
@@ -93,17 +59,9 @@ void infer_dropout_mask(Inference& node) {
   infer_draw(node);
 }
 
-// Each draw serves two elements.
 template <class T>
 void draw_mask(const int64_t* key, double ratio, int64_t count, T* mask) {
-  const Stream stream(key);
-  const auto threshold = static_cast<uint32_t>(ratio * 0x1p32);
-  const std::array<T, 2> factors{0, static_cast<T>(1 / (1 - ratio))};
-  for (int64_t i = 0; i < count; i += 2) {
-    const uint64_t bits = stream.bits(i / 2);
-    mask[i] = factors[static_cast<uint32_t>(bits) >= threshold];
-    if (i + 1 < count) mask[i + 1] = factors[bits >> 32 >= threshold];
-  }
+  kernels::RandomStream(key).dropout(ratio, 0, count, mask);
 }
 
 void dropout_mask_elements(Evaluation& node) {
