@@ -176,7 +176,7 @@ void add_conv(int64_t batch, int64_t inputs, int64_t outputs, const WindowAxis& 
   const double operations = 2.0 * static_cast<double>(batch * a.output * a.output * weights);
   const std::string name =
       fmt::format("conv/{}x{}x{}_to_{}_k{}_g{}/", batch, inputs, a.input, outputs, a.kernel, groups);
-  add(name + "forward", operations, sizes, [c](Arrays& x) { conv_forward(c, x.a, x.b, x.b, true, x.c); });
+  add(name + "forward", operations, sizes, [c](Arrays& x) { conv_forward(c, x.a, x.b, x.b, x.c); });
   add(name + "input_gradient", operations, sizes, [c](Arrays& x) { conv_input_gradient(c, x.c, x.b, x.a); });
   add(name + "weight_gradient", operations, sizes, [c](Arrays& x) { conv_weight_gradient(c, x.a, x.c, x.b); });
 }

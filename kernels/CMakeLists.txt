@@ -9,6 +9,13 @@ add_library(backflow_kernels OBJECT
   extremes.cc
   factorize.cc
   gemm.cc
+  nhwc/conv.cc
+  nhwc/direct.cc
+  nhwc/filters.cc
+  nhwc/normalize.cc
+  nhwc/pool.cc
+  nhwc/rows.cc
+  nhwc/winograd.cc
   normalize.cc
   optimizers.cc
   pool.cc

@@ -14,8 +14,11 @@ struct Conv {
   WindowAxis height, width;
 };
 
+/// Whether it has many groups of so few channels that a vector had better take one channel of each.
+bool is_narrow(const Conv& conv);
+
 /// `bias` is [out_channels], or null.
-void conv_forward(const Conv& conv, const float* x, const float* w, const float* bias, bool relu, float* y);
+void conv_forward(const Conv& conv, const float* x, const float* w, const float* bias, float* y);
 
 void conv_input_gradient(const Conv& conv, const float* dy, const float* w, float* dx);
 

@@ -105,7 +105,7 @@ inline void correlate(const float* x, const int64_t* rows, int64_t count, const 
   }
 }
 
-inline void narrow_forward(ConvLayout& c, const float* x, const float* w, const float* bias, bool rectify, float* y) {
+inline void narrow_forward(ConvLayout& c, const float* x, const float* w, const float* bias, float* y) {
   for_group_lanes(c, w, [&](const GroupLanes& lanes, int64_t image) HWY_ATTR {
     lanes.read_x(x, image);
     if (bias != nullptr) {
@@ -117,7 +117,6 @@ inline void narrow_forward(ConvLayout& c, const float* x, const float* w, const 
       correlate(lanes.x, c.pixel_offsets, c.pixels, c.tap_offsets, c.taps, lanes.w + o * c.taps * kLanes,
                 lanes.bias + o * kLanes, 0, lanes.y + o * c.pixels * kLanes);
     }
-    if (rectify) map(c.outputs * c.pixels * kLanes, lanes.y, [](Vector v) HWY_ATTR { return relu(v); }, lanes.y);
     lanes.write(lanes.y, image, c.outputs * c.pixels, y);
   });
 }

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "kernels/reach.h"
 #include "kernels/targets.h"
 #include "kernels/work.h"
 
@@ -14,21 +15,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace backflow::kernels::HWY_NAMESPACE {
 namespace {
-
-/// The inputs that one window covers along one axis.
-struct Reach {
-  int64_t first, count;
-  int64_t padded_count;  ///< With the taps in the padding.
-};
-
-Reach reach_of(const WindowAxis& axis, int64_t output) {
-  const int64_t start = output * axis.stride - axis.pad_begin;
-  const auto taps_before = [&](int64_t limit) {
-    return limit <= start ? 0 : std::min(axis.kernel, divide_up(limit - start, axis.dilation));
-  };
-  const int64_t skipped = taps_before(0);
-  return {start + skipped * axis.dilation, taps_before(axis.input) - skipped, taps_before(axis.input + axis.pad_end)};
-}
 
 /// One window of planes that lie side by side in the lanes.
 struct Window {

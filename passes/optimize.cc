@@ -30,6 +30,10 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
   tidy();
   if (changes(fuse_attention)) tidy();
   if (changes(cheapen)) tidy();
+  if (changes(move_channels_last)) {
+    tidy();
+    if (changes(fuse_normalizations)) tidy();
+  }
   if (changes(fuse_convolutions)) tidy();
   if (changes(straighten_products)) remove_dead_code(graph);
   if (changes(defer_loop_sums)) tidy();

@@ -122,8 +122,6 @@ void convolve_parts(const ConvShape& conv, ConvResult result, Range parts, const
       const T bias = at.in<T>(2)[part % conv.groups * conv.filters + filter];
       for (T& element : y.subspan(filter * outputs, outputs)) element += bias;
     }
-    if (result != ConvResult::kRectifiedOutput) continue;
-    for (T& element : y) element = element < 0 ? 0 : element;
   }
 }
 

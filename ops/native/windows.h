@@ -7,7 +7,7 @@
 namespace backflow::native {
 
 /// Which of x, w and y a convolution's kernel gives, from the other two.
-enum class ConvResult : uint8_t { kOutput, kRectifiedOutput, kInputGradient, kWeightGradient };
+enum class ConvResult : uint8_t { kOutput, kInputGradient, kWeightGradient };
 
 struct ConvShape {
   Window window;

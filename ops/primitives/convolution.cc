@@ -126,7 +126,6 @@ void infer_weight_gradient(Inference& node) {
   if (node.output_count() == 2) node.set(node.dtype(0), {(*w)[0]}, 1);
 }
 
-template <bool Relu>
 void conv_elements(Evaluation& node) {
   const Convolution conv(node.args, node.input(0).shape(), node.input(1).shape());
   const Elements<double> x(node.input(0));
@@ -138,7 +137,7 @@ void conv_elements(Evaluation& node) {
     patch.for_each_filter([&](int64_t filter, int64_t at) {
       double total = bias[filter];
       for (int64_t i = 0; i < patch.size(); ++i) total += patch[i] * w[filter * patch.size() + i];
-      y[at] = Relu ? kLarger(total, 0.0) : total;
+      y[at] = total;
     });
   });
   node.set(y);
@@ -186,14 +185,12 @@ Kernel native_conv(const Inference& node, const Shape& x, const Shape& w, bool h
                              result);
 }
 
-template <bool Relu>
 Kernel prepare_conv(const Inference& node) {
   const auto conv = fast_conv(node, node.shape(0), node.shape(1));
   const bool bias = node.input_count() == 3;
-  constexpr auto kResult = Relu ? native::ConvResult::kRectifiedOutput : native::ConvResult::kOutput;
-  if (!conv) return native_conv(node, node.shape(0), node.shape(1), bias, kResult);
+  if (!conv) return native_conv(node, node.shape(0), node.shape(1), bias, native::ConvResult::kOutput);
   return [conv = *conv, bias](const Operands& data) {
-    kernels::conv_forward(conv, data.in(0), data.in(1), bias ? data.in(2) : nullptr, Relu, data.out());
+    kernels::conv_forward(conv, data.in(0), data.in(1), bias ? data.in(2) : nullptr, data.out());
   };
 }
 
@@ -254,19 +251,10 @@ constinit const Primitive kConv{
     .arguments = kGeometry,
     .traits = kIsBilinear,
     .infer = infer_conv,
-    .reference = conv_elements<false>,
-    .prepare = prepare_conv<false>,
+    .reference = conv_elements,
+    .prepare = prepare_conv,
     .operations = conv_operations,
     .gradient = conv_gradient,
-};
-
-constinit const Primitive kConvRelu{
-    .name = "ConvRelu",
-    .inputs = {2, 3},
-    .infer = infer_conv,
-    .reference = conv_elements<true>,
-    .prepare = prepare_conv<true>,
-    .operations = conv_operations,
 };
 
 constinit const Primitive kConvInputGradient{

@@ -4,47 +4,12 @@
 
 #include "kernels/conv.h"
 #include "kernels/pool.h"
-#include "tests/kernels/harness.h"
+#include "tests/kernels/windows.h"
 
 namespace backflow::kernels {
 namespace {
 
 using namespace test;
-
-WindowAxis axis(int64_t input, int64_t kernel, int64_t stride = 1, int64_t pad = 0) {
-  return {input, (input + 2 * pad - kernel) / stride + 1, kernel, stride, 1, pad, pad};
-}
-
-WindowAxis random_axis(bool may_overhang) {
-  WindowAxis a{
-      random_between(0, 12), 0, random_between(1, 4), random_between(1, 3), random_between(1, 2), random_between(0, 2),
-      random_between(0, 2)};
-  const int64_t room = a.input + a.pad_begin + a.pad_end - (a.kernel - 1) * a.dilation - 1;
-  if (room >= 0) a.output = (room + (may_overhang ? random_between(0, 1) * (a.stride - 1) : 0)) / a.stride + 1;
-  return a;
-}
-
-testing::Message describe(const WindowAxis& a) {
-  return testing::Message() << a.input << " to " << a.output << ", kernel " << a.kernel << ", stride " << a.stride
-                            << ", dilation " << a.dilation << ", pads " << a.pad_begin << " and " << a.pad_end;
-}
-
-struct Tap {
-  int64_t index, input;  ///< In the window, and in the plane.
-};
-
-/// The taps of a window that lie inside the input, and how many lie inside its padding too.
-std::pair<std::vector<Tap>, int64_t> taps_of(const WindowAxis& h, const WindowAxis& w, int64_t pixel) {
-  std::vector<Tap> taps;
-  int64_t padded = 0;
-  for (int64_t t = 0; t < h.kernel * w.kernel; ++t) {
-    const int64_t i = pixel / w.output * h.stride + t / w.kernel * h.dilation - h.pad_begin;
-    const int64_t j = pixel % w.output * w.stride + t % w.kernel * w.dilation - w.pad_begin;
-    if (i < h.input + h.pad_end && j < w.input + w.pad_end) ++padded;
-    if (i >= 0 && i < h.input && j >= 0 && j < w.input) taps.push_back({t, i * w.input + j});
-  }
-  return {taps, padded};
-}
 
 /// With `poison`, x and dy each hold a NaN, which must reach only what depends on it.
 void check_conv(const Conv& c, bool poison = false) {
@@ -57,7 +22,7 @@ void check_conv(const Conv& c, bool poison = false) {
   const Floats x = random_floats(c.batch * c.in_channels * plane), w = random_floats(c.out_channels * inputs * window);
   const Floats bias = random_floats(c.out_channels), dy = random_floats(c.batch * c.out_channels * pixels);
   if (poison) x[plane / 2] = dy[pixels / 2] = NAN;
-  const bool has_bias = random_between(0, 1) == 0, relu = random_between(0, 1) == 0;
+  const bool has_bias = random_between(0, 1) == 0;
 
   std::vector<double> y(dy.size()), dx(x.size()), dw(w.size()), dbias(bias.size());
   const float *xs = x.data(), *ws = w.data();
@@ -76,14 +41,14 @@ void check_conv(const Conv& c, bool poison = false) {
           dws[wi] += gradient * xs[xi];
         }
       }
-      y[map * pixels + pixel] = relu && sum < 0 ? 0 : sum;
+      y[map * pixels + pixel] = sum;
       dbias[o] += gradient;
     }
   }
   const auto tolerance = [](int64_t terms) { return 1e-6 + 5e-8 * static_cast<double>(terms); };
   on_every_target([&] {
     const Floats got_y(std::ssize(y)), got_dx(std::ssize(x)), got_dw(std::ssize(w)), got_dbias(c.out_channels);
-    conv_forward(c, x.data(), w.data(), has_bias ? bias.data() : nullptr, relu, got_y.data());
+    conv_forward(c, x.data(), w.data(), has_bias ? bias.data() : nullptr, got_y.data());
     conv_input_gradient(c, dy.data(), w.data(), got_dx.data());
     conv_weight_gradient(c, x.data(), dy.data(), got_dw.data(), has_bias ? got_dbias.data() : nullptr);
     EXPECT_TRUE(close_to(got_y, y, tolerance(inputs * window)));

@@ -50,9 +50,8 @@ TEST_F(Cancellation, StopsInsideAFastKernel) {
   EXPECT_THROW(kernels::gemm({.m = 1, .n = 8, .k = 4096, .transpose_b = true}, {in.data(), in.data(), out.data()}),
                Cancelled);
   for (const int64_t groups : {1, 16}) {
-    EXPECT_THROW(
-        kernels::conv_forward({1, 16, 16, groups, axis, axis}, in.data(), in.data(), nullptr, false, out.data()),
-        Cancelled);
+    EXPECT_THROW(kernels::conv_forward({1, 16, 16, groups, axis, axis}, in.data(), in.data(), nullptr, out.data()),
+                 Cancelled);
   }
   EXPECT_THROW(kernels::max_pool({4, axis, axis}, in.data(), out.data()), Cancelled);
 }

@@ -134,7 +134,7 @@ TEST_F(Passes, AProductTakesInAnActivationThroughAReshape) {
   EXPECT_NE(live_text().find("bias=1 activation=1"), std::string::npos);
 }
 
-TEST_F(Passes, AConvolutionAndAPoolsGradientTakeInARelu) {
+TEST_F(Passes, APoolsGradientTakesInARelu) {
   net.add("Conv", {"x", "w"}, {"y"});
   net.add("Relu", {"y"}, {"y"});
   net.add("MaxPoolGradient", {"g", "y"}, {"dy"}, {{"kernel", {2}}});
@@ -144,7 +144,7 @@ TEST_F(Passes, AConvolutionAndAPoolsGradientTakeInARelu) {
   lift({"x", "w", "g"}, {line(5), line(2), line(3)}, {"dy"});
   fuse_convolutions(graph(), *types);
   const std::string fused = live_text();
-  EXPECT_NE(fused.find("%3 = ConvRelu(%0, %1)\n  %4 = MaxPoolReluGradient(%2, %3)"), std::string::npos) << fused;
+  EXPECT_NE(fused.find("%5 = MaxPoolReluGradient(%2, %4)"), std::string::npos) << fused;
 
   // y is 3, 0, 0, 1, so the middle window has no positive element.
   const TensorMap inputs{{"x", floats({1, 1, 5}, {1, 2, -3, 1, 0})},

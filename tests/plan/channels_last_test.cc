@@ -1,0 +1,140 @@
+// Convolutional nets, whose plans keep the channels last.
+#include <map>
+
+#include "controlflow/lift.h"
+#include "passes/passes.h"
+#include "tests/support/nets.h"
+
+namespace backflow::test {
+namespace {
+
+class ChannelsLast : public testing::Test {
+ protected:
+  std::string apply(const char* type, std::vector<std::string> in, Arguments arguments = {}) {
+    const std::string out = "t" + std::to_string(net.operators.size());
+    net.add(type, std::move(in), {out}, std::move(arguments)).domain = "backflow";
+    return out;
+  }
+  std::string list(const std::vector<int64_t>& values) { return apply("Constant", {}, {{"value", ints(values)}}); }
+  std::string weight(const Shape& shape, double low = -0.5, double high = 0.5) {
+    wrt.push_back("w" + std::to_string(wrt.size()));
+    inputs[wrt.back()] = random_tensor(shape, wrt.size(), low, high);
+    return wrt.back();
+  }
+  std::string conv(const std::string& x, int64_t from, int64_t to, int64_t side, int64_t stride = 1,
+                   int64_t groups = 1) {
+    const int64_t pad = side / 2;
+    return apply("Conv", {x, weight({to, from / groups, side, side})},
+                 {{"pads", {pad, pad, pad, pad}}, {"strides", {stride, stride}}, {"groups", groups}});
+  }
+  std::string norm(const std::string& x, int64_t channels) {
+    const std::string y = x + "_normal";
+    net.add("Standardize", {x}, {y, x + "_mean", x + "_variance", x + "_factor"}, {{"epsilon", 1e-5F}}).domain =
+        "backflow";
+    return apply("Add", {apply("Mul", {y, weight({channels, 1, 1}, 0.5, 1.5)}), weight({channels, 1, 1})});
+  }
+  std::string relu(const std::string& x) { return apply("Relu", {x}); }
+  std::string max_pool(const std::string& x) {
+    return apply("MaxPool", {x}, {{"kernel", {3, 3}}, {"strides", {2, 2}}, {"pads", {1, 1, 1, 1}}});
+  }
+
+  // Holds the plan for `y`, its gradients and `fetch` to the interpreter, and counts the primitives in it.
+  void check(const std::string& y, std::vector<std::string> fetch = {}) {
+    inputs["dy"] = random_tensor(interpreted(net, inputs, {y})[y].shape(), 99);
+    const auto [training, gradients] = differentiate(net, {.losses = {{y, "dy"}}, .wrt = wrt});
+    fetch.push_back(y);
+    for (const auto& [name, gradient] : gradients) fetch.push_back(gradient);
+    EXPECT_TRUE(plan_agrees(training, inputs, fetch, 2e-4));
+
+    std::vector<std::string> names;
+    std::vector<Type> given;
+    for (const auto& [name, tensor] : inputs) {
+      names.push_back(name);
+      given.push_back(Type::of(tensor));
+    }
+    Lifted lifted(training, names, fetch);
+    Types types(lifted.graph, given);
+    optimize(lifted.graph, types, verify);
+    for_each_node(lifted.graph.top(), [&](const Node& node) { ++counts[node.primitive->name]; });
+    listing = to_string(lifted.graph);
+  }
+  int conversions() { return counts["ChannelsFirst"] + counts["ChannelsLast"] + counts["Transpose"]; }
+
+  Net net;
+  TensorMap inputs{{"x", random_tensor({2, 3, 12, 10}, 100)}};
+  std::vector<std::string> wrt;
+  std::map<std::string_view, int> counts;
+  std::string listing;
+};
+
+TEST_F(ChannelsLast, AResidualNetIsConvertedOnlyAtItsInput) {
+  const std::string stem = max_pool(relu(norm(conv("x", 3, 6, 5), 6)));
+  const std::string inner = relu(norm(conv(stem, 6, 6, 3), 6));
+  const std::string block = relu(apply("Add", {norm(conv(inner, 6, 6, 1), 6), stem}));
+  const std::string joined = relu(apply("Add", {norm(conv(block, 6, 9, 3, 2), 9), norm(conv(block, 6, 9, 1, 2), 9)}));
+  check(apply("ReduceMean", {joined, list({2, 3})}));
+  EXPECT_EQ(conversions(), 1) << listing;
+  for (const char* name : {"ChannelMoments", "Normalize", "NormalizeSums", "NormalizeGradient"})
+    EXPECT_EQ(counts[name], 5) << name << listing;
+  for (const char* name : {"Mul", "Relu", "Add", "SumTo"}) EXPECT_EQ(counts[name], 0) << name << listing;
+  EXPECT_EQ(counts["NhwcMaxPool"], 1) << listing;
+}
+
+TEST_F(ChannelsLast, ConvolutionsTakeInSumsAndRelus) {
+  const std::string first = relu(apply("Add", {conv("x", 3, 8, 3), weight({1, 8, 1, 1})}));
+  const std::string second = relu(apply("Add", {first, conv(first, 8, 8, 3, 1, 8)}));
+  check(conv(max_pool(second), 8, 5, 3));
+  EXPECT_EQ(conversions(), 3) << listing;
+  for (const char* name : {"Relu", "ReluGradient", "Add", "Sum"}) EXPECT_EQ(counts[name], 0) << name << listing;
+}
+
+TEST_F(ChannelsLast, ItPassesJoinsGatesAndMeans) {
+  const std::string joined = apply("Concat", {conv("x", 3, 5, 3), apply("Tanh", {conv("x", 3, 3, 1)})}, {{"axis", 1}});
+  const std::string means = apply("ReduceMean", {joined, list({2, 3})}, {{"keep_dims", 1}});
+  const std::string gated = apply("Mul", {joined, apply("Sigmoid", {conv(means, 8, 8, 1)})});
+  const std::string placed = apply("Add", {apply("AveragePool", {gated}, {{"kernel", {2, 2}}}), weight({11, 1})});
+  check(apply("Transpose", {apply("Reshape", {placed, list({2, 8, 99})})}, {{"axes", {0, 2, 1}}}));
+  EXPECT_EQ(conversions(), 1) << listing;
+}
+
+TEST_F(ChannelsLast, PatchesAreOneProduct) {
+  const std::string patches = apply("Conv", {"x", weight({7, 3, 4, 5}), weight({7})}, {{"strides", {4, 5}}});
+  check(apply("Transpose", {apply("Reshape", {patches, list({2, 7, 6})})}, {{"axes", {0, 2, 1}}}));
+  EXPECT_EQ(conversions(), 1) << listing;
+  EXPECT_EQ(counts["NhwcConv"] + counts["NhwcConvWeightGradient"], 0) << listing;
+}
+
+TEST_F(ChannelsLast, OtherReadersGetTheChannelsFirst) {
+  const std::string raw = conv("x", 3, 6, 3), normal = norm(raw, 6), active = relu(normal);
+  const std::string odd = apply("Softmax", {active}, {{"axis", 2}});
+  check(conv(apply("Add", {odd, conv(active, 6, 6, 1, 1, 2)}), 6, 4, 3),
+        {raw, raw + "_normal", raw + "_mean", raw + "_variance", normal, active});
+  EXPECT_EQ(counts["Conv"] + counts["Standardize"], 0) << listing;
+}
+
+TEST_F(ChannelsLast, ItStaysRightAroundABranch) {
+  const std::string h = relu(norm(conv("x", 3, 6, 3), 6));
+  const size_t before = net.operators.size();
+  apply("Identity", {max_pool(relu(norm(conv(h, 6, 6, 3), 6)))});
+  Net yes, no;
+  yes.operators.assign(net.operators.begin() + before, net.operators.end());
+  yes.operators.back().outputs = {"merged"};
+  no.add("MaxPool", {h}, {"merged"}, {{"kernel", {2, 2}}, {"strides", {2, 2}}}).domain = "backflow";
+  net.operators.resize(before);
+  net.add("If", {"go"}, {}, {{"then_net", yes}, {"else_net", no}});
+  const std::string y = conv("merged", 6, 4, 3);
+  for (const bool go : {true, false}) {
+    inputs["go"] = Tensor::scalar(go);
+    check(y);
+  }
+}
+
+TEST_F(ChannelsLast, ALargeNormalisationIsDoneAgainForTheNextFilter) {
+  inputs["x"] = random_tensor({4, 1, 128, 128}, 100);
+  const std::string active = relu(norm(conv("x", 1, 4, 1), 4));
+  check(conv(active, 4, 1, 1, 16));
+  EXPECT_EQ(counts["Normalize"], 2) << listing;
+}
+
+}  // namespace
+}  // namespace backflow::test
