@@ -14,7 +14,10 @@ struct Group {
 std::string title_of(const OperatorSummary& type) {
   if (type.is_control_flow) return "Control flow";
   if (type.domain.empty()) return "NetDef operators";
-  return fmt::format(R"({} (domain "{}"))", type.domain == "onnx" ? "ONNX operators" : "Primitives", type.domain);
+  const char* kind = type.domain == "backflow" ? "Primitives"
+                     : type.domain == "onnx"   ? "ONNX operators"
+                                               : "ONNX Runtime operators";
+  return fmt::format(R"({} (domain "{}"))", kind, type.domain);
 }
 
 std::vector<Group> groups() {

@@ -96,7 +96,7 @@ std::vector<OperatorSummary> operator_summaries() {
                          to_string(type.outputs), std::string(type.arguments), is_control_flow});
   };
   for (const OperatorType& type : construct_types()) add("", type, true);
-  for (const std::string_view domain : {std::string_view(), kOnnxDomain, kPrimitiveDomain}) {
+  for (const std::string_view domain : {std::string_view(), kOnnxDomain, kMicrosoftDomain, kPrimitiveDomain}) {
     for (const OperatorType* type : operator_types(domain)) add(domain, *type, false);
   }
   return summaries;

@@ -98,6 +98,10 @@ target_sources(backflow PRIVATE
   onnx/training.cc
   onnx/windows.cc
   onnx/signal.cc
+
+  microsoft/attention.cc
+  microsoft/fused.cc
+  microsoft/norms.cc
 )
 target_link_libraries(backflow PRIVATE Eigen3::Eigen)
 add_subdirectory(spectral)

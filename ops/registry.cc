@@ -13,6 +13,7 @@
 #include "ops/functions.h"
 #include "ops/layer_norm.h"
 #include "ops/linalg/factors.h"
+#include "ops/microsoft/tables.h"
 #include "ops/normalization.h"
 #include "ops/onnx/tables.h"
 #include "ops/placing.h"
@@ -94,9 +95,11 @@ const Domain& find_domain(std::string_view name) {
   static const Domain primitives = primitive_domain();
   static const Domain caffe2 = lowered_domain(caffe2::kTables);
   static const Domain onnx = lowered_domain(onnx::kTables);
+  static const Domain microsoft = lowered_domain(microsoft::kTables);
   if (name.empty()) return caffe2;
   if (name == kPrimitiveDomain) return primitives;
   if (name == kOnnxDomain) return onnx;
+  if (name == kMicrosoftDomain) return microsoft;
   if (name == kCustomDomain) return custom_domain();
   fail("the domain {} is not known", quote(name));
 }
@@ -139,11 +142,11 @@ void check_count(Arity arity, size_t count, std::string_view noun) {
 std::string_view common_arguments(const Operator& op) {
   if (op.domain.empty()) return caffe2::kHarmlessArguments;
   static const std::string of_onnx = fmt::format("{} consumed_inputs", kOmittedInputs);  // A hint, before opset 6.
-  return op.domain == kOnnxDomain ? std::string_view(of_onnx) : "";
+  return is_of_onnx(op.domain) ? std::string_view(of_onnx) : "";
 }
 
 std::span<const int64_t> omitted_inputs(const Operator& op) {
-  return op.domain == kOnnxDomain ? Args(op.arguments).integers(kOmittedInputs) : std::span<const int64_t>();
+  return is_of_onnx(op.domain) ? Args(op.arguments).integers(kOmittedInputs) : std::span<const int64_t>();
 }
 
 void check_inputs(const Operator& op, Arity arity) {
@@ -207,7 +210,7 @@ const OperatorType& checked_type(const Operator& op) {
   if (found == nullptr && op.domain == kPrimitiveDomain) found = find_type(kCustomDomain, op.type);
   if (found == nullptr) {
     if (find_type(kCustomDomain, op.type) != nullptr) fail("an operator of your own needs `domain: \"custom\"`");
-    for (const std::string_view domain : {std::string_view(), kOnnxDomain, kPrimitiveDomain}) {
+    for (const std::string_view domain : {std::string_view(), kOnnxDomain, kMicrosoftDomain, kPrimitiveDomain}) {
       if (find_type(domain, op.type) == nullptr) continue;
       fail("there is no operator of the type {} in this domain, but there is one with `domain: {}`", quote(op.type),
            quote(domain));

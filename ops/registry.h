@@ -12,6 +12,10 @@ namespace backflow {
 inline constexpr std::string_view kPrimitiveDomain = "backflow";
 /// ONNX's standard operators. Each has its opset as its version.
 inline constexpr std::string_view kOnnxDomain = "onnx";
+/// Those of ONNX Runtime's own operators that its optimisers write.
+inline constexpr std::string_view kMicrosoftDomain = "com.microsoft";
+/// Whether ONNX files hold the operators of this domain.
+inline bool is_of_onnx(std::string_view domain) { return domain == kOnnxDomain || domain == kMicrosoftDomain; }
 /// An argument of any ONNX operator: the places, in rising order, of the optional inputs that are left out before a
 /// later one. They are not among the operator's inputs, so no walk over blobs meets an empty name.
 inline constexpr std::string_view kOmittedInputs = "omitted_inputs";

@@ -287,7 +287,9 @@ bool holds_nan(const Tensor& tensor) {
 
 const ElementType& element_type(DType dtype) { return *std::ranges::find(kElementTypes, dtype, &ElementType::dtype); }
 
-bool is_own_domain(std::string_view domain) { return domain == "backflow" || domain == "onnx" || domain == "custom"; }
+bool is_own_domain(std::string_view domain) {
+  return domain == "backflow" || domain == "onnx" || domain == "com.microsoft" || domain == "custom";
+}
 
 bool has_argument_of_version_3(const Operator& op) {
   if (!op.domain.empty() || (op.type != "Call" && op.type != "While")) return false;

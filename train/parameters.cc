@@ -31,6 +31,8 @@ constexpr UntrainedInputs kUntrainedInputs[] = {
     {kOnnxDomain, "NegativeLogLikelihoodLoss", 2},
     {kOnnxDomain, "Resize", 1},
     {kOnnxDomain, "Upsample", 1},
+    {kMicrosoftDomain, "RotaryEmbedding", 2},
+    {kMicrosoftDomain, "GroupQueryAttention", 3},
 };
 
 bool is_learned(const Operator& op, size_t input) {
@@ -214,7 +216,7 @@ std::vector<ParameterUse> describe_parameters(const Net& net, const TensorMap& p
     return describe_parameters(inlined, parameters);
   }
 
-  const bool is_onnx = any_operator(net, [](const Operator& op) { return op.domain == kOnnxDomain; });
+  const bool is_onnx = any_operator(net, [](const Operator& op) { return is_of_onnx(op.domain); });
   std::vector<ParameterUse> list;
   Places places;
   list.reserve(parameters.size());

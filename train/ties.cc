@@ -24,7 +24,7 @@ bool is_onnx_copy(const Operator& op) { return op.domain == kOnnxDomain && is_co
 Readers readers_of_weights(const Net& net) {
   Readers readers;
   for_each_operator(net, [&](const Operator& op) {
-    if (op.domain != kOnnxDomain) return;
+    if (!is_of_onnx(op.domain)) return;
     for (const std::string& name : op.inputs) {
       const auto found = net.initializers.find(name);
       if (found == net.initializers.end() || !is_float(found->second.dtype()) || found->second.rank() == 0) continue;

@@ -23,6 +23,12 @@ using Opsets = google::protobuf::RepeatedPtrField<pb::OperatorSetIdProto>;
 
 bool is_standard(std::string_view domain) { return domain.empty() || domain == "ai.onnx"; }
 
+// ONNX Runtime writes one of its own operators into the standard domain.
+bool is_microsofts(const pb::NodeProto& node) {
+  return node.domain() == kMicrosoftDomain ||
+         (is_standard(node.domain()) && node.op_type() == "SimplifiedLayerNormalization");
+}
+
 // Puts the place of a fault before its message.
 template <class Action>
 void at(std::string_view kind, std::string_view name, const Action& action) {
@@ -127,6 +133,8 @@ void Reader::survey() {
   known.insert(kLinearAttention);
   std::unordered_set<std::string_view> classical;
   for (const OperatorType& type : classical_operators()) classical.insert(known.extract(type.name));
+  std::unordered_set<std::string_view> microsofts;
+  for (const OperatorType* type : operator_types(kMicrosoftDomain)) microsofts.insert(type->name);
   std::set<std::string> unknown;
   std::unordered_set<const pb::FunctionProto*> called;
   std::vector<std::tuple<const Nodes*, bool, int>> pending;
@@ -144,6 +152,8 @@ void Reader::survey() {
       }
       if (const pb::FunctionProto* function = function_of(node)) {
         if (called.insert(function).second) pending.emplace_back(&function->node(), true, 0);
+      } else if (is_microsofts(node) && microsofts.contains(node.op_type())) {
+        continue;
       } else if (!is_standard(node.domain())) {
         if (node.domain() == kClassicalDomain && classical.contains(node.op_type())) continue;
         unknown.insert(fmt::format("{} (domain {})", visible(node.op_type()), visible(node.domain())));
@@ -247,8 +257,8 @@ Operator Reader::operator_of(const Call& call) {
               .outputs = call.outputs,
               .name = call.node.name(),
               .scope = call.scope,
-              .domain = std::string(kOnnxDomain),
-              .version = call.opset};
+              .domain = std::string(is_microsofts(call.node) ? kMicrosoftDomain : kOnnxDomain),
+              .version = is_microsofts(call.node) ? 1 : call.opset};
   for (const auto& entry : call.attributes) {
     at("attribute", entry.first, [&] {
       if (entry.first == kOmittedInputs) fail("there is no such attribute");
@@ -342,6 +352,7 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
     if (!is_readable(*type)) return;
   }
   if (node.domain() == kClassicalDomain) return add_classical(*this, call, operator_of(call), net);
+  if (is_microsofts(node)) return net.operators.push_back(operator_of(call));
   if (call.opset == 0) fail("the model imports no opset of the standard operators");
   if (std::ranges::find(kControlTypes, node.op_type()) != kControlTypes.end()) return read_control(*this, call, net);
   if (node.op_type() == kLinearAttention) return expand(built_in_.emplace_back(linear_attention(call)), call, net);

@@ -1,4 +1,6 @@
 // ONNX's attention, and its rotary positions.
+#include "ops/onnx/attention.h"
+
 #include "ops/onnx/norms.h"
 #include "ops/onnx/tables.h"
 
@@ -52,11 +54,6 @@ class Heads {
   Value x_, before_, after_;
   bool may_be_packed_ = false;
 };
-
-Value barrier(Value allowed, Value like) {
-  const Value open = scalar_like(like, 0);
-  return select(allowed, open, scalar_like(like, -kInfinity));
-}
 
 // A bool mask says what may be seen, and any other is added to the scores.
 Value mask_as_bias(const Lowering& op, Value keys) {
@@ -146,35 +143,43 @@ void attention(Lowering& op) {
 
 void rotary_embedding(Lowering& op) {
   const Heads heads(op.input(0), op.args, "num_heads");
+  const int64_t width = op.args.integer("rotary_embedding_dim", 0);
+  if (width < 0 || width % 2 != 0) fail("rotary_embedding_dim must be even and not negative, not {}", width);
+  const auto angles = [&](size_t i) { return op.has_input(3) ? gather(op.input(i), op.input(3)) : op.input(i); };
   const Value x = heads.five_axes();
-  const int64_t rotated = op.args.integer("rotary_embedding_dim", 0);
-  if (rotated < 0 || rotated % 2 != 0) fail("rotary_embedding_dim must be even and not negative, not {}", rotated);
-  const Value width = rotated == 0 ? heads.size() : integers(op.graph, {rotated});
-  const Value two = integers(op.graph, {2});
-  const Value half = width / two;
-  const Value zero = integers(op.graph, {0});
-  const Value last = integers(op.graph, {4});
-
-  const auto angles = [&](size_t i) {
-    const Value table = op.has_input(3) ? gather(op.input(i), op.input(3)) : op.input(i);
-    const Value fitted = expect_shape(table, join({integers(op.graph, {-1, -1}), half}), "the cosines and the sines");
-    return emit(kUnsqueeze, {fitted, integers(op.graph, {1, 3, op.args.flag("interleaved") ? 5 : 4})});
-  };
   const Value cosines = angles(1);
   const Value sines = angles(2);
-  // The two numbers that turn together get an axis of their own.
-  const int64_t pair_axis = op.args.flag("interleaved") ? 5 : 4;
-  const Value head = rotated == 0 ? x : emit(kSlice, {x, zero, width, last});
-  const Value outer = dimensions(x, 0, 4);
-  const Value pairs = reshape(head, pair_axis == 5 ? join({outer, half, two}) : join({outer, two, half}));
-  const Values& parts = op.graph.add(kSplit, {pairs}, {{"axis", pair_axis}}, 2).outputs;
-  const std::array terms{parts[0] * cosines, parts[1] * sines, parts[0] * sines, parts[1] * cosines};
-  Value y = reshape(join({terms[0] - terms[1], terms[2] + terms[3]}, pair_axis), shape_of(head));
-  if (rotated != 0) y = join({y, emit(kSlice, {x, width, integers(op.graph, {kToEnd}), last})}, 4);
+  const Value y =
+      rotated(x, cosines, sines, width == 0 ? Value() : integers(op.graph, {width}), op.args.flag("interleaved"));
   op.set(reshape(y, shape_of(op.input(0))));
 }
 
 }  // namespace
+
+Value barrier(Value allowed, Value like) {
+  const Value open = scalar_like(like, 0);
+  return select(allowed, open, scalar_like(like, -kInfinity));
+}
+
+Value rotated(Value x, Value cosines, Value sines, Value width, bool interleaved) {
+  Graph& graph = x.graph();
+  const Value two = integers(graph, {2});
+  const Value half = (width ? width : dimension(x, 4)) / two;
+  const Value last = integers(graph, {4});
+  // The two numbers that turn together get an axis of their own.
+  const int64_t pair_axis = interleaved ? 5 : 4;
+  for (Value* table : {&cosines, &sines}) {
+    const Value fitted = expect_shape(*table, join({integers(graph, {-1, -1}), half}), "the cosines and the sines");
+    *table = emit(kUnsqueeze, {fitted, integers(graph, {1, 3, pair_axis})});
+  }
+  const Value head = width ? emit(kSlice, {x, integers(graph, {0}), width, last}) : x;
+  const Value outer = dimensions(x, 0, 4);
+  const Value pairs = reshape(head, interleaved ? join({outer, half, two}) : join({outer, two, half}));
+  const Values& parts = graph.add(kSplit, {pairs}, {{"axis", pair_axis}}, 2).outputs;
+  const std::array terms{parts[0] * cosines, parts[1] * sines, parts[0] * sines, parts[1] * cosines};
+  const Value y = reshape(join({terms[0] - terms[1], terms[2] + terms[3]}, pair_axis), shape_of(head));
+  return width ? join({y, emit(kSlice, {x, width, integers(graph, {kToEnd}), last})}, 4) : y;
+}
 
 OperatorTable attention_operators() {
   static constexpr OperatorType kTable[]{

@@ -41,14 +41,18 @@ Value required_list(const Lowering& op, size_t input, std::string_view name, int
 }
 
 Value lowered(std::string_view type, ValueList inputs, Arguments arguments) {
+  return lowered_outputs(type, inputs, std::move(arguments), 1)[0];
+}
+
+std::vector<Value> lowered_outputs(std::string_view type, ValueList inputs, Arguments arguments, size_t count) {
   const Operator op{.type = std::string(type),
                     .inputs = std::vector<std::string>(inputs.size()),
-                    .outputs = {""},
+                    .outputs = std::vector<std::string>(count),
                     .arguments = std::move(arguments),
                     .domain = std::string(kOnnxDomain)};
-  Value output;
-  lower(inputs[0].graph(), checked_type(op), op, inputs, {&output, 1});
-  return output;
+  std::vector<Value> outputs(count);
+  lower(inputs[0].graph(), checked_type(op), op, inputs, outputs);
+  return outputs;
 }
 
 Value along(Value vector, Value like, int64_t axis) {

@@ -26,6 +26,8 @@ Value required_list(const Lowering& op, size_t input, std::string_view name, int
 
 /// The first output of another of ONNX's operators, in its newest meaning.
 Value lowered(std::string_view type, ValueList inputs, Arguments arguments = {});
+/// Its first `count` outputs.
+std::vector<Value> lowered_outputs(std::string_view type, ValueList inputs, Arguments arguments, size_t count);
 
 /// An int64 scalar.
 inline Value number(Graph& graph, int64_t value) { return constant(graph, Tensor::scalar(value)); }
