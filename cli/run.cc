@@ -1,5 +1,3 @@
-#include <backflow/io.h>
-
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/messages.h"
@@ -11,11 +9,12 @@ namespace {
 void run_command(const Flags& flags) {
   LoadedModel model = load_model(flags);
   require_weights(flags, model);
-  const TensorMap results = std::move(model).run({.fetch = flags.fetch,
-                                                  .gradients = !flags.training.losses.empty(),
-                                                  .repeat = flags.repeat,
-                                                  .reference = flags.reference});
-  if (!flags.out.empty()) return save_tensors(results, flags.out);
+  const LoadedModel::RunOptions options{.fetch = flags.fetch,
+                                        .gradients = !flags.training.losses.empty(),
+                                        .repeat = flags.repeat,
+                                        .reference = flags.reference};
+  if (!flags.out.empty()) return std::move(model).run(options, flags.out);
+  const TensorMap results = std::move(model).run(options);
   for (const auto& [name, tensor] : results) fmt::print("{}: {}\n", printable(name), to_string(tensor));
 }
 

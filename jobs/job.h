@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "jobs/sources.h"
+#include "runtime/half.h"
 
 namespace backflow {
 
@@ -53,6 +54,9 @@ struct detail::Job {
   /// The source's elements, in the type that the model takes for its blob, whatever `asked` says of that.
   Tensor read(const Source& source, EncodingOptions asked = {});
 
+  /// As save_tensors(), but in the 16-bit types that the model has for them.
+  void save_results(const TensorMap& results, const std::string& path) const;
+
   void notify(const std::string& text) const;
   void warn(const std::string& text) const;
   /// For jobs that use trained weights, whose classes may have had other numbers.
@@ -64,6 +68,7 @@ struct detail::Job {
   std::optional<OnnxFile> onnx_file;  ///< If the model came from one, and not through a pipe.
   Workspace workspace;
   TensorMap parameters;              ///< The initializers and what `init` made, as they were or were trained.
+  Halves halves;                     ///< The parameters that had 16 bits in the file that they came from.
   TensorMap fed;                     ///< By `archives` and `inputs`.
   TensorMap rows;                    ///< The latest data, which shows an export the types of the inputs.
   std::vector<std::string> updated;  ///< By train().

@@ -41,10 +41,13 @@ void check_weights_are_read(const detail::Job& job, const TensorMap& weights) {
 void load_parameters(detail::Job& job) {
   const std::string& path = job.options.init;
   job.workspace.set(job.net.initializers);
+  job.halves = provenance_of(job.net).halves;
   if (data::holds_named_tensors(path)) {
-    const TensorMap weights = load_tensors(path);
+    const auto [weights, halves] = data::load_named(path);
     check_weights_are_read(job, weights);
     job.workspace.set(weights);
+    for (const auto& [name, tensor] : weights) job.halves.erase(name);
+    job.halves.insert(halves.begin(), halves.end());
   } else if (!path.empty()) {
     run(load_net(path), job.workspace);
   }
@@ -165,7 +168,8 @@ void fill_workspace(detail::Job& job) {
 
 LoadedModel::LoadedModel(const std::string& path, Options options) : job_(new_job(std::move(options))) {
   const Net& loaded = job_->net = load_net(path);
-  if (std::error_code ignored; loaded.provenance != nullptr && std::filesystem::is_regular_file(path, ignored)) {
+  if (std::error_code ignored;
+      !provenance_of(loaded).given.empty() && std::filesystem::is_regular_file(path, ignored)) {
     job_->onnx_file = {path, std::filesystem::last_write_time(path), provenance_of(loaded).given};
   }
   fill_workspace(*job_);

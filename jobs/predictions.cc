@@ -72,7 +72,7 @@ void write_predictions(detail::Job& job, const std::vector<LoadedModel::Feed>& d
 
   if (writes_arrays) {
     if (classifier) results.insert({{"prediction", likeliest(probabilities)}, {"probabilities", probabilities}});
-    return save_tensors(results, path);
+    return job.save_results(results, path);
   }
   if (classifier) {
     add_class_columns(classifier->classes, probabilities, columns);

@@ -106,6 +106,13 @@ TensorMap LoadedModel::run(const RunOptions& options) && {
   return run_job(*std::exchange(job_, nullptr), options, true);
 }
 
+void LoadedModel::run(const RunOptions& options, const std::string& path) & { job_->save_results(run(options), path); }
+
+void LoadedModel::run(const RunOptions& options, const std::string& path) && {
+  const std::unique_ptr<detail::Job> job = std::move(job_);
+  job->save_results(run_job(*job, options, true), path);
+}
+
 GradientCheck LoadedModel::check(int order, std::string* forward_refusal) const {
   validate(job_->net);
   check_loops_can_end(job_->net);

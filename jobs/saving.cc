@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "controlflow/dataflow.h"
+#include "data/formats.h"
 #include "jobs/job.h"
 #include "runtime/fail.h"
 #include "runtime/file.h"
@@ -65,6 +66,32 @@ void export_model(const detail::Job& job, TensorMap parameters, const std::strin
   export_onnx(std::move(exported), path, options);
 }
 
+// Small updates may not survive it, and the figures of the training do not show that.
+void tell_of_rounding(const detail::Job& job, const Halves& halves, const std::string& path) {
+  const auto rounded = std::ranges::find_if(job.updated, [&](const auto& name) { return halves.contains(name); });
+  if (rounded == job.updated.end()) return;
+  job.notify(fmt::format("the weights were trained in float32, and are rounded to {} in {}",
+                         to_string(halves.at(*rounded)), path));
+}
+
+// Each goes back to the type that it came in, unless that would make a part of it infinite.
+void save_weights(const detail::Job& job, const TensorMap& weights, const std::string& path) {
+  data::NamedTensors named{weights};
+  for (const auto& [name, tensor] : weights) {
+    const std::optional<Half> half = half_of(job.halves, name, tensor.dtype());
+    if (!half) continue;
+    if (const std::optional<std::string> overflow = overflow_in(tensor, *half)) {
+      job.warn(fmt::format("{} is saved as float32, since {}", quote(name), *overflow));
+    } else {
+      named.halves[name] = *half;
+    }
+  }
+  if (file_ending(path) == ".npz")
+    std::erase_if(named.halves, [](const auto& one) { return one.second == Half::kBfloat16; });
+  data::save_named(named, path);
+  tell_of_rounding(job, named.halves, path);
+}
+
 void require_unchanged(const detail::Job::OnnxFile& source, const std::string& copy) {
   std::error_code fault;
   const auto changed = std::filesystem::last_write_time(source.path, fault);
@@ -80,7 +107,7 @@ void LoadedModel::save(const std::string& path, bool for_inference) const {
   const detail::Job& job = *job_;
   switch (form_of(job, path)) {
     case SavedAs::kTensors:
-      return save_tensors(job.with_encodings(parameters()), path);
+      return save_weights(job, job.with_encodings(parameters()), path);
     case SavedAs::kInitNet:
       return save_net(init_net(job.with_encodings(parameters())), path);
     case SavedAs::kExport:
@@ -88,8 +115,20 @@ void LoadedModel::save(const std::string& path, bool for_inference) const {
     case SavedAs::kOwnFile:
       const TensorMap weights = job.with_encodings(onnx_weights(job, parameters()));
       require_unchanged(*job.onnx_file, path);
-      return (for_inference ? save_onnx_for_inference : save_onnx_weights)(job.onnx_file->path, weights, path);
+      (for_inference ? save_onnx_for_inference : save_onnx_weights)(job.onnx_file->path, weights, path);
+      return tell_of_rounding(job, provenance_of(job.net).halves, path);
   }
+}
+
+void detail::Job::save_results(const TensorMap& results, const std::string& path) const {
+  const Halves& declared = provenance_of(net).halves;
+  for (const auto& [name, tensor] : results) {
+    const std::optional<Half> half = half_of(declared, name, tensor.dtype());
+    if (const auto overflow = half == Half::kFloat16 ? overflow_in(tensor, Half::kFloat16) : std::nullopt) {
+      warn(fmt::format("{} is written with an infinity, since {}", quote(name), *overflow));
+    }
+  }
+  data::save_named({results, declared}, path);
 }
 
 void LoadedModel::check_save(const std::string& path, bool for_inference) const {

@@ -39,6 +39,7 @@ target_sources(backflow PRIVATE
   primitives/sparse_updates.cc
   primitives/suppression.cc
   primitives/transforms.cc
+  primitives/half.cc
   primitives/unary.cc
   primitives/update.cc
 

@@ -4,12 +4,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <memory>
 
 #include "proto/formats.h"
 #include "proto/large_fields.h"
 #include "proto/netdef.pb.h"
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
+#include "runtime/provenance.h"
 #include "runtime/walk.h"
 
 namespace backflow::proto {
@@ -139,6 +142,32 @@ void take_types(NetDef& def, Net& net) {
   def.clear_blob_type();
 }
 
+// An argument of the net lists the blobs of each 16-bit type. A reader that ignores it computes the same.
+std::string argument_for(Half format) { return fmt::format("backflow/{}", to_string(format)); }
+
+void take_halves(NetDef& def, Net& net) {
+  Halves halves;
+  auto& arguments = *def.mutable_arg();
+  for (const Half format : {Half::kFloat16, Half::kBfloat16}) {
+    const auto lists = [&](const ArgumentDef& argument) { return argument.name() == argument_for(format); };
+    const auto found = std::find_if(arguments.begin(), arguments.end(), lists);
+    if (found == arguments.end()) continue;
+    if (std::count_if(found, arguments.end(), lists) > 1) fail("{} is given twice", quote(found->name()));
+    for (const std::string& blob : found->strings()) halves[blob] = format;
+    arguments.erase(found);
+  }
+  if (!halves.empty())
+    net.provenance = std::make_shared<const detail::Provenance>(detail::Provenance{.halves = halves});
+}
+
+void put_halves(const Net& net, NetDef& def) {
+  std::map<Half, ArgumentDef*> lists;
+  for (const auto& [blob, format] : provenance_of(net).halves) {
+    if (!lists.contains(format)) (lists[format] = def.add_arg())->set_name(argument_for(format));
+    lists[format]->add_strings(blob);
+  }
+}
+
 // Hands out the lines of the operators, in the order of the text, and then zeros.
 class Lines {
  public:
@@ -262,6 +291,7 @@ Net take_net(NetDef& def, Input& input) {
   def.clear_op();
   take_initializers(def, input.large, net);
   take_types(def, net);
+  take_halves(def, net);
   respell_device(def);
   net.opaque = rest_of(def, input);
   return net;
@@ -411,6 +441,7 @@ Net read_netdef(const std::string& source, const Read& read) {
 const NetDef& make_netdef(const Net& net, pb::Arena& arena, LargeFields* large) {
   NetDef& def = *NetDef::default_instance().New(&arena);
   put_net(net, def, 0, large);
+  put_halves(net, def);
   if (const int64_t version = format_version_for(net); version > 0) def.set_backflow_version(version);
   return def;
 }

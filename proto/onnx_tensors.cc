@@ -85,8 +85,7 @@ Tensor from_fields(DType dtype, const Shape& shape, const Proto& proto) {
 Tensor from_bytes(const ByteSource& bytes, const Proto& proto) {
   const Shape shape = read_shape(proto.dims());
   const std::optional<Half> half = half_of(proto.data_type());
-  if (!half) return bytes.tensor(stored_type(proto), shape);
-  return widened_tensor(*half, shape, [&](size_t offset, std::span<char> to) { bytes.read(offset, to); });
+  return half ? widened_tensor(*half, shape, bytes) : bytes.tensor(stored_type(proto), shape);
 }
 
 }  // namespace

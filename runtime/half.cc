@@ -36,6 +36,10 @@ Tensor widened_tensor(Half format, const Shape& shape, const ByteSource::Read& f
   });
 }
 
+Tensor widened_tensor(Half format, const Shape& shape, const ByteSource& bits) {
+  return widened_tensor(format, shape, [&](size_t offset, std::span<char> to) { bits.read(offset, to); });
+}
+
 ByteSource stored_bytes(const Tensor& tensor, std::optional<Half> format) {
   if (!format) return ByteSource::of_tensor(tensor);
   return {tensor.byte_size() / 2, [tensor, half = *format](size_t offset, std::span<char> to) {
@@ -47,12 +51,6 @@ ByteSource stored_bytes(const Tensor& tensor, std::optional<Half> format) {
             });
             std::copy_n(reinterpret_cast<const char*>(bits.data()) + offset % 2, to.size(), to.data());
           }};
-}
-
-void round_to(Half format, std::span<const float> values, float* rounded) {
-  with_type(format, [&]<class Narrow>(Narrow) {
-    std::ranges::transform(values, rounded, [](float value) { return static_cast<float>(Narrow(value)); });
-  });
 }
 
 std::optional<std::string> overflow_in(const Tensor& tensor, Half format) {

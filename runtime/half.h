@@ -5,7 +5,6 @@
 
 #include <map>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -26,12 +25,11 @@ std::optional<Half> half_of(const Halves& halves, std::string_view name, DType d
 
 /// A float32 tensor of the elements that `fill` gives in 16 bits, in order and a part at a time.
 Tensor widened_tensor(Half format, const Shape& shape, const ByteSource::Read& fill);
+Tensor widened_tensor(Half format, const Shape& shape, const ByteSource& bits);
 
-/// The elements as a file holds them: in 16 bits if there is a format, and rounded as by round_to().
+/// The elements as a file holds them. With a format, each is the nearest value that it has, or of two the even one.
+/// Beyond its range that is infinity.
 ByteSource stored_bytes(const Tensor& tensor, std::optional<Half> format);
-
-/// The nearest values that the format has; of two, the even one. Beyond its range that is infinity.
-void round_to(Half format, std::span<const float> values, float* rounded);
 
 /// If rounding would make a finite element infinite, a phrase that says so: "70000 is beyond the range of float16".
 std::optional<std::string> overflow_in(const Tensor& tensor, Half format);

@@ -6,6 +6,8 @@
 #include <functional>
 #include <set>
 
+#include "runtime/half.h"
+
 namespace backflow {
 
 struct detail::Provenance {
@@ -13,6 +15,7 @@ struct detail::Provenance {
   std::string made;   ///< One of the operators that came of that. If they change, `given` no longer holds.
   std::set<std::string, std::less<>> buffers;  ///< Initializers of which the exporter says that they are not learned.
   std::vector<std::string> lost_parameters;    ///< Those that the exporter lists, but that no initializer stands for.
+  Halves halves;                               ///< The float32 blobs that the model declares, or computes, in 16 bits.
 };
 
 /// Empty for a net that has none.

@@ -38,7 +38,8 @@ Tensor load_tensor(const std::string& path);
 /// Writes a `.npy` file.
 void save_tensor(const Tensor& tensor, const std::string& path);
 
-/// Reads named arrays: NumPy's `.npz` or safetensors, whatever the file is called.
+/// Reads named arrays: NumPy's `.npz`, safetensors or the index of its shards, whatever the file is called. Here and in
+/// every other file, float16 and bfloat16 become float32.
 TensorMap load_tensors(const std::string& path);
 /// Writes the format that the name ends in: `.npz` or `.safetensors`.
 void save_tensors(const TensorMap& tensors, const std::string& path);

@@ -86,6 +86,9 @@ class LoadedModel {
   TensorMap run(const RunOptions& options) &;
   /// This and the other members that use the model up need less memory: nothing else holds the weights.
   TensorMap run(const RunOptions& options) &&;
+  /// Writes the results to an `.npz` or `.safetensors` file, with the float16 and bfloat16 that the model has for them.
+  void run(const RunOptions& options, const std::string& path) &;
+  void run(const RunOptions& options, const std::string& path) &&;
   /// Throws at a While that cannot end. If there are losses, it then does check_gradients() at the fed blobs.
   GradientCheck check(int order = 1, std::string* forward_refusal = nullptr) const;
 
@@ -116,7 +119,7 @@ class LoadedModel {
 
   /// Writes the parameters as `.safetensors` or `.npz`, or as an init net in `.pbtxt` or `.pb`. An `.onnx` file is the
   /// model without its criterion: a copy of its own ONNX file with the new weights, which `for_inference` puts in
-  /// evaluation mode, or else an export in that mode.
+  /// evaluation mode, or else an export in that mode. Weights that came in 16 bits go back to them, but in an init net.
   void save(const std::string& path, bool for_inference = false) const;
   /// Before train() and after read_data(): throws now if save() would afterwards.
   void check_save(const std::string& path, bool for_inference = false) const;

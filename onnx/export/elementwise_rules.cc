@@ -3,6 +3,7 @@
 
 #include "onnx/export/ranks.h"
 #include "onnx/export/rules.h"
+#include "ops/half.h"
 #include "ops/primitives.h"
 #include "ops/settings.h"
 #include "ops/special.h"
@@ -16,6 +17,14 @@ void assume(Translation& node) {
 }
 
 void convert(Translation& node) { node.set(cast(node.input(0), node.output().dtype)); }
+
+// No wire has a 16-bit float type, so the one between the casts claims another of that size.
+void round_to_half(Translation& node) {
+  const Wire x = node.input(0);
+  if (x->dtype != DType::kFloat32) return node.set(x);
+  const Half format = node.args.flag("bfloat16") ? Half::kBfloat16 : Half::kFloat16;
+  node.set(cast(x.builder().add("Cast", {x}, {{"to", type_code(format)}}, {DType::kUint16})[0], DType::kFloat32));
+}
 
 void scale_and_shift(Translation& node) {
   const auto [scale, shift] = AffineSettings::of(node.args);
@@ -105,6 +114,7 @@ constexpr RuleRow kElementwiseRules[]{
     {kCast, convert},
     {kCastLike, convert},
     {kCastGradient, convert},
+    {kRoundToHalf, round_to_half},
     {kSign, sign},
     {kAffine, scale_and_shift},
     {kCos, cosine},

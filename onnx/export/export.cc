@@ -21,6 +21,7 @@
 #include "ops/registry.h"
 #include "ops/type_rules.h"
 #include "runtime/file.h"
+#include "runtime/provenance.h"
 #include "runtime/reserved.h"
 
 namespace backflow {
@@ -194,6 +195,11 @@ ByteSource encode(const Graph& graph, const Types& types, const std::vector<Inpu
   output_ports.reserve(fetch.size());
   for (size_t i = 0; i < fetch.size(); ++i) {
     output_ports.push_back({fetch[i], build.top().results[i], types[top.results[i]].shape});
+  }
+  for (auto* ports : {&input_ports, &output_ports}) {
+    for (Port& port : *ports) {
+      if (!port.wire->is_sequence) port.half = half_of(provenance_of(net).halves, port.name, port.wire->dtype);
+    }
   }
   return write_model(build, net.name, opset, input_ports, output_ports,
                      Input(kEncodingsBlob, net, options).initializer);

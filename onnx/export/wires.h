@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "onnx/export/builder.h"
+#include "runtime/half.h"
 
 namespace backflow::onnx_export {
 
@@ -17,6 +18,7 @@ Wire op(std::string_view type, Wires inputs, Arguments attributes = {});
 
 /// ONNX's number for an element type.
 int64_t type_code(DType dtype);
+int64_t type_code(Half format);
 Wire cast(Wire x, DType dtype);
 inline Wire as_int64(Wire x) { return cast(x, DType::kInt64); }
 /// A scalar with the element type of `like`.

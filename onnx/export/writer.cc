@@ -74,29 +74,70 @@ class Writer {
                  pb::GraphProto& graph) {
     for (const Port& input : inputs) {
       names_[input.wire->id] = values_.fresh(input.name);
-      if (!input.is_frozen) {
-        pb::ValueInfoProto& info = *graph.add_input();
-        info.set_name(names_[input.wire->id]);
-        write_type(input.wire, input.shape, input.dim_names, info);
-      }
-      if (input.initializer == nullptr) continue;
-      store_.write(*input.initializer, *graph.add_initializer());
-      graph.mutable_initializer()->rbegin()->set_name(input.name);
+      if (!input.is_frozen) write_port(input, names_[input.wire->id], *graph.add_input());
+      if (input.initializer != nullptr) write_initializer(input, *graph.add_initializer());
     }
     for (const Port& output : outputs) {
-      pb::ValueInfoProto& info = *graph.add_output();
-      info.set_name(std::string(values_.fresh(output.name)));
-      write_type(output.wire, output.shape, output.dim_names, info);
-      if (names_[output.wire->id].empty()) names_[output.wire->id] = info.name();
+      const std::string name(values_.fresh(output.name));
+      write_port(output, name, *graph.add_output());
+      if (names_[output.wire->id].empty() && !output.half) names_[output.wire->id] = name;
+    }
+    for (const Port& input : inputs) {
+      if (input.half) widen_input(input, graph);
     }
     write_steps(top, graph, 0);
     for (int i = 0; i < graph.output_size(); ++i) {
       const std::string& name = graph.output(i).name();
-      if (names_[outputs[i].wire->id] != name) write_copy(outputs[i].wire, name, nullptr, graph);
+      if (const std::optional<Half> half = outputs[i].half) {
+        write_cast(outputs[i].wire, name, onnx::to_onnx_type(*half), graph);
+      } else if (names_[outputs[i].wire->id] != name) {
+        write_copy(outputs[i].wire, name, nullptr, graph);
+      }
     }
   }
 
  private:
+  static void write_port(const Port& port, const std::string& name, pb::ValueInfoProto& info) {
+    info.set_name(name);
+    write_type(port.wire, port.shape, port.dim_names, info);
+    if (port.half) info.mutable_type()->mutable_tensor_type()->set_elem_type(onnx::to_onnx_type(*port.half));
+  }
+
+  void write_initializer(const Port& input, pb::TensorProto& proto) {
+    proto.set_name(input.name);
+    if (input.half) proto.set_data_type(onnx::to_onnx_type(*input.half));
+    try {
+      store_.write(*input.initializer, proto);
+    } catch (const Error& error) {
+      fail(error, "the model cannot hold {}: {}", quote(input.name), error.what());
+    }
+  }
+
+  void widen_input(const Port& input, pb::GraphProto& graph) {
+    std::string& name = names_[input.wire->id];
+    // ONNX Runtime 1.26 crashes on a Cast of a float16 initializer that is an input too, even behind an Identity.
+    if (input.half == Half::kFloat16 && input.initializer != nullptr && !input.is_frozen) {
+      pb::NodeProto& shape = add_node("Shape", "Shape", nullptr, graph);
+      shape.add_input(name);
+      shape.add_output(std::string(values_.fresh(input.name + "/shape")));
+      pb::NodeProto& same = add_node("Reshape", "Reshape", nullptr, graph);
+      same.add_input(name);
+      same.add_input(shape.output(0));
+      name = values_.fresh(input.name + "/float16");
+      same.add_output(name);
+    }
+    const std::string wide(values_.fresh(input.name + "/float32"));
+    write_cast(input.wire, wide, onnx::to_onnx_type(DType::kFloat32), graph);
+    name = wide;
+  }
+
+  void write_cast(Wire wire, const std::string& name, int32_t type, pb::GraphProto& graph) {
+    pb::NodeProto& node = add_node("Cast", "Cast", nullptr, graph);
+    node.add_input(names_[wire->id]);
+    node.add_output(name);
+    write_attribute({"to", type}, *node.add_attribute(), store_);
+  }
+
   const std::string& define(Wire wire, const std::string& fallback) {
     std::string& name = names_[wire->id];
     if (name.empty()) name = values_.fresh(wire->name.empty() ? fallback : wire->name);
@@ -179,6 +220,7 @@ class Writer {
 }  // namespace
 
 int64_t type_code(DType dtype) { return onnx::to_onnx_type(dtype); }
+int64_t type_code(Half format) { return onnx::to_onnx_type(format); }
 
 ByteSource write_model(Builder& build, const std::string& name, int64_t opset, const std::vector<Port>& inputs,
                        const std::vector<Port>& outputs, const Tensor* encodings) {

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "onnx/export/builder.h"
 #include "runtime/byte_source.h"
+#include "runtime/half.h"
 
 namespace backflow::onnx_export {
 
@@ -15,7 +17,8 @@ struct Port {
   Shape shape;
   std::vector<std::string> dim_names;  ///< Empty, or one for each dimension.
   const Tensor* initializer = nullptr;
-  bool is_frozen = false;  ///< It is only an initializer, which no run can replace.
+  bool is_frozen = false;    ///< It is only an initializer, which no run can replace.
+  std::optional<Half> half;  ///< Its type in the file, to or from which the wire is cast.
 };
 
 /// The bytes of an ONNX file. The encodings of a table, if any, go into its metadata.

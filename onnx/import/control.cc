@@ -240,6 +240,7 @@ class Control {
 
   void assign(Net& net, const std::string& from, const std::string& to) const {
     if (!to.empty() && from != to) add(net, "Identity", {from}, {to});
+    reader_.type_like(to, from);
   }
 
   void assign_as_vector(Net& net, const std::string& from, const std::string& to) {
@@ -270,6 +271,7 @@ class Control {
       const Names results = loop.body(body);
       for (size_t i = 0; i < tapes.size(); ++i) {
         if (!tapes[i].empty()) add(body, "Push", {tapes[i], results[carried + i]}, {tapes[i]});
+        reader_.type_like(output(carried + i), results[carried + i]);
       }
       update(body, loop.carries, results);
       add(body, "Add", {loop.counter, one}, {loop.counter});
@@ -311,6 +313,7 @@ class Control {
     for (size_t i = 0; i < tapes.size(); ++i) {
       add(net, "TapeSplit", {inputs[states + i], loop.limit}, {tapes[i]},
           {{"axis", along[i].axis}, {"reverse", !along[i].is_reversed}});
+      reader_.type_like(arguments[states + i], inputs[states + i]);
     }
     loop.body = [&, step = loop.body](Net& body) {
       for (size_t i = 0; i < tapes.size(); ++i) add(body, "Pop", {tapes[i]}, {tapes[i], arguments[states + i]});

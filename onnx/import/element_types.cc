@@ -2,38 +2,66 @@
 
 #include <algorithm>
 
+#include "onnx/import/reader.h"
 #include "proto/onnx_tensors.h"
 #include "runtime/fail.h"
 
 namespace backflow::onnx {
+namespace {
 
-void ForeignValues::note(const std::string& blob, int64_t data_type) {
-  if (half_of(data_type) || !is_readable(data_type)) types_[blob] = data_type;
+bool is_among(std::string_view type, std::initializer_list<std::string_view> types) {
+  return std::ranges::find(types, type) != types.end();
 }
 
-void ForeignValues::follow(std::string_view type, std::span<const std::string> inputs,
-                           std::span<const std::string> outputs) {
-  constexpr std::string_view kMoves[] = {"Concat", "Expand", "Flatten", "Gather", "Identity",  "Reshape",
-                                         "Slice",  "Split",  "Squeeze", "Tile",   "Transpose", "Unsqueeze"};
-  const bool moves = std::ranges::count(kMoves, type) > 0;
-  const bool ends = type == "Cast" || type == "CastLike" || type == "Shape" || type == "Size";
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const auto found = types_.find(inputs[i]);
-    if (found == types_.end()) continue;
-    const int64_t data_type = found->second;
-    if (!half_of(data_type) || !(moves || (ends && i == 0))) refuse(inputs[i]);
-    if (!moves) continue;
-    for (const std::string& output : outputs) {
-      if (!output.empty()) types_[output] = data_type;
-    }
+// The input whose element type the outputs have, unless an attribute names another.
+std::optional<size_t> typing_input(std::string_view type) {
+  if (is_among(type, {"ArgMax", "ArgMin", "ConstantOfShape", "DynamicQuantizeLinear", "Equal", "Greater",
+                      "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual", "Multinomial", "NonMaxSuppression",
+                      "NonZero", "OptionalHasElement", "QuantizeLinear", "SequenceLength", "Shape", "Size"})) {
+    return {};
   }
+  return type == "OneHot" ? 2 : is_among(type, {"CastLike", "DequantizeLinear", "Where"}) ? 1 : 0;
+}
+
+// The others are indices, masks or statistics.
+bool types_only_first_output(std::string_view type) {
+  return is_among(type, {"BatchNormalization", "Dropout", "LayerNormalization", "MaxPool", "TopK", "Unique"});
+}
+
+}  // namespace
+
+void ForeignValues::note(const std::string& blob, int64_t data_type) {
+  halves_.erase(blob);
+  if (const std::optional<Half> format = half_of(data_type)) halves_[blob] = *format;
+  if (!is_readable(data_type)) unreadable_[blob] = data_type;
+}
+
+void ForeignValues::note_like(const std::string& blob, const std::string& like) {
+  if (const std::optional<Half> format = half(like); format && !blob.empty()) halves_[blob] = *format;
+}
+
+void ForeignValues::follow(const Call& call) {
+  const std::string& type = call.node.op_type();
+  if (type == "BitCast" && !call.inputs.empty() && half(call.inputs[0])) {
+    fail("the bits of a 16-bit float cannot be read, since it is held as float32");
+  }
+  if (call.outputs.empty()) return;
+  for (const char* name : {"to", "dtype", "output_dtype", "output_datatype"}) {
+    const auto found = call.attributes.find(name);
+    const int64_t named = found == call.attributes.end() ? 0 : found->second.proto->i();
+    if (half_of(named)) note(call.outputs[0], named);
+    if (named != 0) return;
+  }
+  const std::optional<size_t> input = typing_input(type);
+  if (!input || *input >= call.inputs.size()) return;
+  const size_t count = types_only_first_output(type) ? 1 : call.outputs.size();
+  for (size_t i = 0; i < count; ++i) note_like(call.outputs[i], call.inputs[*input]);
 }
 
 void ForeignValues::refuse(const std::string& blob) const {
-  const auto found = types_.find(blob);
-  if (found == types_.end()) return;
-  fail("{}: the element type {} is not supported{}", quote(blob), onnx_type_name(found->second),
-       half_of(found->second) ? ", except in weights that are cast before any arithmetic" : "");
+  const auto found = unreadable_.find(blob);
+  if (found == unreadable_.end()) return;
+  fail("{}: the element type {} is not supported", quote(blob), onnx_type_name(found->second));
 }
 
 }  // namespace backflow::onnx

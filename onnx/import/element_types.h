@@ -1,25 +1,34 @@
-// Values of a model whose element types no tensor here has. They stop it only where they would change a result.
+// Values of a model whose element types no tensor here has.
 #pragma once
 
-#include <span>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
+#include "runtime/half.h"
+
 namespace backflow::onnx {
 
-/// A 16-bit float is held as float32, which is right for as long as the model only moves it and then casts it. Any
-/// other such value, as of strings, has no blob, and nothing may read it.
+struct Call;
+
+/// A 16-bit float is held as float32. Its own type matters to CastLike, and to the files that it is written to. Any
+/// other such value, as of strings, has no blob, and stops the model only if something reads it.
 class ForeignValues {
  public:
-  /// Notes the TensorProto.DataType of a stored value.
+  /// Notes a TensorProto.DataType.
   void note(const std::string& blob, int64_t data_type);
-  /// Throws if the operator cannot be given these blobs.
-  void follow(std::string_view type, std::span<const std::string> inputs, std::span<const std::string> outputs);
-  /// Throws if the blob is one of them.
+  void note_like(const std::string& blob, const std::string& like);
+  /// Notes the types of a standard operator's outputs. Throws if it cannot be given its inputs.
+  void follow(const Call& call);
+  /// Throws if the value has no blob.
   void refuse(const std::string& blob) const;
 
+  std::optional<Half> half(const std::string& blob) const { return half_of(halves_, blob); }
+  const Halves& halves() const { return halves_; }
+
  private:
-  std::unordered_map<std::string, int64_t> types_;
+  Halves halves_;
+  std::unordered_map<std::string, int64_t> unreadable_;
 };
 
 }  // namespace backflow::onnx

@@ -39,8 +39,9 @@ Net read_model(const ByteSource& bytes, const std::string& path) {
       fail("the tensor {} is in an external file, so the model must be loaded from its own",
            quote(external[0]->name()));
     }
-    Net net = Reader(model, store).read();
-    note_provenance(model, store, net);
+    Reader reader(model, store);
+    Net net = reader.read();
+    note_provenance(model, store, reader.halves(), net);
     return net;
   });
 }

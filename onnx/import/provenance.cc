@@ -117,8 +117,8 @@ void read_pytorch_notes(const pb::GraphProto& graph, detail::Provenance& provena
 
 }  // namespace
 
-void note_provenance(const pb::ModelProto& model, const TensorStore& store, Net& net) {
-  detail::Provenance provenance{.given = FileDigest(model, store).text(), .made = digest_of(net)};
+void note_provenance(const pb::ModelProto& model, const TensorStore& store, const Halves& halves, Net& net) {
+  detail::Provenance provenance{.given = FileDigest(model, store).text(), .made = digest_of(net), .halves = halves};
   read_pytorch_notes(model.graph(), provenance);
   net.provenance = std::make_shared<const detail::Provenance>(std::move(provenance));
 }

@@ -8,6 +8,6 @@
 namespace backflow::onnx {
 
 /// Gives the net that was read from `model` its provenance.
-void note_provenance(const pb::ModelProto& model, const TensorStore& store, Net& net);
+void note_provenance(const pb::ModelProto& model, const TensorStore& store, const Halves& halves, Net& net);
 
 }  // namespace backflow::onnx

@@ -209,7 +209,9 @@ void Reader::read_initializers(const pb::GraphProto& graph, Frame& frame) {
 
 void Reader::declare(const pb::ValueInfoProto& value) {
   const pb::TypeProto::Tensor& type = value.type().tensor_type();
-  if (type.elem_type() != 0) net_.types.try_emplace(value.name(), read_type(type));
+  if (type.elem_type() == 0) return;
+  net_.types.try_emplace(value.name(), read_type(type));
+  foreign_.note(value.name(), type.elem_type());
 }
 
 void Reader::read_inputs(Frame& frame) {
@@ -218,13 +220,15 @@ void Reader::read_inputs(Frame& frame) {
     at("input", input.name(), [&] {
       const int32_t type = input.type().tensor_type().elem_type();
       const bool is_stored = stored.contains(input.name());
-      if (!is_stored || (is_readable(type) && !half_of(type))) declare(input);
+      if (!is_stored || (is_readable(type) && (!half_of(type) || foreign_.half(input.name())))) declare(input);
       if (is_stored) return;
       const auto [entry, is_new] = frame.blobs.emplace(input.name(), claim(input.name()));
       if (!is_new) fail("it is defined twice");
       net_.inputs.push_back(input.name());
       if (!input.type().has_optional_type()) return;
       entry->second = fresh(input.name() + "/optional");
+      const int32_t held = input.type().optional_type().elem_type().tensor_type().elem_type();
+      if (half_of(held)) foreign_.note(entry->second, held);
       net_.add("AbsentIfUnset", {input.name()}, {entry->second}).domain = kPrimitiveDomain;
     });
   }
@@ -279,6 +283,18 @@ Operator Reader::operator_of(const Call& call) {
   return op;
 }
 
+// No tensor shows that it stands for a 16-bit float, so CastLike must be told. A cast to a value's own type does
+// nothing.
+void Reader::settle_half_cast(Operator& op) const {
+  const bool is_cast = op.inputs.size() == (op.type == "Cast" ? 1 : 2) && (op.type == "Cast" || op.type == "CastLike");
+  const std::optional<Half> format = is_cast && op.outputs.size() == 1 ? foreign_.half(op.outputs[0]) : std::nullopt;
+  if (!format) return;
+  op.type = "Cast";
+  op.inputs.resize(1);
+  op.arguments = {
+      {"to", foreign_.half(op.inputs[0]) == format ? to_onnx_type(DType::kFloat32) : to_onnx_type(*format)}};
+}
+
 void Reader::expand(const pb::FunctionProto& function, const Call& call, Net& net) {
   if (std::ranges::find(call_stack_, &function) != call_stack_.end()) fail("the function calls itself");
   if (std::ssize(call.inputs) > function.input_size() || std::ssize(call.outputs) > function.output_size()) {
@@ -304,7 +320,8 @@ void Reader::expand(const pb::FunctionProto& function, const Call& call, Net& ne
     if (call.outputs[i].empty()) continue;
     const std::string& result = blob_of(function.output(i), frame);
     if (result.empty()) fail("its output {} is an input that was left out", i);
-    foreign_.follow("Identity", {&result, 1}, {&call.outputs[i], 1});
+    foreign_.refuse(result);
+    foreign_.note_like(call.outputs[i], result);
     net.operators.push_back({.type = "Identity",
                              .inputs = {result},
                              .outputs = {call.outputs[i]},
@@ -346,7 +363,7 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
     fail_at_limit(Limit::kFunctionNodes, "the model's functions expand to too many nodes");
   }
   if (const pb::FunctionProto* function = function_of(node)) return expand(*function, call, net);
-  foreign_.follow(node.op_type(), call.inputs, call.outputs);
+  for (const std::string& input : call.inputs) foreign_.refuse(input);
   if (const std::optional<int64_t> type = stored_type(call); type && !call.outputs.empty()) {
     foreign_.note(call.outputs[0], *type);
     if (!is_readable(*type)) return;
@@ -356,7 +373,9 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
   if (call.opset == 0) fail("the model imports no opset of the standard operators");
   if (std::ranges::find(kControlTypes, node.op_type()) != kControlTypes.end()) return read_control(*this, call, net);
   if (node.op_type() == kLinearAttention) return expand(built_in_.emplace_back(linear_attention(call)), call, net);
+  foreign_.follow(call);
   net.operators.push_back(operator_of(call));
+  settle_half_cast(net.operators.back());
 }
 
 void Reader::read_nodes(const Nodes& nodes, Frame& frame, Net& net) {
@@ -390,6 +409,8 @@ Names Reader::read_subgraph(const Attribute& subgraph, const Names& inputs, cons
     if (!seen.insert(value).second) fail("the value {} is defined twice", quote(value));
     if (i < std::ssize(inputs)) {
       frame.blobs[value] = inputs[i];
+      if (const int32_t type = graph.input(i).type().tensor_type().elem_type(); half_of(type))
+        foreign_.note(inputs[i], type);
     } else if (!frame.blobs.contains(value)) {
       fail("nothing is passed to the input {} of its subgraph", quote(value));
     }

@@ -72,6 +72,7 @@ class Reader {
 
   Net read();
   const Origins& origins() const { return origins_; }
+  const Halves& halves() const { return foreign_.halves(); }
 
   /// A blob whose name starts so, and which nothing else in the model uses.
   std::string fresh(std::string_view start);
@@ -79,6 +80,8 @@ class Reader {
   std::string claim(std::string_view value);
   /// `origin` is where the file holds it.
   void add_initializer(const std::string& blob, Tensor value, const google::protobuf::Message& origin);
+  /// Notes that a blob has the element type of another.
+  void type_like(const std::string& blob, const std::string& like) { foreign_.note_like(blob, like); }
   /// Appends the operators of a subgraph of `call` whose first inputs are in these blobs. Returns its outputs.
   Names read_subgraph(const Attribute& subgraph, const Names& inputs, const Call& call, Net& net);
 
@@ -94,6 +97,7 @@ class Reader {
   std::string scope_of(const pb::NodeProto& node, const Frame& frame) const;
   void expand(const pb::FunctionProto& function, const Call& call, Net& net);
   Operator operator_of(const Call& call);
+  void settle_half_cast(Operator& op) const;
   Argument::Value value_of(const pb::AttributeProto& attribute, bool is_weight);
   Tensor read_weight(const pb::TensorProto& proto);
   Tensor read_weight(const pb::SparseTensorProto& proto) { return store_.read(proto); }

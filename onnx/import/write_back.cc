@@ -136,7 +136,7 @@ void replace_weights(pb::ModelProto& model, TensorStore& store, const TensorMap&
     try {
       replace(tensor, *origin, store);
     } catch (const Error& error) {
-      fail(error, "the model cannot hold the new {}: {}. A .safetensors or .npz file can.", quote(name), error.what());
+      fail(error, "the model cannot hold the new {}: {}", quote(name), error.what());
     }
   }
 }

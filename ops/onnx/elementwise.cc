@@ -1,5 +1,6 @@
 // ONNX's arithmetic, comparisons, logic and casts.
 #include "ops/functions.h"
+#include "ops/half.h"
 #include "ops/onnx/shorthand.h"
 #include "ops/onnx/tables.h"
 
@@ -69,6 +70,12 @@ void bit_shift(Lowering& op) {
   op.set(emit(choice(op.args, "direction", {"LEFT", "RIGHT"}) == 0 ? kShiftLeft : kShiftRight, op.inputs()));
 }
 
+void cast_to(Lowering& op) {
+  const int64_t to = op.args.integer("to");
+  if (to != kFloat16Number && to != kBfloat16Number) return op.set(cast(op.input(0), element_type(to)));
+  op.set(emit(kRoundToHalf, {cast(op.input(0), DType::kFloat32)}, {{"bfloat16", to == kBfloat16Number}}));
+}
+
 void bit_cast(Lowering& op) {
   op.set(emit(kBitCast, op.inputs(), {{"to", std::string(to_string(element_type(op.args.integer("to"))))}}));
 }
@@ -128,9 +135,9 @@ OperatorTable elementwise_operators() {
       {.name = "Identity", .doc = "Passes its input on.", .primitive = &kIdentity},
       // `saturate` and `round_mode` concern only 8-bit floats, which are refused.
       {.name = "Cast",
-       .doc = "Converts to the element type `to`.",
+       .doc = "Converts to the element type `to`. A 16-bit float is rounded, and held as float32.",
        .arguments = "to saturate round_mode",
-       .lower = [](Lowering& op) { op.set(cast(op.input(0), element_type(op.args.integer("to")))); }},
+       .lower = cast_to},
       {.name = "CastLike",
        .doc = "Converts x to the element type of y.",
        .inputs = 2,

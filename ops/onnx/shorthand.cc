@@ -19,6 +19,7 @@ DType element_type(int64_t number) {
 
 std::optional<DType> element_type(Args args, std::string_view name) {
   const int64_t number = args.integer(name, 0);
+  if (number == kFloat16Number || number == kBfloat16Number) return DType::kFloat32;
   return number == 0 ? std::nullopt : std::optional(element_type(number));
 }
 

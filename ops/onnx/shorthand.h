@@ -13,7 +13,9 @@ inline int64_t opset(const Lowering& op) { return op.op.version == 0 ? kToEnd : 
 
 /// The element type with this number in TensorProto.DataType. Throws for those that no tensor here can hold.
 DType element_type(int64_t number);
-/// The type that an attribute names. 0 counts as left out.
+/// The numbers of the 16-bit floats, which float32 holds.
+inline constexpr int64_t kFloat16Number = 10, kBfloat16Number = 16;
+/// The type that holds the one that an attribute names. 0 counts as left out.
 std::optional<DType> element_type(Args args, std::string_view name);
 
 /// Whether what was the attribute `name` before the opset `since`, and is an input from then on, is given as that

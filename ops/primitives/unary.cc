@@ -1,5 +1,6 @@
 // Casts, and the primitives that pass a blob on.
 #include "kernels/elementwise.h"
+#include "ops/half.h"
 #include "ops/primitives.h"
 #include "ops/reference.h"
 #include "ops/type_rules.h"
@@ -85,7 +86,7 @@ constinit const Primitive kCastGradient{
 };
 
 PrimitiveTable unary_primitives() {
-  static constexpr std::array kTable{&kIdentity, &kStopGradient, &kCast, &kCastLike, &kCastGradient};
+  static constexpr std::array kTable{&kIdentity, &kStopGradient, &kCast, &kCastLike, &kCastGradient, &kRoundToHalf};
   return kTable;
 }
 

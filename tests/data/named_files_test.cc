@@ -39,8 +39,7 @@ TEST(NamedFiles, HalvesAreWrittenInTheirOwnType) {
 TEST(NamedFiles, OverflowIsReportedJustWhereRoundingGivesInfinity) {
   for (const auto& [format, edge] : {std::pair(Half::kFloat16, 65520.0F), std::pair(Half::kBfloat16, 0x1.ffp127F)}) {
     for (const float value : {-edge, edge, std::nextafter(edge, 0.0F), -65504.0F}) {
-      float rounded = 0;
-      round_to(format, {&value, 1}, &rounded);
+      const auto rounded = widened_tensor(format, {}, stored_bytes(Tensor::scalar(value), format)).item<float>();
       EXPECT_EQ(std::isinf(rounded), std::abs(value) == edge) << value;
       EXPECT_EQ(overflow_in(floats({3}, {INFINITY, NAN, value}), format).has_value(), std::isinf(rounded)) << value;
     }

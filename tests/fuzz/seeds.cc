@@ -1,5 +1,6 @@
 #include <backflow/backflow.h>
 
+#include "data/formats.h"
 #include "proto/netdef.h"
 #include "runtime/file.h"
 #include "tests/fuzz/targets.h"
@@ -40,6 +41,8 @@ std::vector<std::string> array_seeds() {
   save_tensor(tensors.at("w"), folder.path("a.npy"));
   save_tensors(tensors, folder.path("a.npz"));
   save_tensors(tensors, folder.path("a.safetensors"));
+  data::save_named({tensors, {{"w", Half::kFloat16}}}, folder.path("half.npz"));
+  data::save_named({tensors, {{"w", Half::kBfloat16}}}, folder.path("half.safetensors"));
   std::vector<std::string> seeds{
       "\0\0\x08\x02\0\0\0\x01\0\0\0\x02xy"s,
       "\x93NUMPY\x02\0\x34\0\0\0{'descr':'>i2','fortran_order':True,'shape':(2L,2)}\n12345678"s};
@@ -66,6 +69,7 @@ std::vector<std::string> word_seeds() {
 std::vector<std::string> netdef_seeds() {
   Net net = test::random_program(5).net;
   net.initializers["w"] = test::ints({1, 2});
+  net.initializers["large"] = Tensor::zeros(DType::kFloat32, {257});
   net.inputs = {"x"};
   net.types["x"] = {.shape = Shape{-1, 8}, .dim_names = {"batch", ""}};
   return {to_text(net), proto::write_binary_netdef(net).text(),
@@ -81,7 +85,12 @@ std::vector<std::string> onnx_seeds() {
       model_bytes(
           graph("x first", node("Scan", "first x", "last all", scan + attribute("num_scan_inputs", "i: 1")), "all")),
       model_bytes(graph("x", integer("n", 3) + node("Loop", "n - x", "y trail", loop), "y trail"),
-                  function("Twice", "a", node("Add", "a a", "b"), "b"))};
+                  function("Twice", "a", node("Add", "a a", "b"), "b")),
+      // The weight is large enough to be read in place.
+      model_bytes(graph("x",
+                        "initializer { name: 'w' data_type: 10 dims: 512 raw_data: '" + Text(1024, '<') + "' }" +
+                            node("CastLike", "x w", "h") + node("ReduceMax", "w", "m") + node("Mul", "h m", "y"),
+                        "y"))};
   const Scratch folder;
   for (const Net& net : {image_layers(), with_inputs(1), with_inputs(2)}) {
     export_onnx(net, folder.path("net.onnx"), {.fetch = {"x", "y"}});

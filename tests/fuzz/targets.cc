@@ -4,6 +4,7 @@
 
 #include <fstream>
 #include <limits>
+#include <mutex>
 #include <thread>
 
 #include "data/numbers.h"
@@ -53,6 +54,22 @@ void take_arrays(const std::string& bytes) {
   const std::string copy = scratch().path(bytes.size() % 2 == 0 ? "copy.npz" : "copy.safetensors");
   save_tensors(tensors, copy);
   if (load_tensors(copy) != tensors) throw Finding("arrays change when they are saved and loaded");
+}
+
+// The bytes are the index. It has two shards beside it.
+void take_shard_index(const std::string& bytes) {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    const Tensor one = Tensor::scalar(1.0F);
+    save_tensors({{"w", one}}, scratch().path("a.safetensors"));
+    data::save_named({{{"x", one}, {"y", one}}, {{"y", Half::kBfloat16}}}, scratch().path("b.safetensors"));
+  });
+  load_tensors(as_file(bytes));
+}
+
+std::vector<std::string> shard_index_seeds() {
+  return {
+      R"({"metadata": {"total_size": 10}, "weight_map": {"w": "a.safetensors", "x": "b.safetensors", "y": "b.safetensors"}})"};
 }
 
 void take_table(const std::string& bytes) {
@@ -214,6 +231,7 @@ double Dice::real() {
 std::span<const Target> targets() {
   static constexpr Target kTargets[] = {
       {"arrays", take_arrays, array_seeds},
+      {"shards", take_shard_index, shard_index_seeds},
       {"tables", take_table, table_seeds},
       {"words", take_words, word_seeds},
       {"checkpoints", take_checkpoint, checkpoint_seeds},

@@ -148,7 +148,7 @@ TEST(OnnxReading, BadModelsAreRefusedByName) {
        "3 operators that are not supported: Bar, Baz, Foo (domain org.example)"},
       {call("Self", "x", "y"), "calls itself"},
       {node("Elu", "x", "y", attribute("alpha", "ref_attr_name: 'a'")), "outside any function"},
-      {initializer("y", "data_type: 10 int32_data: 1"), "\"y\": the element type float16 is not supported"},
+      {initializer("y", "data_type: 17 int32_data: 1"), "\"y\": the element type float8e4m3fn is not supported"},
       {initializer("y", "data_type: 1 dims: 3 float_data: 1"), "float32[3]"},
       {initializer("y", "data_type: 1 dims: 1000000000000 raw_data: 'abcd'"), "has 4 bytes"},
       {initializer("y", "data_type: 1 dims: -1"), "negative"},

@@ -49,13 +49,11 @@ TEST(OnnxSpellings, StringsMatterOnlyWhereTheyAreRead) {
   }
 }
 
-TEST(OnnxSpellings, HalfWeightsMayBeMovedAndCastButNotComputedWith) {
+TEST(OnnxSpellings, HalfWeightsAreComputedWithAsFloat32) {
   for (const Text weights : kHalfWeights) {
     const Text picked = weights + node("Gather", "w i", "row");
-    expect_y(load_model(graph("i", picked + to_float32("row", "y"), "y")), {{"i", ints({1, 0})}},
-             floats({2}, {-2.5, 1}));
-    for (const Text& use : {node("Exp", "row", "y"), node("CastLike", "i row", "y"), node("Identity", "row", "y")}) {
-      EXPECT_TRUE(fails_with([&] { load_model(graph("i", picked + use, "y")); }, {"float16 is not supported"}));
+    for (const Text& use : {to_float32("row", "y"), node("Identity", "row", "y"), node("Min", "row row", "y")}) {
+      expect_y(load_model(graph("i", picked + use, "y")), {{"i", ints({1, 0})}}, floats({2}, {-2.5, 1}));
     }
   }
 }

@@ -229,7 +229,7 @@ constexpr std::string_view kKinks[]{
 constexpr std::string_view kRefusals[]{
     "Add : f(2) ; d(2) => element types",
     "Add axis=0 : f(2) ; f(2) => opset 7",
-    "Cast to=16 : f(2) => bfloat16 is not supported",
+    "Cast to=17 : f(2) => float8e4m3fn is not supported",
     "BitCast to=7 : f(2) => differ in size",
     "BitShift direction=UP : C(1) ; C(1) => \"LEFT\", \"RIGHT\"",
     "Gelu approximate=sigmoid : f(1) => \"none\", \"tanh\"",

@@ -58,6 +58,8 @@ std::vector<Case> core_cases() {
       {"And", kFast, {bools({true, true, false}), bools({true, false, false})}, {}, 1, bools({true, false, false})},
       {"Or", kFast, {bools({true, true, false}), bools({true, false, false})}, {}, 1, bools({true, true, false})},
       {"Cast", kFast, {any({5})}, {{"to", "float64"}}},
+      {"RoundToHalf", kFloat32, {floats({3}, {2049, 2051, -0.5})}, {}, 1, floats({3}, {2048, 2052, -0.5})},
+      {"RoundToHalf", kFloat32, {floats({2}, {257, 259})}, {{"bfloat16", 1}}, 1, floats({2}, {256, 260})},
       {"CastLike", kFast, {any({5}), Tensor::scalar(1.0)}},
       {"CastGradient", kNoKernel, {any({5}), Tensor::scalar(1.0)}},
       {"Pow", kFast, {positive({2, 3}), any({3})}},
