@@ -11,6 +11,7 @@
 #include "exec/small/whole_tapes.h"
 #include "runtime/access.h"
 #include "runtime/bounds.h"
+#include "runtime/buffer_pool.h"
 #include "runtime/fail.h"
 
 namespace backflow {
@@ -248,7 +249,7 @@ Buffer Machine::memory_to_update(const Step& step, size_t i) {
       std::count_if(step.inputs.begin(), step.inputs.end(), [&](Read other) { return other.slot == read.slot; });
   if (read.is_last && reads == 1 && memory.owners() == (is_in_store ? 2 : 1)) return Access::take(blob);
   const size_t bytes = blob.tensor().byte_size();
-  Buffer copy(bytes);
+  Buffer copy = store >= 0 ? lasting_buffer(bytes) : Buffer(bytes);
   if (bytes > 0) std::memcpy(copy.data(), memory.data(), bytes);
   return copy;
 }

@@ -11,6 +11,7 @@ target_sources(backflow PRIVATE
   name_table.cc
   net.cc
   no_gradient.cc
+  page_heap.cc
   parallel.cc
   provenance.cc
   subnet_blobs.cc

@@ -8,6 +8,7 @@
 
 #include "runtime/bounds.h"
 #include "runtime/fail.h"
+#include "runtime/page_heap.h"
 
 // So that AddressSanitizer sees the true end of a buffer, and a use of one that lies in a pool. Otherwise they do
 // nothing.
@@ -16,6 +17,12 @@
 #else
 #define ASAN_POISON_MEMORY_REGION(start, size)
 #define ASAN_UNPOISON_MEMORY_REGION(start, size)
+#endif
+
+#ifdef __has_feature
+#if __has_feature(address_sanitizer)
+#define BACKFLOW_CHECKS_ADDRESSES
+#endif
 #endif
 
 namespace backflow {
@@ -28,6 +35,26 @@ thread_local BufferPool* current_pool = nullptr;
 constexpr size_t kSmallest = 256;
 constexpr std::align_val_t kAlignment{alignof(Header)};
 
+// The sanitizer finds leaks only among what the system's allocator gave, so there no buffer counts as large.
+#if defined(__SANITIZE_ADDRESS__) || defined(BACKFLOW_CHECKS_ADDRESSES)
+constexpr size_t kLeastLarge = SIZE_MAX;
+#else
+constexpr size_t kLeastLarge = size_t{256} << 10;
+#endif
+constexpr int kLargeClass = -1;
+
+// It lies before the header of a large buffer.
+struct alignas(Header) Lease {
+  std::shared_ptr<PageHeap> heap;
+  PageHeap::Block block;
+};
+
+// For the large buffers that are made outside any pool. It is never destroyed, since tensors may be made at exit.
+const std::shared_ptr<PageHeap>& common_heap() {
+  static const auto* const heap = new std::shared_ptr<PageHeap>(std::make_shared<PageHeap>());
+  return *heap;
+}
+
 // Four classes to each doubling, so at most a fifth of a buffer is unused.
 int size_class_of(size_t bytes) {
   if (bytes <= kSmallest) return 0;
@@ -37,42 +64,39 @@ int size_class_of(size_t bytes) {
 
 size_t capacity_of(int size_class) { return static_cast<size_t>(4 + size_class % 4) << (6 + size_class / 4); }
 
-// Large tables are read at random, where small pages would miss the TLB on every row. Less memory is within its
-// reach anyway, and fresh huge pages can be slow to come by.
-void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (bytes >= 8 * kHugePage && std::align(kHugePage, kHugePage, memory, bytes) != nullptr) {
-    madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
-}
-
 std::atomic<int64_t> all_bytes = 0;
 thread_local int64_t thread_bytes = 0;
+
+void count_bytes(int64_t change) {
+  if (change == 0) return;
+  all_bytes.fetch_add(change, std::memory_order_relaxed);
+  thread_bytes += change;
+}
+
+int64_t room_left() { return limit(Limit::kMemoryBytes) - all_bytes.load(std::memory_order_relaxed); }
+
+[[noreturn]] void fail_to_allocate(size_t bytes, bool is_at_limit) {
+  const std::string what = fmt::format("out of memory: a tensor needs {:.3g} GB, beside the {:.3g} GB in use",
+                                       static_cast<double>(bytes) / 1e9, static_cast<double>(all_bytes) / 1e9);
+  if (is_at_limit) fail_at_limit(Limit::kMemoryBytes, what);
+  fail("{}", what);
+}
 
 int64_t footprint(int size_class) { return static_cast<int64_t>(sizeof(Header) + capacity_of(size_class)); }
 
 Header* allocate(size_t bytes, int size_class) {
   const int64_t size = footprint(size_class);
-  const auto fits = [&] { return size <= limit(Limit::kMemoryBytes) - all_bytes.load(std::memory_order_relaxed); };
-  if (!fits() && current_pool != nullptr) current_pool->clear();
-  void* memory = fits() ? ::operator new(size, kAlignment, std::nothrow) : nullptr;
-  if (memory == nullptr) {
-    const std::string what = fmt::format("out of memory: a tensor needs {:.3g} GB, beside the {:.3g} GB in use",
-                                         static_cast<double>(bytes) / 1e9, static_cast<double>(all_bytes) / 1e9);
-    fits() ? fail("{}", what) : fail_at_limit(Limit::kMemoryBytes, what);
-  }
-  all_bytes.fetch_add(size, std::memory_order_relaxed);
-  thread_bytes += size;
-  prefer_huge_pages(memory, bytes);
+  if (size > room_left() && current_pool != nullptr) current_pool->clear();
+  const bool fits = size <= room_left();
+  void* memory = fits ? ::operator new(size, kAlignment, std::nothrow) : nullptr;
+  if (memory == nullptr) fail_to_allocate(bytes, !fits);
+  count_bytes(size);
   ASAN_POISON_MEMORY_REGION(static_cast<Header*>(memory) + 1, capacity_of(size_class));
   return new (memory) Header{.size_class = size_class};
 }
 
 void deallocate(Header* header) {
-  all_bytes.fetch_sub(footprint(header->size_class), std::memory_order_relaxed);
-  thread_bytes -= footprint(header->size_class);
+  count_bytes(-footprint(header->size_class));
   ::operator delete(header, kAlignment);
 }
 
@@ -114,7 +138,14 @@ BufferPool::Use::~Use() { current_pool = previous_; }
 
 BufferPool* BufferPool::current() { return current_pool; }
 
+BufferPool::~BufferPool() {
+  clear();
+  if (heap_ != nullptr) count_bytes(-heap_->close());
+}
+
 void BufferPool::clear() {
+  if (heap_ != nullptr) count_bytes(-heap_->trim());
+  if (std::exchange(keeps_common_pages_, false)) count_bytes(-common_heap()->trim());
   for (Header*& head : free_) {
     while (head != nullptr) deallocate(std::exchange(head, head->next));
   }
@@ -125,10 +156,46 @@ void BufferPool::expect_tasks(int64_t count) {
   while (std::ssize(for_tasks_) < count) for_tasks_.push_back(std::make_unique<BufferPool>());
 }
 
+Header* BufferPool::allocate_large(size_t bytes) {
+  BufferPool* const pool = current_pool;
+  if (pool != nullptr && pool->heap_ == nullptr) pool->heap_ = std::make_shared<PageHeap>();
+  const std::shared_ptr<PageHeap>& heap = pool != nullptr ? pool->heap_ : common_heap();
+  const size_t size = sizeof(Lease) + sizeof(Header) + bytes;
+  PageHeap::Taken taken = heap->take(size, room_left());
+  if (taken.block.empty()) {
+    if (pool != nullptr) pool->clear();
+    count_bytes(-common_heap()->trim());
+    taken = heap->take(size, room_left());
+    if (taken.block.empty()) fail_to_allocate(bytes, taken.charged > room_left());
+  }
+  count_bytes(taken.charged);
+  // What loading left idle must not add to the peak of a run.
+  if (taken.is_fresh && pool != nullptr) count_bytes(-common_heap()->trim());
+  return new (new (taken.block.data()) Lease{heap, taken.block} + 1) Header{.size_class = kLargeClass};
+}
+
+void BufferPool::release_large(Header* header) noexcept {
+  Lease* const stored = reinterpret_cast<Lease*>(header) - 1;
+  const Lease lease = std::move(*stored);
+  std::destroy_at(stored);
+  BufferPool* const pool = current_pool;
+  if (pool != nullptr && lease.heap == common_heap()) pool->keeps_common_pages_ = true;
+  count_bytes(-lease.heap->give_back(lease.block, pool != nullptr));
+}
+
+bool large_buffers_share_pages() { return kLeastLarge != SIZE_MAX; }
+
+detail::Buffer lasting_buffer(size_t bytes) {
+  const BufferPool::Use pool(bytes < kLeastLarge ? current_pool : nullptr);
+  return detail::Buffer(bytes);
+}
+
 detail::Buffer::Buffer(size_t bytes, void (*destroy)(void*)) {
   const int size_class = size_class_of(bytes);
   BufferPool* pool = current_pool;
-  if (pool != nullptr && pool->free_[size_class] != nullptr) {
+  if (bytes >= kLeastLarge) {
+    header_ = BufferPool::allocate_large(bytes);
+  } else if (pool != nullptr && pool->free_[size_class] != nullptr) {
     header_ = pool->free_[size_class];
     pool->free_[size_class] = header_->next;
     __builtin_prefetch(header_->next, 1);  // A growing tape takes buffers that have long been idle.
@@ -157,6 +224,7 @@ void detail::Buffer::release(Header* header) noexcept {
     return;
   }
   if (header->destroy != nullptr) header->destroy(header + 1);
+  if (header->size_class == kLargeClass) return BufferPool::release_large(header);
   ASAN_POISON_MEMORY_REGION(header + 1, capacity_of(header->size_class));
   if (BufferPool* pool = current_pool) {
     header->next = std::exchange(pool->free_[header->size_class], header);

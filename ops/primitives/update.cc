@@ -1,11 +1,14 @@
 // The steps of optimisers, and what comes just before them.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "ops/reference.h"
 #include "ops/type_rules.h"
 #include "ops/updates.h"
+#include "runtime/access.h"
+#include "runtime/buffer_pool.h"
 
 namespace backflow {
 namespace {
@@ -196,6 +199,14 @@ void infer_zeros_if_unset(Inference& node) {
   node.set(type);
 }
 
+Blob lasting_zeros(const Tensor& like) {
+  detail::Buffer memory = lasting_buffer(like.byte_size());
+  std::memset(memory.data(), 0, like.byte_size());
+  Blob zeros;
+  detail::Access::assign(zeros, like, std::move(memory));
+  return zeros;
+}
+
 // State that was stored with one count for all weights has none of its own.
 void count_step(Args /*args*/, std::span<Blob> in, std::span<Blob> out) {
   const Blob& count = in[0].is_set() || !in[1].is_set() ? in[0] : in[2];
@@ -215,7 +226,7 @@ constinit const Primitive kZerosIfUnset{
     .infer = infer_zeros_if_unset,
     .apply =
         [](Args, std::span<Blob> in, std::span<Blob> out) {
-          out[0] = in[0].is_set() ? in[0].tensor() : Tensor::zeros(in[1].tensor().dtype(), in[1].tensor().shape());
+          out[0] = in[0].is_set() ? Blob(in[0].tensor()) : lasting_zeros(in[1].tensor());
         },
     .differentiable = 1,
     .gradient = [](Backward& back) { back.give(0, back.grad()); },
