@@ -1,3 +1,3 @@
-target_sources(backflow PRIVATE blame.cc executable.cc known_values.cc launch.cc machine.cc plan.cc plan_cache.cc
+target_sources(backflow PRIVATE blame.cc executable.cc first_state.cc known_values.cc launch.cc machine.cc plan.cc plan_cache.cc
                                 profile.cc program.cc row_results.cc spread_plan.cc spread_runner.cc)
 add_subdirectory(small)

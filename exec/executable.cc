@@ -8,6 +8,7 @@
 #include "controlflow/faults.h"
 #include "controlflow/inline_do.h"
 #include "controlflow/interpreter.h"
+#include "exec/first_state.h"
 #include "exec/machine.h"
 #include "graph/args.h"
 #include "passes/passes.h"
@@ -81,6 +82,7 @@ Executable::Executable(Net net, const CompileOptions& options, std::span<const s
     defaults_.push_back(initializer == source_.net.initializers.end() ? Blob() : initializer->second);
   }
   for (int i = 0; i < lifted.mentioned_count; ++i) mentioned_.emplace_back(lifted.names[i]);
+  first_state_ = std::make_unique<FirstState>(lifted.graph, source_.stores);
   plans_.emplace(source_, data);
 }
 
@@ -161,12 +163,26 @@ std::span<Blob> Executable::Run::execute(std::span<const Blob* const> inputs, co
 
 void Executable::Run::on(Workspace& workspace) {
   Runner& runner = *runner_;
-  if (runner.stamp != WorkspaceBinding::stamp(workspace)) executable_.bind(runner, workspace);
+  if (runner.stamp != WorkspaceBinding::stamp(workspace)) {
+    executable_.bind(runner, workspace);
+    if (executable_.first_state_->is_due(runner.inputs)) return on_first_state(workspace);
+  }
   const BufferPool::Use pool(runner.pool);
   const std::span<Blob> results = execute(
       runner.inputs, workspace, [&](Machine& machine) { return machine.run(runner.inputs, runner.stores, workspace); });
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i].is_set()) WorkspaceBinding::store(workspace, *runner.stores[i], std::move(results[i]));
+  }
+}
+
+void Executable::Run::on_first_state(Workspace& workspace) {
+  try {
+    in_file(executable_.source_.net,
+            [&] { executable_.first_state_->set(workspace, runner_->inputs, runner_->stores); });
+    on(workspace);
+  } catch (...) {
+    executable_.first_state_->unset(workspace, runner_->stores);
+    throw;
   }
 }
 

@@ -13,6 +13,8 @@
 
 namespace backflow {
 
+class FirstState;
+
 class Executable {
   struct Runner;
 
@@ -48,6 +50,7 @@ class Executable {
     std::span<Blob> on_inputs();
 
    private:
+    void on_first_state(Workspace& workspace);
     template <class Start>
     std::span<Blob> execute(std::span<const Blob* const> inputs, const Workspace& workspace, const Start& start);
 
@@ -67,6 +70,7 @@ class Executable {
   PlanSource source_;
   std::vector<Blob> defaults_;  // by input: its initializer, or unset
   std::vector<std::string> mentioned_;
+  std::unique_ptr<const FirstState> first_state_;
   mutable std::optional<PlanCache> plans_;
 
   // A thread that has the program to itself takes no lock.
