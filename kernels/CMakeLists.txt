@@ -9,6 +9,7 @@ add_library(backflow_kernels OBJECT
   extremes.cc
   factorize.cc
   gemm.cc
+  loss/cross_entropy.cc
   nhwc/conv.cc
   nhwc/direct.cc
   nhwc/filters.cc

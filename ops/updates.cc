@@ -133,6 +133,23 @@ void UpdateKernel<T>::on_rows(const Operands& at, std::span<const int64_t> rows)
   });
 }
 
+template <class T>
+void UpdateKernel<T>::on_clipped(const Operands& at, double limit, double factor) const {
+  if (factor == 1 && std::isinf(limit)) return (*this)(at);
+  if (is_skipped(at)) return;
+  const kernels::AdamStep step = step_of(at);
+  const int64_t size = rows_ * width_;
+  kernels::for_ranges(size, 2 * static_cast<int64_t>(tensors()) * size, kernels::kLineOf<T>, [&](kernels::Range range) {
+    alignas(64) std::array<T, 512> tile;  // So short that the fetching of the other operands never stops.
+    for (int64_t offset = range.begin; offset < range.end; offset += std::ssize(tile)) {
+      const int64_t count = std::min<int64_t>(std::ssize(tile), range.end - offset);
+      std::copy_n(at.in<T>(tensors()) + offset, count, tile.data());
+      kernels::clamp_and_scale(count, limit, factor, tile.data());
+      run(step, at, offset, count, tile.data());
+    }
+  });
+}
+
 template class UpdateKernel<float>;
 template class UpdateKernel<double>;
 

@@ -49,6 +49,8 @@ class UpdateKernel {
   void operator()(const Operands& at) const;
   /// For a gradient that holds only these rows, which rise. It is zero in all others.
   void on_rows(const Operands& at, std::span<const int64_t> rows) const;
+  /// For a gradient that clamp_and_scale() has yet to work on. It must not be lazy.
+  void on_clipped(const Operands& at, double limit, double factor) const;
 
  private:
   bool is_skipped(const Operands& at) const { return switch_ > 0 && !*at.in<bool>(switch_); }

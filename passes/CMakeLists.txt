@@ -24,5 +24,6 @@ target_sources(backflow PRIVATE
   types.cc
 )
 add_subdirectory(batching)
+add_subdirectory(memory)
 add_subdirectory(nhwc)
 add_subdirectory(attention)

@@ -1,5 +1,6 @@
 #include "ops/calls.h"
 #include "passes/attention/fuse_attention.h"
+#include "passes/memory/memory_passes.h"
 #include "passes/nhwc/passes.h"
 #include "passes/passes.h"
 
@@ -35,9 +36,11 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
     if (changes(fuse_normalizations)) tidy();
   }
   if (changes(fuse_convolutions)) tidy();
+  if (changes(fuse_losses)) tidy();
   if (changes(straighten_products)) remove_dead_code(graph);
   if (changes(defer_loop_sums)) tidy();
   if (changes(fuse_updates)) tidy();
+  if (changes(clip_in_updates)) tidy();
   remove_barriers(graph, Barrier::kExit);
   fuse_scatters(graph, types);
   checkpoint();
@@ -48,7 +51,10 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
   checkpoint();
   if (trade_fields(graph, types)) tidy();
   remove_barriers(graph, Barrier::kEntry);
+  redo_cheap_values(graph, types);
+  checkpoint();
   fuse_elementwise(graph, types);
+  order_steps(graph, types);
   checkpoint();
 }
 

@@ -13,11 +13,6 @@
 namespace backflow {
 namespace {
 
-int64_t checked_label(int64_t label, int64_t classes) {
-  if (label < 0 || label >= classes) fail("the label {} is out of range for {} classes", label, classes);
-  return label;
-}
-
 void require_labelled_rows(const Inference& node, size_t matrix) {
   const size_t labels = matrix + 1;
   require_float(node, matrix);
@@ -143,6 +138,11 @@ void loss_second_gradient(Backward& back) {
 }
 
 }  // namespace
+
+int64_t checked_label(int64_t label, int64_t classes) {
+  if (label < 0 || label >= classes) fail("the label {} is out of range for {} classes", label, classes);
+  return label;
+}
 
 Value unless_unused(Value y, Value g, double stand_in) {
   const Value is_nan = emit(kNot, {equal(y, y)});
