@@ -66,12 +66,11 @@ void multiply(const Gemm& g, const GemmOperands<T>& operands, bool packed) {
   // Each thread fetches and packs its own columns of B, so cutting rows repeats that work; but it keeps the rows of C,
   // and of a weight that is being updated, with the thread that next reads them. Where threads share a row of C, each
   // also fetches some of what the other is writing.
-  const bool is_b_distant = p.k * p.n >= 2 * kDistantSize<T>;
-  const int64_t rows_for_b = is_b_distant ? 8 : packed ? 2 : 4;
+  const int64_t rows_for_b = p.is_b_distant ? 8 : packed ? 2 : 4;
   int64_t row_parts = 1, column_parts = 1, least = INT64_MAX;
   for (int64_t across = 1; across <= std::min(tasks, panels); ++across) {
     const int64_t down = std::min(tasks / across, strips), columns = divide_up(panels, across) * kPanelWidthOf<T> + 8;
-    const int64_t sharing = across == 1 ? 0 : is_b_distant ? 32 * 16 : columns;
+    const int64_t sharing = across == 1 ? 0 : p.is_b_distant ? 32 * 16 : columns;
     const int64_t cost = (divide_up(p.m, down) + rows_for_b) * (32 * columns + sharing);
     if (cost < least) std::tie(least, row_parts, column_parts) = std::tuple(cost, down, across);
   }

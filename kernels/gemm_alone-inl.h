@@ -66,7 +66,7 @@ void multiply_by_outer_products(const Product<T>& p) {
   // Packing pays only if B is large enough to leave the cache and is read often.
   const bool small = p.k * p.b_depth_stride <= kFirstLevelSize<T>;
   int64_t in_place = 0;
-  if (p.b_column_stride == 1 && (small || (p.m <= 3 * kTileRows && (p.m > 1 || !is_distant(p))))) {
+  if (p.b_column_stride == 1 && (small || (p.m <= 3 * kTileRows && (p.m > 1 || !p.is_b_distant)))) {
     in_place = p.n % kLanesOf<T> == 0 ? p.n : p.n / kPanelWidthOf<T> * kPanelWidthOf<T>;
     multiply_blocks(p, {0, in_place}, small ? kBlockDepth : kStreams, true);
   }
@@ -116,7 +116,7 @@ template <class T>
 bool prefers_dot_products(const Product<T>& p) {
   if (p.packed || p.a.depth_stride != 1 || p.b_depth_stride != 1) return false;
   // Only outer products fetch a distant B while they compute.
-  if (p.m > 2 * kDotRows && p.n * p.k >= kDistantSize<T> / 2 && p.n >= 4 * kPanelWidthOf<T>) return false;
+  if (p.m > 2 * kDotRows && p.is_b_distant && p.n >= 4 * kPanelWidthOf<T>) return false;
   const int64_t dot = p.m * round_up(p.n, kDotColumns) * (divide_up(p.k, kLanesOf<T>) * 17 / 16 + 4);
   const int64_t outer = divide_up(p.n, kLanesOf<T>) * p.k * (p.m + 6);
   return dot <= outer;

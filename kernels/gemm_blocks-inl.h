@@ -97,12 +97,17 @@ HWY_INLINE void fetch_tile(const T* data, int64_t stride) {
 template <int kRows, int kVectors, class T>
 HWY_INLINE void outer_tile(const Strip<T>& a, Panels<T> b, int64_t depth, const Destination<T>& to, int64_t column,
                            int64_t columns, Chores<T>* chores) {
-  if (chores != nullptr && depth > kTurnDepth) {
+  if (chores != nullptr && chores->fetches_c) {
     fetch_tile<kRows, kVectors>(to.c + column, to.ldc);
-    if (to.addend != nullptr && !to.addend_is_column) fetch_tile<kRows, kVectors>(to.addend + column, to.ld_addend);
+    if (to.addend != nullptr && to.addend != to.c && !to.addend_is_column)
+      fetch_tile<kRows, kVectors>(to.addend + column, to.ld_addend);
     if (to.earlier.data != nullptr && to.earlier.data != to.c)
       fetch_tile<kRows, kVectors>(to.earlier.data + column, to.earlier.stride);
   }
+  // Tiles at the edges do their chores beforehand, which saves much code.
+  constexpr bool kInterleaves = kRows > 2 && kVectors == kTileVectors;
+  if (!kInterleaves && chores != nullptr)
+    chores->take_turns(divide_up(depth, kTurnDepth) * divide_up(kVectors, kTileVectors));
   VectorOf<T> sums[kRows][kVectors];
   for_cells(sums, [](VectorOf<T>& sum, int, int) HWY_ATTR { sum = zero<T>(); });
   const T* top = a.data;
@@ -114,7 +119,7 @@ HWY_INLINE void outer_tile(const Strip<T>& a, Panels<T> b, int64_t depth, const 
     top += count * a.depth_stride;
     b.data += count * b.row_stride;
   };
-  if (chores != nullptr) {
+  if (kInterleaves && chores != nullptr) {
     for (; depth >= kTurnDepth; depth -= kTurnDepth) {
       chores->take_turn();
       multiply(kTurnDepth);

@@ -1,5 +1,5 @@
 // What a matrix product does between its multiplications, which leave the processor's loads and stores half idle: it
-// fetches and gathers what it needs next.
+// fetches, gathers and packs what it needs next.
 #if defined(BACKFLOW_KERNELS_GEMM_CHORES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef BACKFLOW_KERNELS_GEMM_CHORES_INL_H
 #undef BACKFLOW_KERNELS_GEMM_CHORES_INL_H
@@ -91,6 +91,43 @@ class Gathering {
   int64_t stride_ = 0, left_ = 0, each_ = 0;
 };
 
+/// Copies the rows of a block of B into whole panels that lie end to end, one row in every few turns.
+template <class T>
+class Packing {
+ public:
+  Packing() = default;
+  Packing(const T* from, int64_t rows, int64_t panels, int64_t stride, T* to)
+      : from_(from), to_(to), stride_(stride), panels_(panels), panel_size_(rows * kPanelWidthOf<T>), left_(rows) {}
+
+  [[nodiscard]] int64_t rows() const { return left_; }
+  void spread_over(int64_t turns) { period_ = std::max<int64_t>(1, turns / (left_ + 1)); }
+
+  HWY_INLINE void copy_some() {
+    if (left_ == 0 || --wait_ > 0) return;
+    wait_ = period_;
+    const T *from = from_, *const end = from + panels_ * kPanelWidthOf<T>;
+    const int64_t ahead = kRowsAhead * stride_, panel_size = panel_size_;
+    for (T* to = to_; from < end; from += kPanelWidthOf<T>, to += panel_size) {
+      BACKFLOW_UNROLL
+      for (int64_t j = 0; j < kPanelWidthOf<T>; j += kLanesOf<T>) {
+        if (j % kLineOf<T> == 0) __builtin_prefetch(from + ahead + j);
+        store(load(from + j), to + j);
+      }
+    }
+    __builtin_prefetch(end + ahead - 1);
+    from_ += stride_;
+    to_ += kPanelWidthOf<T>;
+    --left_;
+  }
+
+ private:
+  static constexpr int64_t kRowsAhead = 2;
+
+  const T* from_ = nullptr;
+  T* to_ = nullptr;
+  int64_t stride_ = 0, panels_ = 0, panel_size_ = 0, left_ = 0, period_ = 1, wait_ = 0;
+};
+
 /// A tile takes a turn at its chores after so many rows of B. Many fetches at once would stall it.
 constexpr int64_t kTurnDepth = 32;
 
@@ -100,11 +137,17 @@ struct Chores {
     next_strip.fetch_some();
     next_block.fetch_some();
     gathering.copy_some();
+    packing.copy_some();
     for (size_t i = 0; i < epilogue_operands; ++i) for_epilogue[i].fetch_some();
   }
+  HWY_NOINLINE void take_turns(int64_t count) {
+    for (int64_t i = 0; i < count; ++i) take_turn();
+  }
 
+  bool fetches_c = false;  ///< Each tile starts by fetching what it will add and write.
   Lookahead next_strip, next_block;
   Gathering<T> gathering;
+  Packing<T> packing;
   size_t epilogue_operands = 0;
   std::array<Lookahead, 4> for_epilogue;
 };

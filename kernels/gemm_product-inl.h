@@ -42,6 +42,8 @@ struct Product {
   Destination<T> to;
   Activation activation;
   const Epilogue* epilogue;
+  /// Of the whole product, even in a part of it: B is unlikely to be left in the threads' caches from its last use.
+  bool is_b_distant;
   int64_t first;  ///< Of the elements of the whole C, for the epilogue.
 
   /// Whether finish() has anything to do.
@@ -81,7 +83,9 @@ HWY_INLINE Product<T> resolve(const Gemm& g, const GemmOperands<T>& operands, bo
                  given_or(g.ld_addend, g.addend_is_column ? 1 : g.n), static_cast<T>(g.alpha),
                  g.activation == Activation::kRelu, g.addend_is_column && g.n > 1},
           .activation = g.activation,
-          .epilogue = operands.epilogue};
+          .epilogue = operands.epilogue,
+          .is_b_distant =
+              g.k * g.n > 2 * kDistantSize<T> && (packed || (g.m + g.n) * g.k + g.m * g.n > 6 * kDistantSize<T>)};
 }
 
 /// What is done to C after it has been stored: the costly activations, and the epilogue.
@@ -153,12 +157,6 @@ Subtotals<T> subtotals_for(int64_t rows, int64_t columns) {
   thread_local Scratch<T> scratch;
   const int64_t stride = round_up(columns, kLineOf<T>);
   return {scratch.reserve(rows * stride), stride};
-}
-
-/// Whether the operands together are too large to lie in the second-level cache.
-template <class T>
-bool is_distant(const Product<T>& p) {
-  return p.m * p.k + p.k * p.n + p.m * p.n >= kDistantSize<T>;
 }
 
 }  // namespace backflow::kernels::HWY_NAMESPACE

@@ -119,8 +119,8 @@ TYPED_TEST(MatrixProduct, MatchesLoopsOnDistantOperands) {
   using T = TypeParam;
   for (const int64_t m : {24, 31}) check_gemm<T>(m, 450, 600, 1);
   for (int i = 0; i < 4; ++i) check_gemm<T>(70, 130, 1024, i % 2 * 2);
-  for (const int64_t m : {1, 2, 7, 12}) {
-    for (const int transposes : {0, 2}) check_gemm<T>(m, 333, 401, transposes);
+  for (const int64_t m : {1, 7, 19}) {
+    for (const int transposes : {0, 2}) check_gemm<T>(m, 675, 590, transposes);
   }
 }
 
