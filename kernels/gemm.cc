@@ -1,5 +1,6 @@
 #include "kernels/gemm.h"
 
+#include <atomic>
 #include <tuple>
 
 #include "kernels/both_floats.h"
@@ -74,9 +75,24 @@ void multiply(const Gemm& g, const GemmOperands<T>& operands, bool packed) {
     const int64_t cost = (divide_up(p.m, down) + rows_for_b) * (32 * columns + sharing);
     if (cost < least) std::tie(least, row_parts, column_parts) = std::tuple(cost, down, across);
   }
-  parallel_for(row_parts * column_parts, [&](int64_t task) HWY_ATTR {
-    multiply_alone(p.part(piece(p.m, row_parts, task / column_parts),
-                          piece(p.n, column_parts, task % column_parts, kPanelWidthOf<T>)));
+  const auto multiply_part = [&](int64_t part) HWY_ATTR {
+    multiply_alone(p.part(piece(p.m, row_parts, part / column_parts),
+                          piece(p.n, column_parts, part % column_parts, kPanelWidthOf<T>)));
+  };
+  // Parts of this length cost next to nothing more. If there are many, as for a vocabulary, threads take them as they
+  // come free, so that one that is slowed holds nobody up. The parts, and so the bits, do not depend on who takes them.
+  constexpr int64_t kLength = 1536, kFewestForEach = 8;
+  const int64_t parts_along = std::max(p.m, p.n) / kLength / tasks * tasks;
+  if (parts_along < kFewestForEach * tasks || !p.is_b_distant)
+    return parallel_for(row_parts * column_parts, multiply_part);
+  row_parts = p.m > p.n ? parts_along : 1;
+  column_parts = p.m > p.n ? 1 : parts_along;
+  std::atomic<int64_t> next = 0;
+  parallel_for(tasks, [&](int64_t /*task*/) HWY_ATTR {
+    for (int64_t part = next++; part < parts_along; part = next++) {
+      stop_if_cancelled();
+      multiply_part(part);
+    }
   });
 }
 

@@ -117,6 +117,7 @@ TYPED_TEST(MatrixProduct, MatchesLoopsAcrossBlocksAndThreads) {
 // Strips of a transposed A that are kept, of 12 rows too; rows of A a page apart; a distant B under few rows.
 TYPED_TEST(MatrixProduct, MatchesLoopsOnDistantOperands) {
   using T = TypeParam;
+  check_gemm<T>(2, 25001, 16, 2);  // Threads take its parts as they come free.
   for (const int64_t m : {24, 31}) check_gemm<T>(m, 450, 600, 1);
   for (int i = 0; i < 4; ++i) check_gemm<T>(70, 130, 1024, i % 2 * 2);
   for (const int64_t m : {1, 7, 19}) {
