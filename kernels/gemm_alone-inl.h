@@ -40,6 +40,21 @@ void multiply_by_scaled_rows(const Product<T>& p) {
   }
 }
 
+template <class T>
+HWY_INLINE void multiply_in_place_or_packed(const Product<T>& p) {
+  if (p.packed) return multiply_blocks(p, {0, p.n}, kBlockDepth, true);
+  // Packing pays only if B is large enough to leave the cache and is read often.
+  const bool small = p.k * p.b_depth_stride <= kFirstLevelSize<T>;
+  int64_t in_place = 0;
+  if (p.b_column_stride == 1 && (small || (p.m <= 3 * kTileRows && (p.m > 1 || !p.is_b_distant)))) {
+    in_place = p.n % kLanesOf<T> == 0 ? p.n : p.n / kPanelWidthOf<T> * kPanelWidthOf<T>;
+    multiply_blocks(p, {0, in_place}, small ? kBlockDepth : kStreams, true);
+  }
+  if (in_place == p.n) return;
+  if (p.m == 1 && p.b_column_stride == 1) return multiply_by_scaled_rows(p.part({0, 1}, {in_place, p.n}));
+  multiply_blocks(p, {in_place, p.n}, streams_a(p) ? 3 * kBlockDepth : kBlockDepth, false);
+}
+
 /// Unlike the other forms, it also finishes C.
 template <class T>
 void multiply_by_outer_products(const Product<T>& p) {
@@ -54,25 +69,8 @@ void multiply_by_outer_products(const Product<T>& p) {
     for (int64_t i = 0; i < parts; ++i) multiply_by_outer_products(p.part(piece(p.m, parts, i), {0, p.n}));
     return;
   }
-  // A C that stays in the cache is best finished in one go.
-  if (p.is_unfinished() && (p.m == 1 || p.m * p.n < kDistantSize<T>)) {
-    Product<T> plain = p;
-    plain.epilogue = nullptr;
-    plain.activation = Activation::kNone;
-    multiply_by_outer_products(plain);
-    return finish(p);
-  }
-  if (p.packed) return multiply_blocks(p, {0, p.n}, kBlockDepth, true);
-  // Packing pays only if B is large enough to leave the cache and is read often.
-  const bool small = p.k * p.b_depth_stride <= kFirstLevelSize<T>;
-  int64_t in_place = 0;
-  if (p.b_column_stride == 1 && (small || (p.m <= 3 * kTileRows && (p.m > 1 || !p.is_b_distant)))) {
-    in_place = p.n % kLanesOf<T> == 0 ? p.n : p.n / kPanelWidthOf<T> * kPanelWidthOf<T>;
-    multiply_blocks(p, {0, in_place}, small ? kBlockDepth : kStreams, true);
-  }
-  if (in_place == p.n) return;
-  if (p.m == 1 && p.b_column_stride == 1) return multiply_by_scaled_rows(p.part({0, 1}, {in_place, p.n}));
-  multiply_blocks(p, {in_place, p.n}, streams_a(p) ? 3 * kBlockDepth : kBlockDepth, false);
+  multiply_in_place_or_packed(p);
+  if (p.is_unfinished() && !finishes_strips(p)) finish(p);
 }
 
 /// For A and B that both run along k. Nothing is packed, but each result costs a sum across lanes.

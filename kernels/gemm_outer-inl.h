@@ -55,6 +55,12 @@ struct KeptStrips {
   bool are_there = false;
 };
 
+/// Whether each strip of C is finished as soon as it is made. A C that stays in the cache is best finished in one go.
+template <class T>
+bool finishes_strips(const Product<T>& p) {
+  return p.m * p.n >= kDistantSize<T> && p.m > 1 && p.is_unfinished();
+}
+
 /// Has the chores fetch what the epilogue reads and writes beside so much of C.
 template <class T>
 void fetch_for_epilogue(const Product<T>& part, int64_t turns, Chores<T>& chores) {
@@ -64,7 +70,7 @@ void fetch_for_epilogue(const Product<T>& part, int64_t turns, Chores<T>& chores
                               part.to.ldc, turns};
 }
 
-/// All rows of one block of C, which starts at `to`. The last block of the depth finishes each strip that it has made.
+/// All rows of one block of C, which starts at `to`.
 template <class T>
 void multiply_block(const Product<T>& p, Range depths, Range columns, Panels<T> b, const Destination<T>& to,
                     Lookahead next_block, Packing<T> packing, KeptStrips<T> kept) {
@@ -82,7 +88,7 @@ void multiply_block(const Product<T>& p, Range depths, Range columns, Panels<T> 
   // The last strip may be low, and is then gathered with rows of the one before.
   const auto first_gathered = [&](int64_t row) { return std::min(row, p.m - kTileRows); };
   if (gathers && !kept.are_there) Gathering<T>(a, depth, p.a.depth_stride, gathered(0), 1).copy_some();
-  const bool finishes = depths.end == p.k && p.is_unfinished();
+  const bool finishes = depths.end == p.k && finishes_strips(p);
   Chores<T> chores;
   chores.fetches_c = p.m * p.n >= kDistantSize<T> && depth > kTurnDepth;
   for (int64_t i = 0, height = 0, index = 0; i < p.m; i += height, ++index) {
@@ -123,7 +129,7 @@ void multiply_block(const Product<T>& p, Range depths, Range columns, Panels<T> 
 /// Whether a product has nothing to fetch, gather or finish between its tiles.
 template <class T>
 bool has_no_chores(const Product<T>& p) {
-  return !p.is_b_distant && p.m * std::max(p.k, p.n) < kDistantSize<T> && !gathers_a(p, p.k, p.n) && !p.is_unfinished();
+  return !p.is_b_distant && p.m * std::max(p.k, p.n) < kDistantSize<T> && !gathers_a(p, p.k, p.n);
 }
 
 template <class T>
