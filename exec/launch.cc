@@ -100,6 +100,7 @@ Launch prepare_product_chain(const Node& node, const Types& types) {
   std::vector<Value> inputs(node.inputs.begin(), node.inputs.end());
   inputs.push_back(product);
   std::vector<const Type*> input_types;
+  input_types.reserve(inputs.size());
   for (const Value input : inputs) input_types.push_back(&types[input]);
   Launch launch;
   if (is_kept) add_output(launch, type);
