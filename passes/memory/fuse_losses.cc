@@ -82,6 +82,49 @@ std::vector<int64_t> moving_axis(int rank, int from, int to) {
   return axes;
 }
 
+// For a node that only puts axes in another order: the axis of its input that each of its output is.
+std::optional<std::vector<int64_t>> order_of_axes(Rewriter& edit, const Node* node) {
+  if (node == nullptr || !(node->is(kTranspose) || node->is(kChannelsLast) || node->is(kChannelsFirst)) ||
+      !edit.types.is_static(*node))
+    return std::nullopt;
+  const int rank = edit.type(node->output()).shape.rank();
+  if (rank < 2) return std::nullopt;
+  if (node->is(kChannelsLast)) return moving_axis(rank, 1, rank - 1);
+  if (node->is(kChannelsFirst)) return moving_axis(rank, rank - 1, 1);
+  std::vector<int64_t> axes;
+  for (const int64_t axis : node->args().integers("axes")) axes.push_back(checked_axis(axis, rank));
+  while (std::ssize(axes) < rank) axes.push_back(rank - 1 - std::ssize(axes));
+  return axes;
+}
+
+// A tensor, seen as lines along one axis.
+struct Lines {
+  Value value;
+  int axis;
+};
+
+// The same lines in the same order, before a node that only moves their axis, or else as they are.
+Lines before_moving(Rewriter& edit, Lines lines) {
+  const auto order = edit.uses(lines.value) == 1 ? order_of_axes(edit, lines.value->node) : std::nullopt;
+  if (!order) return lines;
+  const auto from = static_cast<int>((*order)[lines.axis]);
+  const bool moves_only_it = *order == moving_axis(static_cast<int>(order->size()), from, lines.axis);
+  return moves_only_it ? Lines{lines.value->node->inputs[0], from} : lines;
+}
+
+// What holds the same lines in the same order, before such a node and any reshapes, if nothing else reads those.
+// Its axis is -1 if a reshape has broken them up.
+Lines source_of(Rewriter& edit, Lines lines) {
+  lines = before_moving(edit, lines);
+  const Value source = unshaped(edit, lines.value, true);
+  const Shape seen = edit.type(lines.value).shape, shape = edit.type(source).shape;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    if (shape[axis] == seen[lines.axis] && product(shape, 0, axis) == product(seen, 0, lines.axis))
+      return {source, axis};
+  }
+  return {source, -1};
+}
+
 // Turns the negative log-likelihood of a LogSoftmax into a SoftmaxLoss.
 class LikelihoodRule {
  public:
@@ -119,19 +162,19 @@ class LikelihoodRule {
   }
 
   bool take_loss(Rewriter& edit, const Node& gather) {
-    const Value y = unshaped(edit, gather.inputs[0], true);
+    const int gathered = index_axis(edit, gather);
+    const auto [y, axis] = source_of(edit, {gather.inputs[0], gathered});
     const Node* softmax = y.made_by(kLogSoftmax);
     if (softmax == nullptr || !has_many_scores(edit.types, *softmax) || !has_sure_inputs(edit.types, gather) ||
         y->block != gather.output()->block || edit.uses(y) != 1 + static_cast<int>(gradient_reads_.count(y->id)))
       return false;
     const Shape shape = edit.type(y).shape, seen = edit.type(gather.inputs[0]).shape;
-    const int axis = class_axis(edit.types, *softmax), gathered = index_axis(edit, gather);
+    if (axis != class_axis(edit.types, *softmax)) return false;
     const int64_t classes = shape[axis];
-    const bool has_same_lines = seen[gathered] == classes && product(seen, 0, gathered) == product(shape, 0, axis);
     Shape one_each = seen;
     one_each[gathered] = 1;
     const Type indices = edit.type(gather.inputs[1]);
-    if (!has_same_lines || indices.shape != one_each || indices.dtype == DType::kUint64) return false;
+    if (indices.shape != one_each || indices.dtype == DType::kUint64) return false;
 
     const Value moved =
         emit(kTranspose, {softmax->inputs[0]}, {{"axes", moving_axis(shape.rank(), axis, last_axis(shape))}});
@@ -143,8 +186,10 @@ class LikelihoodRule {
 
   bool take_gradient(Rewriter& edit, const Node& node) {
     const auto found = losses_.find(node.inputs[1]->id);
-    const Node* scatter = unshaped(edit, node.inputs[0], false).made_by(kScatterAddElements);
-    if (found == losses_.end() || scatter == nullptr || !edit.types.is_static(*scatter)) return false;
+    if (found == losses_.end()) return false;
+    const Lines given = source_of(edit, {node.inputs[0], class_axis(edit.types, node)});
+    const Node* scatter = given.value.made_by(kScatterAddElements);
+    if (scatter == nullptr || !edit.types.is_static(*scatter) || given.axis != index_axis(edit, *scatter)) return false;
     const auto [gather, fused, axis] = found->second;
     const bool undoes_gather = scatter->inputs[1] == gather->inputs[1] && !edit.type(scatter->inputs[2]).partial &&
                                edit.type(scatter->output()).shape == edit.type(gather->inputs[0]).shape &&
@@ -166,21 +211,6 @@ class LikelihoodRule {
   std::unordered_multiset<int> gradient_reads_;  // of the outputs of LogSoftmax
   std::unordered_map<int, Loss> losses_;         // likewise
 };
-
-// For a node that only puts axes in another order: the axis of its input that each of its output is.
-std::optional<std::vector<int64_t>> order_of_axes(Rewriter& edit, const Node* node) {
-  if (node == nullptr || !(node->is(kTranspose) || node->is(kChannelsLast) || node->is(kChannelsFirst)) ||
-      !edit.types.is_static(*node))
-    return std::nullopt;
-  const int rank = edit.type(node->output()).shape.rank();
-  if (rank < 2) return std::nullopt;
-  if (node->is(kChannelsLast)) return moving_axis(rank, 1, rank - 1);
-  if (node->is(kChannelsFirst)) return moving_axis(rank, rank - 1, 1);
-  std::vector<int64_t> axes;
-  for (const int64_t axis : node->args().integers("axes")) axes.push_back(checked_axis(axis, rank));
-  while (std::ssize(axes) < rank) axes.push_back(rank - 1 - std::ssize(axes));
-  return axes;
-}
 
 // Looks back through any number of such nodes for a tensor whose elements are in the same order.
 bool undo_transposes(Rewriter& edit, const Node& node) {

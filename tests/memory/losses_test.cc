@@ -112,6 +112,21 @@ TEST(CrossEntropy, OfTransposedScoresAsOneOperatorOrTwo) {
   }
 }
 
+TEST(CrossEntropy, OfTransposedLogProbabilities) {
+  Net net;
+  add_onnx(net, "LogSoftmax", {"x"}, {"y"}, {{"axis", -1}});
+  add_onnx(net, "Transpose", {"y"}, {"t"}, {{"perm", {0, 2, 1}}});
+  add_onnx(net, "NegativeLogLikelihoodLoss", {"t", "labels"}, {"loss"}, kIgnoring);
+  TensorMap inputs = scores_and(class_labels({kBatch, kLength}, -100));
+  expect_fused(net, inputs);
+
+  // Here the rows change places too.
+  net.operators[1].arguments = {{"perm", {1, 2, 0}}};
+  inputs["labels"] = inputs["labels"].reshaped({kLength, kBatch});
+  EXPECT_TRUE(
+      plan_agrees(differentiate(net, {.losses = {"loss"}, .wrt = {"x"}}).net, inputs, {"loss", "x_grad"}, 1e-6));
+}
+
 TEST(CrossEntropy, OfGatheredLogProbabilitiesWithIndicesFromTheEnd) {
   Net net;
   add_onnx(net, "LogSoftmax", {"x"}, {"y"}, {{"axis", -1}});
