@@ -97,10 +97,7 @@ constinit const Primitive kSparseStep{
     .inputs = {4, 8},
     .outputs = {1, 3},
     .traits = kUpdate,
-    .infer =
-        [](Inference& node) {
-          for (size_t i = 0; i < node.output_count(); ++i) node.set(node.dtype(i), node.shape(i), i);
-        },
+    .infer = infer_updated,
     // It is made only for operands that are there and fit, and `apply` tells the plan that it cannot fail.
     .reference = [](Evaluation&) { fail("a sparse step has no kernel for its inputs"); },
     .apply = [](Args, std::span<Blob>, std::span<Blob>) { fail("a sparse step lacks an operand"); },

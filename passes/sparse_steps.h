@@ -14,4 +14,9 @@ extern const Primitive kSumRows;
 /// SparseStep(operands..., indices): the update of that `rule`, with the outputs of a SumRows as its gradient.
 extern const Primitive kSparseStep;
 
+/// The type rule of an update that a pass has made for operands that fit.
+inline void infer_updated(Inference& node) {
+  for (size_t i = 0; i < node.output_count(); ++i) node.set(node.dtype(i), node.shape(i), i);
+}
+
 }  // namespace backflow

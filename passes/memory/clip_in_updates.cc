@@ -14,6 +14,7 @@
 #include "passes/memory/lifetimes.h"
 #include "passes/memory/memory_passes.h"
 #include "passes/rewriter.h"
+#include "passes/sparse_steps.h"
 
 namespace backflow {
 namespace {
@@ -96,10 +97,7 @@ constinit const Primitive kClippedUpdate{
     .inputs = {4, 8},
     .outputs = {1, 3},
     .traits = kUpdate,
-    .infer =
-        [](Inference& node) {
-          for (size_t i = 0; i < node.output_count(); ++i) node.set(node.dtype(i), node.shape(i), i);
-        },
+    .infer = infer_updated,
     .reference = never_called,
     .prepare = prepare_clipped_update,
 };

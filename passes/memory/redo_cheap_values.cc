@@ -162,9 +162,10 @@ class ChainGatherer {
   bool can_move_up(const Node& node, int& budget) const {
     const bool is_light =
         is_link(node) || node.is(kConstant) || (node.primitive->has(kView) && is_movable(node, types_));
-    return is_light && --budget > 0 && std::ranges::all_of(node.inputs, [&](Value input) {
-             return is_placed(input->node) || can_move_up(*input->node, budget);
-           });
+    if (!is_light || budget == 0) return false;
+    --budget;
+    return std::ranges::all_of(
+        node.inputs, [&](Value input) { return is_placed(input->node) || can_move_up(*input->node, budget); });
   }
 
   void place(Node& node) {

@@ -33,10 +33,10 @@ TEST(PageHeap, FreeNeighboursServeALargerBlock) {
   EXPECT_TRUE(heap.take(kMegabyte, kMegabyte - 1).block.empty());
 }
 
-// Blocks of 64 kB and more come and go at random. Each is marked at both ends, and sometimes the heap is trimmed.
-// Returns where each lay.
-std::vector<std::byte*> churn(PageHeap& heap, int64_t& held, bool keeps) {
-  std::mt19937 random(1);
+// Blocks of 64 kB and more come and go at random, each marked at both ends. Without `keeps`, the heap also gives memory
+// back. Returns where each block lay.
+std::vector<std::byte*> churn(PageHeap& heap, int64_t& held, bool keeps, unsigned seed = 1) {
+  std::mt19937 random(seed);
   std::vector<std::byte*> places;
   std::vector<std::pair<PageHeap::Block, std::byte>> live;
   int64_t live_bytes = 0;
