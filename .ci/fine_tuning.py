@@ -32,8 +32,19 @@ def logits_of(model: onnxruntime.InferenceSession, table: Path) -> npt.NDArray[n
     return np.concatenate([model.run(["logits"], {"x": row[np.newaxis]})[0] for row in features])
 
 
-def main(folder: Path) -> None:
-    onnxruntime.set_default_logger_severity(3)  # Errors only.
+def hold_transformer(folder: Path) -> None:
+    before, after, served = (
+        json.loads((folder / f"{name}.json").read_text()) for name in ("before", "after", "served")
+    )
+    if after["test"]["loss"] >= before["test"]["loss"]:
+        sys.exit(f"tuning did not lower the held-out loss: from {before['test']} to {after['test']}")
+    one_row = 1 / len(np.load(folder / "test/label.npy"))  # Rounding may break a near tie the other way.
+    np.testing.assert_allclose(served["loss"], after["test"]["loss"], rtol=TOLERANCE)
+    np.testing.assert_allclose(served["accuracy"], after["test"]["accuracy"], rtol=TOLERANCE, atol=one_row)
+    print(f"ONNX Runtime reproduces the tuned transformer's figures, {served}")
+
+
+def hold_loop(folder: Path) -> None:
     before, after = open_model(folder / "pretrained.onnx"), open_model(folder / "tuned.onnx")
     if interface(before) != interface(after):
         sys.exit(f"the inputs and outputs changed from {interface(before)} to {interface(after)}")
@@ -42,6 +53,13 @@ def main(folder: Path) -> None:
     if np.allclose(logits_of(before, folder / "2015.csv"), expected, rtol=TOLERANCE, atol=TOLERANCE):
         sys.exit("fine-tuning did not change the logits")
     print(f"ONNX Runtime reproduces the new logits of {len(expected)} rows")
+
+
+def main(folder: Path) -> None:
+    onnxruntime.set_default_logger_severity(3)  # Errors only.
+    hold_loop(folder)
+    if (folder / "classifier.onnx").exists():  # It needs the download.
+        hold_transformer(folder)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ install_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >&2
 }
 
-# For checks only: the product needs no Python.
+# For checks and examples only: the product needs no Python.
 python=${XDG_CACHE_HOME:-$HOME/.cache}/backflow/python/bin/python
 install_python_packages() {
   if [[ ! -x ${python%/*}/pip ]]; then
