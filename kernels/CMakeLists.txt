@@ -1,5 +1,6 @@
 add_library(backflow_kernels OBJECT
   attention.cc
+  attention_decode.cc
   attention_mask.cc
   cells.cc
   conv.cc

@@ -1,11 +1,10 @@
 #include "kernels/attention.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "kernels/attention_decode.h"
+#include "kernels/attention_queries.h"
 #include "kernels/both_floats.h"
-#include "kernels/gemm.h"
-#include "kernels/softmax.h"
 #include "kernels/targets.h"
 #include "kernels/work.h"
 
@@ -21,96 +20,10 @@ namespace {
 
 using enum Attention::Part;
 
-/// The blocks of queries of all heads, in a row that threads cut into even pieces.
-class QueryBlocks {
- public:
-  struct Block {
-    Attention::Offsets at;
-    int64_t queries;
-  };
-
-  explicit QueryBlocks(const Attention& form) : form_(form), per_head_(divide_up(form.queries, kQueryBlock)) {}
-
-  int64_t count() const { return form_.heads() * per_head_; }
-  /// So many in a row have the same keys.
-  int64_t per_group() const { return form_.group * per_head_; }
-  int64_t work() const {
-    const int64_t lanes = std::max<int64_t>(form_.queries, 4);  // Few queries wait for memory.
-    return form_.heads() * lanes * form_.keys * (form_.width + form_.value_width + 32) / 4;
-  }
-
-  HWY_NOINLINE Block operator[](int64_t index) const {
-    Attention::Offsets at = form_.origin;
-    int64_t head = index / per_head_;
-    for (const Attention::Axis& axis : form_.axes) {
-      for (int part = 0; part < kParts; ++part) at[part] += head % axis.count * axis.strides[part];
-      head /= axis.count;
-    }
-    // Early and late queries take turns, so that a causal mask leaves all pieces about the same work.
-    const int64_t turn = index % per_head_, block = turn % 2 == 0 ? turn / 2 : per_head_ - 1 - turn / 2;
-    for (const int part : {kQ, kY, kDq, kScores}) at[part] += block * kQueryBlock * form_.matrices[part].row;
-    if (form_.mask.rows > 1) at[kMask] += block * form_.mask.block_size();
-    return {at, std::min(kQueryBlock, form_.queries - block * kQueryBlock)};
-  }
-
- private:
-  const Attention& form_;
-  int64_t per_head_;
-};
-
-/// So few queries would leave most lanes of a strip empty, and not pay for a copy of the keys.
-bool is_decoding(const Attention& form) {
-  const auto lies_in_rows = [&](int part) { return form.matrices[part].column == 1; };
-  if (form.queries > 1 && form.matrices[kQ].row == 0) return false;  // To gemm(), 0 means that rows lie end to end.
-  return form.queries <= 4 && std::ranges::all_of(std::array{kQ, kK, kV, kY}, lies_in_rows);
-}
-
-template <class T>
-void decode(const Attention& form, const AttentionInputs<T>& in, const Attention::Offsets& at, T* y) {
-  thread_local Scratch<T> scratch;
-  const int64_t queries = form.queries, keys = form.keys;
-  T* const scores = scratch.reserve(queries * keys);
-  const auto& matrices = form.matrices;
-  gemm<T>({.m = queries,
-           .n = keys,
-           .k = form.width,
-           .transpose_b = true,
-           .alpha = matrices[kQ].scale,
-           .lda = matrices[kQ].row,
-           .ldb = matrices[kK].row},
-          {in.q + at[kQ], in.k + at[kK], scores});
-  if (in.mask != nullptr) {
-    const T* const mask = in.mask + at[kMask];
-    const T *const marks = mask + form.mask.marks_at(), *const terms = mask + form.mask.terms_at();
-    for (int64_t key = 0; key < keys; ++key) {
-      for (int64_t query = 0; marks[key] != 0 && query < queries; ++query) {
-        const int64_t place = key * form.mask.width() + query;
-        T& score = scores[query * keys + key];
-        score = terms[place] + (form.mask.hides && mask[form.mask.shown_at() + place] == 0 ? 0 : score);
-      }
-    }
-  }
-  softmax(queries, keys, 1, scores, scores);
-  for (T* row = scores; form.guarded && row < scores + queries * keys; row += keys) {
-    if (std::isnan(*row)) std::fill_n(row, keys, T{0});
-  }
-  gemm<T>({.m = queries,
-           .n = form.value_width,
-           .k = keys,
-           .alpha = matrices[kY].scale,
-           .ldb = matrices[kV].row,
-           .ldc = matrices[kY].row},
-          {scores, in.v + at[kV], y + at[kY]});
-}
-
 template <class T>
 void attend_all(const Attention& form, const AttentionInputs<T>& in, T* y) {
   const QueryBlocks blocks(form);
   for_ranges(blocks.count(), blocks.work(), 1, [&](Range range) HWY_ATTR {
-    if (in.random_key == nullptr && is_decoding(form)) {
-      for (int64_t index = range.begin; index < range.end; ++index) decode(form, in, blocks[index].at, y);
-      return;
-    }
     Strip<T> strip(form, in, false);
     for (int64_t index = range.begin; index < range.end; ++index) {
       stop_if_cancelled();
@@ -191,6 +104,7 @@ BACKFLOW_EXPORT_BOTH_FLOATS(pull_back_all);
 
 template <class T>
 void attention(const Attention& form, const AttentionInputs<T>& inputs, T* y) {
+  if (inputs.random_key == nullptr && is_decoding(form)) return decode(form, inputs, y);
   BACKFLOW_DISPATCH(T, attend_all)(form, inputs, y);
 }
 

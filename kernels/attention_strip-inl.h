@@ -48,27 +48,21 @@ class Strip {
   Strip(const Attention& form, const AttentionInputs<T>& inputs, bool is_gradient) : form_(form), in_(inputs) {
     const int64_t width = round_up(form.width, kLineOf<T>), value_width = round_up(form.value_width, kLineOf<T>);
     const int64_t lanes = round_up(std::min(form.queries, kQueryBlock), kLineOf<T>);
-    const int64_t keys = form.keys + kBundleSize, back = is_gradient ? 1 : 0, drops = in_.random_key != nullptr ? 1 : 0;
-    const struct {
-      HeldRows<T>& held;
-      int64_t rows, stride;
-    } rooms[] = {{k_, keys, width},
-                 {v_, keys, value_width},
-                 {q_, kQueryBlock, width},
-                 {y_, kQueryBlock, value_width},
-                 {lanes_, std::max(width, value_width), lanes},
-                 {weights_, keys, lanes},
-                 {slopes_, (back | drops) * keys, lanes},
-                 {draws_, drops * keys, lanes},
-                 {dq_, back * kQueryBlock, width}};
-    int64_t size = 0;
-    for (const auto& room : rooms) size += room.rows * room.stride;
+    const int64_t keys = form.keys + kBundleSize, widest = std::max(width, value_width);
+    const bool drops = in_.random_key != nullptr;
+    const int64_t strips = drops ? 3 : is_gradient ? 2 : 1;
     thread_local Scratch<T> scratch;
-    T* next = scratch.reserve(size);
-    for (const auto& room : rooms) {
-      room.held = {next, room.stride};
-      next += room.rows * room.stride;
-    }
+    k_ = {scratch.reserve((keys + kQueryBlock) * (width + value_width) + kQueryBlock * width +
+                          (widest + strips * keys) * lanes),
+          width};
+    v_ = {k_[keys], value_width};
+    q_ = {v_[keys], width};
+    y_ = {q_[kQueryBlock], value_width};
+    dq_ = {y_[kQueryBlock], width};
+    lanes_ = {dq_[kQueryBlock], lanes};
+    weights_ = lanes_.from(widest);
+    if (strips > 1) slopes_ = weights_.from(keys);
+    if (strips > 2) draws_ = slopes_.from(keys);
   }
 
   /// Takes the keys and values for the blocks that follow.

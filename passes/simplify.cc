@@ -101,7 +101,7 @@ bool only_reshapes(Rewriter& edit, const Node& node) {
   const Type& output = edit.type(node.output());
   const auto is_partial = [&](Value other) { return edit.type(other).partial; };
   if (!edit.types.is_static(node) || std::any_of(node.inputs.begin() + 1, node.inputs.end(), is_partial)) return false;
-  if (node.primitive->has(kView)) return true;
+  if (node.primitive->has(kView) || (node.is(kConcat) && node.inputs.size() == 1)) return true;
   return node.primitive->has(kKeepsOrder) && input.dtype == output.dtype && input.shape.size() == output.shape.size();
 }
 

@@ -2,7 +2,9 @@ target_sources(backflow PRIVATE
   fuse_attention.cc
   layout.cc
   pattern.cc
+  pieces.cc
   placement.cc
   primitives.cc
+  readers.cc
   views.cc
 )

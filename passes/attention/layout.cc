@@ -18,9 +18,9 @@ void Layout::nest(const Layout& inner) {
 }
 
 int64_t Layout::stride_after(int64_t elements) const {
-  for (auto loop = loops_.rbegin(); loop != loops_.rend(); ++loop) {
-    if (elements < loop->count) return elements * loop->stride;
-    elements /= loop->count;
+  for (size_t i = loops_.size(); i-- > 0;) {
+    if (elements < loops_[i].count) return elements * loops_[i].stride;
+    elements /= loops_[i].count;
   }
   return 0;
 }

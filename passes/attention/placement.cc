@@ -42,15 +42,15 @@ class Placer {
 
   bool write(Part part, Port port, bool may_sum = false) {
     return !port || placed_.tensors[part] || std::ranges::any_of(destinations(port), [&](const View& view) {
-      return view.join == nullptr && (may_sum || !view.is_summed) && take(part, port, view);
+      return view.pieces == 1 && (may_sum || !view.is_summed) && take(part, port, view);
     });
   }
 
-  // Lets the gradients that are all the inputs of a Concat share its result, as those of a joined q, k and v do.
+  // Lets the gradients that together fill one tensor share it, as those of a joined q, k and v do.
   void write_joined(bool may_sum) {
     const std::pair<Part, Port> results[]{{kDq, pattern_->dq}, {kDk, pattern_->dk}, {kDv, pattern_->dv}};
     for (const View& whole : destinations(pattern_->dk)) {
-      if (whole.join == nullptr) continue;
+      if (whole.pieces == 1) continue;
       Placer trial = *this;
       size_t taken = 0;
       for (const auto& [part, port] : results) {
@@ -59,7 +59,7 @@ class Placer {
           taken += fits && trial.take(part, port, view) ? 1 : 0;
         }
       }
-      if (taken != whole.join->inputs.size()) continue;
+      if (taken != whole.pieces) continue;
       *this = std::move(trial);
       return;
     }

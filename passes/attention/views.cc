@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "ops/primitives.h"
-#include "ops/type_rules.h"
+#include "passes/attention/pieces.h"
 #include "passes/strided_products.h"
 
 namespace backflow::attention {
@@ -17,34 +17,24 @@ void scale_views(std::vector<View>& views, double factor) {
   std::erase_if(views, [](const View& view) { return std::abs(std::log2(std::abs(view.scale))) > 12; });
 }
 
-// Where one of the pieces of a Split or a Concat lies in the whole.
-std::optional<Layout> piece_of(const Types& types, const Node& node, const Layout& layout, Value piece) {
-  const bool splits = node.is(kSplit);
-  const Shape& whole = types[splits ? node.inputs[0] : node.output()].shape;
-  const int axis = checked_axis(node.args().integer("axis"), whole.rank());
-  int64_t start = 0;
-  for (auto other = (splits ? node.outputs : node.inputs).begin(); *other != piece; ++other)
-    start += types[*other].shape[axis];
-  return layout.sliced(whole, axis, start, types[piece].shape[axis]);
-}
-
 std::vector<View> sources_within(const Types& types, Value value, int steps) {
   const Shape& shape = types[value].shape;
   const Node* node = value->node;
   std::vector<View> views;
-  if (node == nullptr || steps == 0 || !types.is_static(*node)) {
+  if (node == nullptr || steps == 0 || !only_follows_first(types, *node)) {
     // It is its own source.
   } else if (const std::optional<Scaling> scaling = as_scaling(types, *node)) {
     views = sources_within(types, scaling->x, steps - 1);
     scale_views(views, scaling->factor);
-  } else if ((node->is(kReshape) || node->is(kTranspose) || node->is(kBroadcast) || node->is(kSplit)) &&
-             only_follows_first(types, *node)) {
+  } else if (const std::optional<Piece> piece = piece_taken(types, value)) {
+    views = sources_within(types, node->inputs[0], steps - 1);
+    change_layouts(views, [&](const View& view) { return piece->within(view.layout); });
+  } else if (node->is(kReshape) || node->is(kTranspose) || node->is(kBroadcast)) {
     const Shape& before = types[node->inputs[0]].shape;
     views = sources_within(types, node->inputs[0], steps - 1);
     change_layouts(views, [&](const View& view) -> std::optional<Layout> {
       if (node->is(kTranspose)) return view.layout.transposed(before, order_of(*node, shape.rank()));
-      if (node->is(kBroadcast)) return view.layout.broadcast(before, shape);
-      return node->is(kSplit) ? piece_of(types, *node, view.layout, value) : view.layout;
+      return node->is(kBroadcast) ? view.layout.broadcast(before, shape) : view.layout;
     });
   }
   views.push_back({value, Layout::dense(shape)});
@@ -59,19 +49,19 @@ Shape inverse_of(const Shape& order) {
 
 std::vector<View> destinations_within(const Types& types, const Readers& readers, Value value, int steps) {
   const Shape& shape = types[value].shape;
-  const Node* node = readers.of(value).size() == 1 ? readers.of(value)[0] : nullptr;
+  const Node* node = readers.only(value);
   const auto further = [&] { return destinations_within(types, readers, node->output(), steps - 1); };
   std::vector<View> views;
-  if (node == nullptr || steps == 0 || !types.is_static(*node) || node->output()->block != value->block) {
+  if (node == nullptr || steps == 0 || !types.is_static(*node)) {
     // It is its own destination.
   } else if (const std::optional<Scaling> scaling = as_scaling(types, *node)) {
     views = further();
     scale_views(views, scaling->factor);
-  } else if (node->is(kConcat)) {
-    views = further();
-    std::erase_if(views, [](const View& view) { return view.is_summed || view.join != nullptr; });
-    for (View& view : views) view.join = node;
-    change_layouts(views, [&](const View& view) { return piece_of(types, *node, view.layout, value); });
+  } else if (const std::optional<Join> join = join_of(types, readers, value)) {
+    views = destinations_within(types, readers, join->whole, steps - 1);
+    std::erase_if(views, [](const View& view) { return view.is_summed || view.pieces > 1; });
+    for (View& view : views) view.pieces = join->pieces;
+    change_layouts(views, [&](const View& view) { return join->piece.within(view.layout); });
   } else if ((node->is(kReshape) || node->is(kTranspose) || node->is(kSumTo)) && only_follows_first(types, *node)) {
     const Shape& after = types[node->output()].shape;
     views = further();
@@ -87,24 +77,6 @@ std::vector<View> destinations_within(const Types& types, const Readers& readers
 }
 
 }  // namespace
-
-Readers::Readers(const Graph& graph) : readers_(graph.value_count()), places_(graph.value_count()) {
-  visit(graph.top());
-}
-
-void Readers::visit(const Block& block) {
-  int place = 0;
-  for (const Node* node : block.nodes) {
-    if (!node->outputs.empty()) places_[node->output()->id] = place++;
-    for (const Value input : node->inputs) readers_[input->id].push_back(node);
-    for (const Block* region : node->regions) visit(*region);
-  }
-  for (const Value result : block.results) readers_[result->id].push_back(nullptr);
-}
-
-bool Readers::precedes(const Node& a, const Node& b) const {
-  return a.output()->block == b.output()->block && places_[a.output()->id] < places_[b.output()->id];
-}
 
 bool only_follows_first(const Types& types, const Node& node) {
   return types.is_static(node) &&

@@ -4,26 +4,10 @@
 #include <vector>
 
 #include "passes/attention/layout.h"
+#include "passes/attention/readers.h"
 #include "passes/types.h"
 
 namespace backflow::attention {
-
-/// The nodes that read each value, as the graph was when this was made.
-class Readers {
- public:
-  explicit Readers(const Graph& graph);
-
-  /// Null stands for a block that yields the value.
-  const std::vector<const Node*>& of(Value value) const { return readers_[value->id]; }
-  /// Whether `a` comes before `b` in the same block.
-  bool precedes(const Node& a, const Node& b) const;
-
- private:
-  void visit(const Block& block);
-
-  std::vector<std::vector<const Node*>> readers_;
-  std::vector<int> places_;  // by the first output
-};
 
 /// Whether the node has static types, and nothing but its first input can make its result absent.
 bool only_follows_first(const Types& types, const Node& node);
@@ -34,8 +18,8 @@ struct View {
   Value base;
   Layout layout;  ///< Of the value, in `base`.
   double scale = 1;
-  bool is_summed = false;      ///< Several elements add up to one of `base`.
-  const Node* join = nullptr;  ///< The Concat on the way, whose other inputs fill the rest of `base`.
+  bool is_summed = false;  ///< Several elements add up to one of `base`.
+  size_t pieces = 1;       ///< So many values, side by side, fill `base`.
 };
 
 /// Changes each view, and drops those for which `change` gives no layout.

@@ -78,6 +78,24 @@ TEST(AttentionForms, ReadAndWriteOneJoinedProduct) {
   expect_kernels(Trial(stacked, inputs).with_gradients({"x"}), "Attention AttentionGradient ");
 }
 
+TEST(AttentionForms, ReadAndWriteOneJoinedProductThatIsSlicedOrIndexed) {
+  const auto sliced_at = [](int64_t second) {
+    return [second](const NamedArrays& in) {
+      const auto part = [&](int64_t start) { return in_heads(slice(in.at("x"), start, start + 2 * kWidth, 2)); };
+      return merged(attended(part(0), part(second), part(4 * kWidth)));
+    };
+  };
+  const auto indexed = [](const NamedArrays& in) {
+    const Array parts = transpose(reshape(in.at("x"), {kBatch, kTokens, 3, 2, kWidth}), {2, 0, 3, 1, 4});
+    return merged(attended(parts[1], parts[0], parts[-1]));
+  };
+  const TensorMap inputs{{"x", random_tensor({kBatch, kTokens, 6 * kWidth}, 1)}};
+  expect_kernels(Trial(sliced_at(2 * kWidth), inputs).with_gradients({"x"}), "Attention AttentionGradient ");
+  expect_kernels(Trial(indexed, inputs).with_gradients({"x"}), "Attention AttentionGradient ");
+  // These overlap, and leave a gap.
+  expect_fused(Trial(sliced_at(kWidth), inputs).with_gradients({"x"}));
+}
+
 TEST(AttentionForms, ReadAndWriteMatricesThatLieInColumns) {
   const auto function = [](const NamedArrays& in) {
     const auto rows = [&](const char* name) { return last_two_swapped(in.at(name)); };
@@ -166,7 +184,7 @@ TEST(AttentionForms, IncludeTheLayer) {
 TEST(AttentionForms, MayTakeTheirNumbersFromInitializers) {
   const auto function = [](const NamedArrays& in) {
     const Array weights = softmax(matmul(in.at("q"), last_two_swapped(in.at("k"))) * in.at("scale"));
-    return matmul(where(weights != weights, in.at("zero"), weights), in.at("v"));
+    return matmul(guarded_by(weights, in.at("zero")), in.at("v"));
   };
   const TensorMap numbers{{"scale", Tensor::scalar(0.3F)}, {"zero", Tensor::scalar(0.0F)}};
   TensorMap inputs = split_inputs();
@@ -222,7 +240,7 @@ TEST(AttentionForms, StayPlainWhereTheyOnlyLookLikeIt) {
   const auto along_queries = [&](const NamedArrays& in) { return matmul(softmax(scores(in), -2), in.at("v")); };
   const auto other_guard = [&](const NamedArrays& in) {
     const Array weights = softmax(scores(in));
-    return matmul(where(weights != weights, 1, weights), in.at("v"));
+    return matmul(guarded_by(weights, 1), in.at("v"));
   };
   expect_unfused(Trial(along_queries, split_inputs()).with_gradients());
   expect_unfused(Trial(other_guard, split_inputs()).with_gradients());

@@ -99,6 +99,8 @@ Array last_two_swapped(const Array& x) {
   return transpose(x, order);
 }
 
-Array guarded(const Array& weights) { return where(weights != weights, 0, weights); }
+Array guarded_by(const Array& weights, const Array& fill) {
+  return where(weights != weights, fill, weights);  // NOLINT(misc-redundant-expression)
+}
 
 }  // namespace backflow::test

@@ -42,7 +42,8 @@ TensorMap heads_of(const Shape& batch, int64_t queries, int64_t keys, int64_t wi
 Tensor mask_of(const Shape& shape, const std::function<double(int64_t, int64_t, int64_t)>& element);
 
 Array last_two_swapped(const Array& x);
-/// Zeros in the place of NaN, as exporters write it.
-Array guarded(const Array& weights);
+/// `fill` in the place of NaN, as exporters write it.
+Array guarded_by(const Array& weights, const Array& fill);
+inline Array guarded(const Array& weights) { return guarded_by(weights, 0); }
 
 }  // namespace backflow::test
