@@ -77,10 +77,6 @@ Executable::Executable(Net net, const CompileOptions& options, std::span<const s
   for (const Value input : lifted.graph.top().arguments) {
     if (uses[input->id] > 0) source_.inputs.emplace_back(input->name);
   }
-  for (const std::string& name : source_.inputs) {
-    const auto initializer = source_.net.initializers.find(name);
-    defaults_.push_back(initializer == source_.net.initializers.end() ? Blob() : initializer->second);
-  }
   for (int i = 0; i < lifted.mentioned_count; ++i) mentioned_.emplace_back(lifted.names[i]);
   first_state_ = std::make_unique<FirstState>(lifted.graph, source_.stores);
   plans_.emplace(source_, data);
@@ -95,9 +91,9 @@ void Executable::run(Workspace& workspace) const {
 void Executable::bind(Runner& runner, Workspace& workspace) const {
   runner.inputs.clear();
   runner.stores.clear();
-  for (size_t i = 0; i < defaults_.size(); ++i) {
+  for (size_t i = 0; i < source_.inputs.size(); ++i) {
     const Blob* blob = workspace.find(source_.inputs[i]);
-    runner.inputs.push_back(blob != nullptr ? blob : &defaults_[i]);
+    runner.inputs.push_back(blob != nullptr ? blob : &plans_->initial(i));
   }
   for (const std::string& name : source_.stores) runner.stores.push_back(&WorkspaceBinding::entry(workspace, name));
   runner.stamp = WorkspaceBinding::stamp(workspace);

@@ -68,7 +68,6 @@ class Executable {
   const int threads_;
   bool is_interpreted_;
   PlanSource source_;
-  std::vector<Blob> defaults_;  // by input: its initializer, or unset
   std::vector<std::string> mentioned_;
   std::unique_ptr<const FirstState> first_state_;
   mutable std::optional<PlanCache> plans_;

@@ -255,6 +255,10 @@ SmallRows small_rows_in(small::Mode mode) {
   return scalar::has_lanes() ? SmallRows::kInLanes : SmallRows::kOneByOne;
 }
 
+Lifted lift_for_plan(const PlanSource& source) {
+  return Lifted(source.net, source.inputs, source.stores, Lifted::PassedOn::kAsItself, Lifted::Calls::kInlinedButMaps);
+}
+
 const Net& net_of_nothing() {
   static const Net net;
   return net;
@@ -263,8 +267,18 @@ const Net& net_of_nothing() {
 }  // namespace
 
 Plan::Plan(const PlanSource& source, std::vector<Type> input_types, void (*after_pass)(const Graph&))
-    : input_types_(std::move(input_types)),
-      lifted_(source.net, source.inputs, source.stores, Lifted::PassedOn::kAsItself, Lifted::Calls::kInlinedButMaps) {
+    : input_types_(std::move(input_types)), lifted_(lift_for_plan(source)) {
+  plan_net(source, after_pass, nullptr);
+}
+
+Plan::Plan(const PlanSource& source, std::vector<Type> input_types, Prologue& prologue,
+           std::span<const Blob* const> inputs)
+    : input_types_(std::move(input_types)), lifted_(lift_for_plan(source)) {
+  const FixedInputs weights = prologue.for_inputs(inputs, of_prologue_);
+  plan_net(source, nullptr, weights.holdings.empty() ? nullptr : &weights);
+}
+
+void Plan::plan_net(const PlanSource& source, void (*after_pass)(const Graph&), const FixedInputs* weights) {
   Graph& graph = lifted_.graph;
   const small::Mode mode = small::mode();
   remove_dead_code(graph);
@@ -278,7 +292,7 @@ Plan::Plan(const PlanSource& source, std::vector<Type> input_types, void (*after
   } else {
     types_.emplace(infer_with_needed_values(graph, input_types_));
   }
-  plan_steps(mode, source.fetch_count, after_pass);
+  plan_steps(mode, source.fetch_count, after_pass, weights);
 }
 
 Plan::Plan(const Block& function, std::vector<Type> input_types, small::Mode mode)
@@ -286,13 +300,14 @@ Plan::Plan(const Block& function, std::vector<Type> input_types, small::Mode mod
   Graph& graph = lifted_.graph;
   Cloner(graph, Cloner::Serving::kOriginal).fill(graph.top(), function);
   expand_maps(lifted_, types_.emplace(graph, input_types_), small_rows_in(mode));
-  plan_steps(mode, function.results.size(), nullptr);
+  plan_steps(mode, function.results.size(), nullptr, nullptr);
 }
 
-void Plan::plan_steps(small::Mode mode, size_t fetch_count, void (*after_pass)(const Graph&)) {
+void Plan::plan_steps(small::Mode mode, size_t fetch_count, void (*after_pass)(const Graph&),
+                      const FixedInputs* weights) {
   Graph& graph = lifted_.graph;
   Types& types = *types_;
-  optimize(graph, types, after_pass);
+  optimize(graph, types, after_pass, weights);
   if (mode != small::Mode::kOff) tier = std::make_unique<small::Tier>(graph, types);
   Planner(*this, graph, types).plan_top(graph.top(), input_types_.size(), fetch_count);
   if (tier != nullptr) tier->finish(mode);
@@ -314,7 +329,9 @@ bool Plan::fits(std::span<const Blob* const> inputs) const {
   const auto has_value = [](const Blob* input, const Type& type) {
     return !type.value || input->tensor() == *type.value;
   };
-  return fits_types(inputs) && std::equal(inputs.begin(), inputs.end(), input_types_.begin(), has_value);
+  const auto holds = [&](const Reliance& reliance) { return reliance.holds(inputs[reliance.input]); };
+  return fits_types(inputs) && std::equal(inputs.begin(), inputs.end(), input_types_.begin(), has_value) &&
+         std::ranges::all_of(of_prologue_.reliances, holds);
 }
 
 bool Plan::fits_types(std::span<const Blob* const> inputs) const {

@@ -10,6 +10,7 @@
 
 #include "controlflow/lift.h"
 #include "exec/launch.h"
+#include "exec/prologue.h"
 #include "exec/small/tier.h"
 #include "exec/spread_plan.h"
 #include "passes/types.h"
@@ -77,6 +78,9 @@ class Plan {
  public:
   /// Of the values that the types offer, it relies on those that shapes depend on. `after_pass` is for tests.
   Plan(const PlanSource& source, std::vector<Type> input_types, void (*after_pass)(const Graph&) = nullptr);
+  /// It also relies on those of the inputs that are the program's own weights.
+  Plan(const PlanSource& source, std::vector<Type> input_types, Prologue& prologue,
+       std::span<const Blob* const> inputs);
   /// For a part of another plan, which must outlive it. It relies on all values, and spreads no map.
   Plan(const Block& function, std::vector<Type> input_types, small::Mode mode);
 
@@ -99,9 +103,11 @@ class Plan {
   std::deque<SpreadPlan> spread_maps;
 
  private:
-  void plan_steps(small::Mode mode, size_t fetch_count, void (*after_pass)(const Graph&));
+  void plan_net(const PlanSource& source, void (*after_pass)(const Graph&), const FixedInputs* weights);
+  void plan_steps(small::Mode mode, size_t fetch_count, void (*after_pass)(const Graph&), const FixedInputs* weights);
 
   std::vector<Type> input_types_;
+  Prologue::Share of_prologue_;
   Lifted lifted_;
   std::optional<Types> types_;
 };

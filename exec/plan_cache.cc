@@ -26,7 +26,7 @@ size_t plans_kept(const Plan& plan) {
   return std::clamp<size_t>(kValuesKept / (plan.graph().value_count() + 1), 16, 512);
 }
 
-PlanCache::PlanCache(const PlanSource& source, std::span<const std::string> data) : source_(source) {
+PlanCache::PlanCache(PlanSource& source, std::span<const std::string> data) : source_(source), weights_(source, data) {
   std::set<std::string_view> changing(data.begin(), data.end());
   changing.insert(source.stores.begin(), source.stores.end());
   for (const std::string& input : source.inputs) histories_.push_back({.is_steady = !changing.contains(input)});
@@ -39,7 +39,7 @@ std::shared_ptr<const Plan> PlanCache::plan_for(std::span<const Blob* const> inp
   note_replacements(inputs);
   std::vector<Type> types(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) types[i] = offered_type(i, *inputs[i]);
-  auto plan = std::make_shared<const Plan>(source_, std::move(types));
+  auto plan = std::make_shared<const Plan>(source_, std::move(types), prologue_, inputs);
   if (!plans_.empty() && plans_.size() >= plans_kept(*plans_.back())) plans_.pop_back();
   plans_.insert(plans_.begin(), plan);
   return plan;

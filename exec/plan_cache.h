@@ -28,7 +28,11 @@ bool bring_to_front(std::vector<T>& items, const Test& test) {
 class PlanCache {
  public:
   /// No plan relies on the values of `data`, or of what the program stores. The source must outlive the plans.
-  PlanCache(const PlanSource& source, std::span<const std::string> data);
+  /// It gives up the memory of its initializers.
+  PlanCache(PlanSource& source, std::span<const std::string> data);
+
+  /// What to give for an input that the workspace lacks.
+  const Blob& initial(size_t input) const { return weights_.initial(input); }
 
   std::shared_ptr<const Plan> plan_for(std::span<const Blob* const> inputs);
 
@@ -43,6 +47,8 @@ class PlanCache {
 
   const PlanSource& source_;
   std::mutex mutex_;
+  Weights weights_;
+  Prologue prologue_{weights_};
   std::vector<std::shared_ptr<const Plan>> plans_;  // the last used first
   std::vector<History> histories_;                  // by input
 };

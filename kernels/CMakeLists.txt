@@ -10,6 +10,7 @@ add_library(backflow_kernels OBJECT
   extremes.cc
   factorize.cc
   gemm.cc
+  integer_gemm.cc
   loss/cross_entropy.cc
   nhwc/conv.cc
   nhwc/direct.cc

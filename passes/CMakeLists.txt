@@ -7,11 +7,13 @@ target_sources(backflow PRIVATE
   dead_fields.cc
   delay_writes.cc
   fuse_elementwise.cc
+  fuse_norms.cc
   fuse_products.cc
   fuse_scatters.cc
   fuse_updates.cc
   fused.cc
   hoist_invariants.cc
+  integer_products.cc
   loop_sums.cc
   merge_branches.cc
   optimize.cc
@@ -27,3 +29,4 @@ add_subdirectory(batching)
 add_subdirectory(memory)
 add_subdirectory(nhwc)
 add_subdirectory(attention)
+add_subdirectory(weights)

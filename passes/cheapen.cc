@@ -1,10 +1,12 @@
 // Trades work on large tensors for less of it, and lets go of what only a gradient rule could need:
 //
 //   x / 4                            =>   x * 0.25
+//   Pow(x, 2), Pow(x, 1)             =>   x * x, x
+//   Select(a, b, And(false, c))      =>   b                    as in the gradient of such a power
 //   Sum(g * x, g * x)                =>   Sum(g, g) * x        where g is the smaller, as in the gradient of x * x
 //   LuSolve(a, b, factors, pivots)   =>   LuSolve(factors, b, factors, pivots), so that no tape holds `a`
 //
-// The first keeps every bit, and the second does but for products that underflow or a g that is about to overflow.
+// All keep every bit, the sum but for products that underflow or a g that is about to overflow.
 #include <cmath>
 
 #include "ops/linalg/factors.h"
@@ -23,6 +25,25 @@ bool multiply_by_reciprocal(Rewriter& edit, const Node& quotient) {
   if (std::abs(std::frexp(number, &exponent)) != 0.5 || std::abs(exponent) > 100) return false;
   const Value factor = constant(edit.graph, Tensor::full(divisor->dtype(), divisor->shape(), 1 / number));
   return edit.replace(quotient, quotient.inputs[0] * factor);
+}
+
+bool is_number(Rewriter& edit, Value value, double number) {
+  const Tensor* known = edit.types.constant(value);
+  return known != nullptr && known->size() == 1 && known->item<double>() == number;
+}
+
+bool multiply_for_power(Rewriter& edit, const Node& power) {
+  const Value base = power.inputs[0];
+  if (edit.type(base).shape != edit.type(power.output()).shape || edit.type(base).partial) return false;
+  if (is_number(edit, power.inputs[1], 1)) return edit.replace(power, base);
+  return is_number(edit, power.inputs[1], 2) && edit.replace(power, base * base);
+}
+
+bool drop_decided_select(Rewriter& edit, const Node& select) {
+  const Node* both = select.inputs[2].made_by(kAnd);
+  const Type& result = edit.type(select.output());
+  if (both == nullptr || result.partial || edit.type(select.inputs[1]).shape != result.shape) return false;
+  return is_number(edit, both->inputs[0], 0) && edit.replace(select, select.inputs[1]);
 }
 
 bool double_smaller_factor(Rewriter& edit, const Node& sum) {
@@ -55,11 +76,13 @@ bool cheapen_node(Rewriter& edit, Node& node) {
   const Type& result = edit.type(node.output());
   if (!result.is_tensor() || !is_float(result.dtype) || result.shape.size() < kCostlyPass) return false;
   if (node.is(kDiv)) return multiply_by_reciprocal(edit, node);
+  if (node.is(kPow)) return multiply_for_power(edit, node);
+  if (node.is(kSelect)) return drop_decided_select(edit, node);
   return node.is(kSum) && double_smaller_factor(edit, node);
 }
 
 }  // namespace
 
-void cheapen(Graph& graph, Types& types) { Rewriter::run(graph, types, cheapen_node); }
+bool cheapen(Graph& graph, Types& types) { return Rewriter::run(graph, types, cheapen_node); }
 
 }  // namespace backflow

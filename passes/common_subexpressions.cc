@@ -18,13 +18,7 @@ struct SameWork {
   size_t operator()(const Node* node) const {
     size_t hash = std::hash<const void*>()(node->primitive);
     for (const Value input : node->inputs) hash = hash * 1000003 + input->id;
-    if (node->is(kConstant)) {
-      constexpr size_t kBytesHashed = 64;
-      const Tensor& value = node->args().tensor("value");
-      hash += std::hash<std::string_view>()(
-          {static_cast<const char*>(value.bytes()), std::min(value.byte_size(), kBytesHashed)});
-    }
-    return hash;
+    return node->is(kConstant) ? hash_of_constant(node->args()) : hash;
   }
   bool operator()(const Node* a, const Node* b) const {
     return a->primitive == b->primitive && a->inputs == b->inputs && a->outputs.size() == b->outputs.size() &&
@@ -69,6 +63,13 @@ class Merger {
 };
 
 }  // namespace
+
+size_t hash_of_constant(Args args) {
+  constexpr size_t kBytesHashed = 64;
+  const Tensor& value = args.tensor("value");
+  return std::hash<std::string_view>()(
+      {static_cast<const char*>(value.bytes()), std::min(value.byte_size(), kBytesHashed)});
+}
 
 void merge_common_subexpressions(Graph& graph) { Merger(graph).merge(graph.top()); }
 

@@ -3,10 +3,11 @@
 #include "passes/memory/memory_passes.h"
 #include "passes/nhwc/passes.h"
 #include "passes/passes.h"
+#include "passes/weights/fixed_values.h"
 
 namespace backflow {
 
-void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
+void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&), const FixedInputs* weights) {
   const auto checkpoint = [&] {
     if (after_pass != nullptr) after_pass(graph);
   };
@@ -21,16 +22,19 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
     types.infer_all();
   };
   // These passes change a graph only by giving it new values. Most find nothing to do, and then leave nothing to tidy.
-  const auto changes = [&](void (*pass)(Graph&, Types&)) {
+  const auto changes = [&](const auto pass, const auto&... settings) {
     const int before = graph.value_count();
-    pass(graph, types);
+    pass(graph, types, settings...);
     checkpoint();
     return graph.value_count() > before;
   };
   simplify(graph, types);
   tidy();
   if (changes(fuse_attention)) tidy();
-  if (changes(cheapen)) tidy();
+  if (cheapen(graph, types)) tidy();
+  if (changes(fuse_norms)) tidy();
+  if (changes(fuse_integer_products)) tidy();
+  if (weights != nullptr && changes(fold_into_weights, *weights)) tidy();
   if (changes(move_channels_last)) {
     tidy();
     if (changes(fuse_normalizations)) tidy();
@@ -51,6 +55,11 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&)) {
   checkpoint();
   if (trade_fields(graph, types)) tidy();
   remove_barriers(graph, Barrier::kEntry);
+  if (weights != nullptr) {
+    pack_weights(graph, types, *weights);
+    weights->run_prologue(graph, types);
+    checkpoint();
+  }
   redo_cheap_values(graph, types);
   checkpoint();
   fuse_elementwise(graph, types);

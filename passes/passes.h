@@ -6,19 +6,27 @@
 namespace backflow {
 
 enum class Barrier : uint8_t;
+struct FixedInputs;
 
 /// Removes the nodes, branch outputs and loop carries that no result depends on.
 void remove_dead_code(Graph& graph);
 /// Removes the fields of tapes that nothing reads. Returns whether there were any.
 bool remove_dead_fields(Graph& graph);
 void merge_common_subexpressions(Graph& graph);
+/// Reads only the first elements.
+size_t hash_of_constant(Args args);
 /// Keeps the types.
 void remove_barriers(Graph& graph, Barrier kind);
 
 /// Folds constants and decided branches, and drops what the types show to do nothing.
 void simplify(Graph& graph, Types& types);
-/// Puts cheaper arithmetic in the place of dearer, and unties solves from the matrices that they do not read.
-void cheapen(Graph& graph, Types& types);
+/// Puts cheaper arithmetic in the place of dearer, and unties solves from the matrices that they do not read. Returns
+/// whether it changed anything.
+bool cheapen(Graph& graph, Types& types);
+/// Makes one node of a layer or RMS normalisation that is spelled out.
+void fuse_norms(Graph& graph, Types& types);
+/// Multiplies matrices of bytes as integers, where a lowering has done that in float64.
+void fuse_integer_products(Graph& graph, Types& types);
 /// Makes a single matrix product of a sum of a batch of them, and of the transpose of one.
 void straighten_products(Graph& graph, Types& types);
 /// Turns a loop's running sums of small matrix products, of rows and of scattered rows into a single one after the
@@ -45,7 +53,8 @@ bool trade_fields(Graph& graph, Types& types);
 /// Groups chains of float32 elementwise nodes. It keeps the types, and must come last.
 void fuse_elementwise(Graph& graph, Types& types);
 
-/// All of them. `after_pass` is for tests.
-void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&) = nullptr);
+/// All of them. `after_pass` is for tests. `weights` is null unless some arguments are fixed.
+void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&) = nullptr,
+              const FixedInputs* weights = nullptr);
 
 }  // namespace backflow

@@ -64,7 +64,7 @@ void quantize_dynamically(Lowering& op) {
   op.set(zero_point, 2);
 }
 
-// Products are formed in float64, which holds their integers exactly, and is faster.
+// float64 holds their products exactly, whatever their type. A plan multiplies bytes as they are.
 Value wide(Value x) { return cast(x, DType::kFloat64); }
 
 // A vector of parameters for a matrix on the left has one for each row.

@@ -305,7 +305,7 @@ constinit const Primitive kTranspose{
     .name = "Transpose",
     .doc = "Puts the axes in the order `axes`, or else reverses them.",
     .arguments = "axes",
-    .traits = kPicks | kIsLinear,
+    .traits = kPicks | kIsLinear | kRearranges,
     .infer =
         [](Inference& node) {
           Shape shape;
