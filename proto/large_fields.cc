@@ -9,6 +9,7 @@
 #include <cstring>
 #include <functional>
 #include <random>
+#include <utility>
 
 #include "runtime/fail.h"
 
@@ -110,10 +111,17 @@ class Splicer {
   bool walk(const google::protobuf::Descriptor& type, size_t end, int depth_left) {
     const size_t edits_before = edits_.size();
     int lists = 0;
+    uint32_t last_tag = 0;
+    const google::protobuf::FieldDescriptor* field = nullptr;
+    bool is_list = false;
     while (position() < end) {
       const uint32_t tag = input_.ReadTag();
-      const auto* field = type.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
-      if (field != nullptr && field->is_repeated() && holds_elements(*field)) ++lists;
+      // An init net repeats one tag for each of its millions of floats.
+      if (std::exchange(last_tag, tag) != tag) {
+        field = type.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
+        is_list = field != nullptr && field->is_repeated() && holds_elements(*field);
+      }
+      if (is_list) ++lists;
       const bool has_length = field != nullptr && Wire::GetTagWireType(tag) == Wire::WIRETYPE_LENGTH_DELIMITED;
       if (!(has_length ? walk_field(*field, end, depth_left) : Wire::SkipField(&input_, tag))) return false;
     }

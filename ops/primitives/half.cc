@@ -48,8 +48,8 @@ constinit const Primitive kRoundToHalf{
     .infer = infer_same_float,
     .reference = round_to_half,
     .loop =
-        [](DType from, DType) {
-          if (from != DType::kFloat32) return kernels::VectorFunction{};
+        [](DType from, DType to) {
+          if (from != DType::kFloat32) return kernels::copy_function(from, to);
           return kernels::VectorFunction{round_tile_to_half, 1, kernels::kLikePolynomial, kernels::kLoopBlock};
         },
     .vector_constants = [](Args args) { return std::array{args.flag("bfloat16") ? 1.0 : 0.0, 0.0}; },
