@@ -75,9 +75,10 @@ bool PageHeap::make_room_on_top(size_t size) {
   const Block added(writable_, next_huge_page(top_ + size));
   if (mprotect(added.data(), added.size(), PROT_READ | PROT_WRITE) != 0) return false;
 #ifdef MADV_HUGEPAGE
-  // Products and lookups would miss the TLB on every row of a large matrix. Smaller blocks, as those of tapes are, gain
-  // little, and fresh huge pages can be slow to come by.
-  if (size > kHugePage / 2 + kHugePage / 16) madvise(added.data(), added.size(), MADV_HUGEPAGE);
+  // Products and lookups would miss the TLB on every row of a large matrix. A heap of only smaller blocks, as those of
+  // tapes are, gains little, and fresh huge pages can be slow to come by.
+  wants_huge_pages_ |= size > kHugePage / 2 + kHugePage / 16;
+  if (wants_huge_pages_) madvise(added.data(), added.size(), MADV_HUGEPAGE);
 #endif
   writable_ = end_of(added);
   return true;

@@ -58,6 +58,7 @@ class PageHeap {
   int64_t idle_ = 0;    // in holes, and between top_ and reached_
   int64_t unheld_ = 0;  // of those, the bytes that do not count as held
   int64_t spare_ = 0;   // of those, the bytes that the system has not got back
+  bool wants_huge_pages_ = false;
   bool is_closed_ = false;
 };
 
