@@ -24,9 +24,8 @@ extern const Primitive kConv, kConvInputGradient, kConvWeightGradient;
 PrimitiveTable pooling_primitives();
 extern const Primitive kMaxPool, kMaxPoolGradient, kMaxPoolSelect, kAveragePool, kAveragePoolGradient;
 
-/// Only passes make these two, so no file holds them, and they have no gradient.
-extern const Primitive kConvRelu;             ///< Relu(Conv(x, w, [bias]))
-extern const Primitive kMaxPoolReluGradient;  ///< ReluGradient(MaxPoolGradient(g, x), x)
+/// ReluGradient(MaxPoolGradient(g, x), x). Only a pass makes it, so no file holds it, and it has no gradient.
+extern const Primitive kMaxPoolReluGradient;
 
 struct WindowSettings {
   static WindowSettings of(Args args);

@@ -60,7 +60,8 @@ void nhwc_conv(const Conv& conv, const float* x, const float* filter, const Conv
 }
 
 FilterOrder input_gradient_order(const Conv& conv) {
-  const bool gains = filter_of(conv).is_depthwise() || winograd_pays(reversed(conv));
+  // A group has too few outputs to pay for adding each tap's sum to dx.
+  const bool gains = conv.groups > 1 || winograd_pays(reversed(conv));
   return gains && is_reversible(conv.height) && is_reversible(conv.width) ? FilterOrder::kFlipped
                                                                           : scattering_order(conv);
 }
@@ -70,7 +71,7 @@ void nhwc_conv_input_gradient(const Conv& conv, const float* dy, const float* fi
   if (order != FilterOrder::kFlipped) return direct_input_gradient(upright(conv), dy, filter, epilogue, dx);
   const FilterShape shape = filter_of(conv);
   const auto is_finite = [](float weight) { return std::isfinite(weight); };
-  if (!shape.is_depthwise()) {
+  if (conv.groups == 1) {
     if (try_winograd(reversed(conv), dy, filter, epilogue, dx)) return;
   } else if (std::all_of(filter, filter + packed_filter_size(shape, FilterOrder::kFlipped), is_finite)) {
     return direct_conv(upright(reversed(conv)), dy, filter, epilogue, dx, nullptr);

@@ -154,7 +154,7 @@ class TapGradients {
   }
 
  private:
-  void multiply(Range pixels) {
+  HWY_NOINLINE void multiply(Range pixels) {
     held_ = pixels;
     const int64_t depth = panels_.depth(), panel_size = depth * kPanelWidth;
     for (int64_t index = 0; index < panels_.size(); ++index) {
@@ -218,7 +218,8 @@ BACKFLOW_KERNEL void scatter_depthwise(const Conv& conv, const float* dy, const 
   });
 }
 
-void scatter_dense(const Conv& conv, const float* dy, const float* filter, OwnedRows& owned, float* dx) {
+BACKFLOW_KERNEL void scatter_dense(const Conv& conv, const float* dy, const float* filter, OwnedRows& owned,
+                                   float* dx) {
   const Range sources = owned.sources();
   if (sources.size() <= 0) return;
   TapGradients gradients(conv, dy, filter, {sources.begin * conv.width.output, sources.end * conv.width.output});

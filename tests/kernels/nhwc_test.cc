@@ -219,6 +219,7 @@ TEST(Winograd, GivesExactZerosForWindowsOfZeros) {
 
 TEST(Winograd, KeepsAnInfiniteWeightToItsOwnTerms) {
   for (const ConvTensors& of : {for_winograd(1, 32, 32, 10, 14, 0), for_winograd(1, 32, 32, 8, 12),
+                                ConvTensors({1, 6, 8, 2, axis(6, 3, 1, 1), axis(5, 3, 1, 1)}),
                                 ConvTensors({1, 9, 9, 9, axis(6, 3, 1, 1), axis(5, 3, 1, 1)})}) {
     of.w[18] = INFINITY;
     check_nhwc(of, kDirectError, false);

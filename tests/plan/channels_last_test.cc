@@ -1,5 +1,7 @@
 // Convolutional nets, whose plans keep the channels last.
+#include <functional>
 #include <map>
+#include <random>
 
 #include "controlflow/lift.h"
 #include "passes/passes.h"
@@ -134,6 +136,53 @@ TEST_F(ChannelsLast, ALargeNormalisationIsDoneAgainForTheNextFilter) {
   const std::string active = relu(norm(conv("x", 1, 4, 1), 4));
   check(conv(active, 4, 1, 1, 16));
   EXPECT_EQ(counts["Normalize"], 2) << listing;
+}
+
+// Each layer keeps the shape [2, 4, 6, 5], and reads the last one and any other. Every other net is differentiated
+// twice.
+TEST_F(ChannelsLast, RandomNetsAgreeWithTheInterpreter) {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    net = {};
+    wrt.clear();
+    inputs.clear();
+    std::vector<std::string> maps{weight({2, 4, 6, 5})}, fetch;
+    const Arguments same{{"kernel", {3, 2}}, {"pads", {1, 0, 1, 1}}};
+    while (maps.size() < 9) {
+      const std::string x = maps.back(), other = maps[random() % maps.size()];
+      const auto side = [&](int64_t size) { return random() % 2 == 0 ? size : 1; };
+      const std::function<std::string()> layers[] = {
+          [&] { return conv(x, 4, 4, side(3), 1, side(2) * side(2)); },
+          [&] { return norm(conv(x, 4, 4, side(3)), 4); },
+          [&] { return relu(norm(apply("Tanh", {x}), 4)); },
+          [&] { return relu(x); },
+          [&] { return apply("Add", {x, other}); },
+          [&] { return apply("Mul", {weight({side(2), side(4), side(6), side(5)}), x}); },
+          [&] {
+            return apply("Sub",
+                         {x, apply("ReduceMean", {other, list({side(3), side(2) * 2 - 2})}, {{"keep_dims", 1}})});
+          },
+          [&] { return apply(side(2) == 1 ? "MaxPool" : "AveragePool", {x}, same); },
+          [&] { return conv(apply("Concat", {other, x}, {{"axis", -3}}), 8, 4, side(3)); },
+          [&] { return apply("ConvInputGradient", {x, weight({4, 4, 3, 2})}, same); },
+          [&] {
+            const std::string turned = apply("Transpose", {x}, {{"axes", {0, 2, 3, 1}}});
+            return apply("Transpose", {apply("Softmax", {turned}, {{"axis", -1}})}, {{"axes", {0, 3, 1, 2}}});
+          }};
+      maps.push_back(layers[maps.size() == 1 ? 0 : random() % std::size(layers)]());
+      if (random() % 8 == 0) fetch.push_back(maps.back());
+    }
+    std::erase_if(wrt, [&](const std::string& name) { return name != "w1" && random() % 4 == 0; });
+    std::string y = maps.back();
+    if (seed % 2 == 1) {
+      inputs["first_dy"] = random_tensor({2, 4, 6, 5}, seed);
+      const auto [first, gradients] = differentiate(net, {.losses = {{y, "first_dy"}}, .wrt = {"w1"}});
+      net = first;
+      for (const auto& [name, gradient] : gradients) y = gradient;
+    }
+    check(y, fetch);
+  }
 }
 
 }  // namespace
