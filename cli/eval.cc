@@ -11,7 +11,7 @@ void eval_command(const Flags& flags) {
   if (flags.training.losses.empty()) throw UsageError("eval needs --loss or --criterion");
   LoadedModel model = load_model(flags);
   const TensorMap rows = load_data(flags, model).rows;
-  const Metrics metrics = std::move(model).evaluate(rows);
+  const Metrics metrics = std::move(model).evaluate_once(rows);
 
   std::vector<std::string> order = flags.training.metrics;
   std::erase(order, "loss");

@@ -9,7 +9,7 @@ void predict_command(const Flags& flags) {
   if (file_ending(flags.out) == ".npz" && !flags.keep.empty()) {
     throw UsageError("--keep needs an --out that ends in .csv or .tsv");
   }
-  load_model(flags).predict(flags.data, flags.out, flags.fetch, flags.keep);
+  load_model(flags).predict_once(flags.data, flags.out, flags.fetch, flags.keep);
 }
 
 void declare_predict(Syntax& syntax, Flags& flags) {

@@ -13,8 +13,8 @@ void run_command(const Flags& flags) {
                                         .gradients = !flags.training.losses.empty(),
                                         .repeat = flags.repeat,
                                         .reference = flags.reference};
-  if (!flags.out.empty()) return std::move(model).run(options, flags.out);
-  const TensorMap results = std::move(model).run(options);
+  if (!flags.out.empty()) return std::move(model).run_once(options, flags.out);
+  const TensorMap results = std::move(model).run_once(options);
   for (const auto& [name, tensor] : results) fmt::print("{}: {}\n", printable(name), to_string(tensor));
 }
 

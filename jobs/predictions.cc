@@ -89,12 +89,12 @@ void write_predictions(detail::Job& job, const std::vector<LoadedModel::Feed>& d
 }  // namespace
 
 void LoadedModel::predict(const std::vector<Feed>& data, const std::string& path, const std::vector<std::string>& fetch,
-                          const std::vector<std::string>& keep) & {
+                          const std::vector<std::string>& keep) {
   write_predictions(*job_, data, path, fetch, keep, false);
 }
 
-void LoadedModel::predict(const std::vector<Feed>& data, const std::string& path, const std::vector<std::string>& fetch,
-                          const std::vector<std::string>& keep) && {
+void LoadedModel::predict_once(const std::vector<Feed>& data, const std::string& path,
+                               const std::vector<std::string>& fetch, const std::vector<std::string>& keep) && {
   write_predictions(*std::exchange(job_, nullptr), data, path, fetch, keep, true);
 }
 

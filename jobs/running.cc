@@ -100,15 +100,13 @@ TensorMap run_job(detail::Job& job, const LoadedModel::RunOptions& options, bool
 
 }  // namespace
 
-TensorMap LoadedModel::run(const RunOptions& options) & { return run_job(*job_, options, false); }
+TensorMap LoadedModel::run(const RunOptions& options) { return run_job(*job_, options, false); }
 
-TensorMap LoadedModel::run(const RunOptions& options) && {
+TensorMap LoadedModel::run_once(const RunOptions& options) && {
   return run_job(*std::exchange(job_, nullptr), options, true);
 }
 
-void LoadedModel::run(const RunOptions& options, const std::string& path) & { job_->save_results(run(options), path); }
-
-void LoadedModel::run(const RunOptions& options, const std::string& path) && {
+void LoadedModel::run_once(const RunOptions& options, const std::string& path) && {
   const std::unique_ptr<detail::Job> job = std::move(job_);
   job->save_results(run_job(*job, options, true), path);
 }

@@ -126,9 +126,9 @@ Progress LoadedModel::train(const Data& data) {
   return backflow::train(std::move(net), job.workspace, data.rows, options);
 }
 
-Metrics LoadedModel::evaluate(const TensorMap& rows) const& { return evaluate_job(*job_, job_->net, rows); }
+Metrics LoadedModel::evaluate(const TensorMap& rows) const { return evaluate_job(*job_, job_->net, rows); }
 
-Metrics LoadedModel::evaluate(const TensorMap& rows) && {
+Metrics LoadedModel::evaluate_once(const TensorMap& rows) && {
   const std::unique_ptr<detail::Job> job = std::move(job_);
   return evaluate_job(*job, job->hand_over(job->net), rows);
 }

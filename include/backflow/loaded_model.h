@@ -83,12 +83,11 @@ class LoadedModel {
     bool reference = false;  ///< Uses the reference interpreter.
   };
   /// Runs the net on the fed blobs.
-  TensorMap run(const RunOptions& options) &;
-  /// This and the other members that use the model up need less memory: nothing else holds the weights.
-  TensorMap run(const RunOptions& options) &&;
+  TensorMap run(const RunOptions& options);
+  /// The members that end in `_once` use the model up, and so need less memory: nothing else holds the weights.
+  TensorMap run_once(const RunOptions& options) &&;
   /// Writes the results to an `.npz` or `.safetensors` file, with the float16 and bfloat16 that the model has for them.
-  void run(const RunOptions& options, const std::string& path) &;
-  void run(const RunOptions& options, const std::string& path) &&;
+  void run_once(const RunOptions& options, const std::string& path) &&;
   /// Throws at a While that cannot end. If there are losses, it then does check_gradients() at the fed blobs.
   GradientCheck check(int order = 1, std::string* forward_refusal = nullptr) const;
 
@@ -108,14 +107,14 @@ class LoadedModel {
   /// As backflow::train(), with a new optimiser. It tries `data.test` after the first step, so that a fault shows
   /// early. Afterwards the initializers of net() have the trained values.
   Progress train(const Data& data);
-  Metrics evaluate(const TensorMap& rows) const&;
-  Metrics evaluate(const TensorMap& rows) &&;
+  Metrics evaluate(const TensorMap& rows) const;
+  Metrics evaluate_once(const TensorMap& rows) &&;
   /// Writes the fetches for each row, and a classifier's classes, to a `.csv`, `.tsv` or `.npz` file. A table starts
   /// with the columns that `keep` lists.
   void predict(const std::vector<Feed>& data, const std::string& path, const std::vector<std::string>& fetch = {},
-               const std::vector<std::string>& keep = {}) &;
-  void predict(const std::vector<Feed>& data, const std::string& path, const std::vector<std::string>& fetch = {},
-               const std::vector<std::string>& keep = {}) &&;
+               const std::vector<std::string>& keep = {});
+  void predict_once(const std::vector<Feed>& data, const std::string& path, const std::vector<std::string>& fetch = {},
+                    const std::vector<std::string>& keep = {}) &&;
 
   /// Writes the parameters as `.safetensors` or `.npz`, or as an init net in `.pbtxt` or `.pb`. An `.onnx` file is the
   /// model without its criterion: a copy of its own ONNX file with the new weights, which `for_inference` puts in

@@ -138,7 +138,7 @@ TEST(HalfModels, WeightsAndResultsAreSavedInTheirOwnTypesOrWithAWarning) {
   EXPECT_TRUE(fails_with([&] { model.save(scratch.path("tuned.onnx")); }, {"\"w\"", "70000"}));
 
   model.workspace().set("x", floats({2}, {1, 0.5}));
-  model.run({}, scratch.path("y.npz"));
+  std::move(model).run_once({}, scratch.path("y.npz"));
   EXPECT_EQ(load_tensors(scratch.path("y.npz")).at("y"), floats({2}, {INFINITY, 35008}));
   EXPECT_NE(warnings.find(R"("y" is written with an infinity)"), std::string::npos);
 
