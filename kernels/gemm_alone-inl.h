@@ -16,11 +16,14 @@ namespace backflow::kernels::HWY_NAMESPACE {
 /// For one row of A, and a B whose rows are read where they lie, whatever their length.
 template <class T>
 void multiply_by_scaled_rows(const Product<T>& p) {
-  constexpr int64_t kBand = 8192 / sizeof(T), kWidth = kRowVectors * kLanesOf<T>;
-  HWY_ALIGN T sums[kBand], subtotals[kBand];
+  // Memory delivers most from a few long runs.
+  constexpr int64_t kBand = 128 * 1024 / sizeof(T), kWidth = kRowVectors * kLanesOf<T>, kRuns = 8;
+  thread_local Scratch<T> scratch;
+  const int64_t room = round_up(std::min(kBand, p.n), kLineOf<T>);
+  T *const sums = scratch.reserve(2 * room), *const subtotals = sums + room;
   const int64_t depth = even_block(p.k, kBlockDepth);
   for (int64_t left = 0; left < p.n; left += kBand) {
-    const int64_t columns = std::min(kBand, p.n - left), streams = columns <= kWidth ? depth : kStreams / 2;
+    const int64_t columns = std::min(kBand, p.n - left), streams = columns <= kWidth ? depth : kRuns;
     for (int64_t first = 0; first < p.k; first += depth) {
       if (left + first > 0) stop_if_cancelled();
       const int64_t end = std::min(p.k, first + depth);

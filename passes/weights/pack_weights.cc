@@ -3,6 +3,7 @@
 //   Gemm(x, w)   =>   Gemm(x, PackMatrix(w))
 //
 // Where the packed matrix would lie beside the plain one, only products of few rows gain enough to pay for the memory.
+// While it is made it always does, so a matrix that is much of the model, as a vocabulary's is, stays as it is.
 #include <unordered_map>
 
 #include "ops/primitives.h"
@@ -16,11 +17,16 @@ namespace {
 // A narrower matrix is mostly padding, and a smaller one stays in the cache as it is.
 constexpr int64_t kNarrowestPacked = 32, kSmallestPacked = 8192;
 constexpr int64_t kFewRows = 128;
+constexpr int64_t kNeverTooLarge = int64_t{4} << 20, kFewestParts = 8;
 
 class WeightPacker {
  public:
   WeightPacker(const Graph& graph, const Types& types, const FixedInputs& inputs)
       : inputs_(inputs), types_(types), fixed_(graph, types, inputs), uses_(count_uses(graph)) {
+    int64_t total = 0;
+    for (const Value argument : graph.top().arguments)
+      total += fixed_.comes_of_weights(argument) ? types[argument].shape.size() : 0;
+    largest_packed_ = std::max(kNeverTooLarge, total / kFewestParts);
     for_each_node(graph.top(), [&](const Node& node) {
       if (can_read_packed(node)) ++readers_[node.inputs[1]->id][GemmSettings::of(node.args()).transpose_b ? 1 : 0];
     });
@@ -46,7 +52,8 @@ class WeightPacker {
     if (!node.is(kGemm) || !fixed_.comes_of_weights(node.inputs[1]) || fixed_.is_fixed(node.inputs[0])) return false;
     if (GemmSettings::of(node.args()).packed_columns > 0) return false;
     const kernels::Gemm product = product_of(node);
-    return product.n >= kNarrowestPacked && product.n * product.k >= kSmallestPacked;
+    const int64_t size = product.n * product.k;
+    return product.n >= kNarrowestPacked && size >= kSmallestPacked && size <= largest_packed_;
   }
 
   // Whether the plain matrix is freed once it is packed.
@@ -63,6 +70,7 @@ class WeightPacker {
   const Types& types_;
   const FixedValues fixed_;
   const std::vector<int> uses_;
+  int64_t largest_packed_ = 0;
   std::unordered_map<int, std::array<int, 2>> readers_;  // by matrix: its products, plain and transposed
 };
 
