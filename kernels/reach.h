@@ -19,6 +19,12 @@ struct Reach {
 /// From a window's first tap to its last.
 constexpr int64_t span_of(const WindowAxis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
 
+/// Whether each input lies in just one window.
+inline bool tiles_input(const WindowAxis& axis) {
+  return axis.kernel == axis.stride && axis.dilation == 1 && axis.pad_begin == 0 &&
+         axis.output * axis.kernel == axis.input;
+}
+
 /// How many taps lie before `limit`, if the first is at `start`.
 inline int64_t taps_before(const WindowAxis& axis, int64_t start, int64_t limit) {
   if (limit <= start) return 0;

@@ -73,9 +73,10 @@ void direct_forward(const Conv& conv, const float* x, const float* filter, const
 
 /// Some channels of dy at a band's pixels, as a panel.
 const float* gather_panel(const Band& band, const float* dy, int64_t channels) {
-  thread_local Scratch<float> scratch;
-  float* const panel = scratch.reserve(band.count * kPanelWidth);
   const int64_t count = band.count, *pixels = band.pixels;
+  if (channels == kPanelWidth && pixels[count - 1] - pixels[0] == (count - 1) * kPanelWidth) return dy + pixels[0];
+  thread_local Scratch<float> scratch;
+  float* const panel = scratch.reserve(count * kPanelWidth);
   for (int64_t i = 0; i < count; ++i) {
     BACKFLOW_UNROLL
     for (int64_t j = 0; j < kPanelWidth; j += kLanes) {
@@ -258,18 +259,25 @@ void scatter_by_tap(const Conv& conv, const float* dy, const float* filter, Owne
   for (int64_t top = sources.begin; top < sources.end; top += band) {
     const int64_t rows = std::min(band, sources.end - top);
     for (int64_t row = 0; row < rows; ++row) reaches[row] = owned.reached_by(top + row);
-    for (int64_t place = 0; place < shape.window; ++place) {
-      const int64_t shift = place % width.kernel * width.dilation - width.pad_begin, tap_row = place / width.kernel;
+    const bool is_cut = std::any_of(reaches, reaches + rows, [&](const Reach& r) { return r.count < height.kernel; });
+    Range listed{-1, -1};
+    for (int64_t place = 0, count = 0, listed_tap = 0; place < shape.window; ++place) {
+      const int64_t tap_row = place / width.kernel, shift = place % width.kernel * width.dilation - width.pad_begin;
       const Range columns = outputs_inside(width, shift);
-      int64_t count = 0;
-      for (int64_t row = 0; row < rows; ++row) {
-        const int64_t i = tap_row - reaches[row].skipped;
-        if (i < 0 || i >= reaches[row].count) continue;
-        const int64_t pixel = (top + row) * width.output,
-                      target = (reaches[row].first + i * height.dilation) * width.input + shift;
-        for (int64_t j = columns.begin; j < columns.end; ++j, ++count) {
-          pixels[count] = (pixel + j) * shape.outputs;
-          targets[count] = (target + j * width.stride) * shape.inputs * shape.groups;
+      const int64_t tap = (tap_row * height.dilation * width.input + shift) * conv.in_channels;
+      // The tables serve the following taps too, until one meets other padding.
+      if (columns.begin != listed.begin || columns.end != listed.end || (is_cut && place % width.kernel == 0)) {
+        listed = columns;
+        listed_tap = tap;
+        count = 0;
+        for (int64_t row = 0; row < rows; ++row) {
+          const Reach reach = reaches[row];
+          if (tap_row < reach.skipped || tap_row >= reach.skipped + reach.count) continue;
+          const int64_t corner = (reach.first - reach.skipped * height.dilation) * width.input;
+          for (int64_t j = columns.begin; j < columns.end; ++j, ++count) {
+            pixels[count] = ((top + row) * width.output + j) * shape.outputs;
+            targets[count] = (corner + j * width.stride) * conv.in_channels + tap;
+          }
         }
       }
       for (int64_t channel = 0; count > 0 && channel < conv.in_channels; channel += kPanelWidth) {
@@ -283,7 +291,7 @@ void scatter_by_tap(const Conv& conv, const float* dy, const float* filter, Owne
                         .columns = kPanelWidth,
                         .c = dx,
                         .c_offsets = targets,
-                        .first_column = channel,
+                        .first_column = tap - listed_tap + channel,
                         .accumulates = true,
                         .panels_end = filter + shape.size()});
       }

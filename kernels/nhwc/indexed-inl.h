@@ -43,15 +43,17 @@ HWY_INLINE void multiply_lanes(const float* const (&a)[kRows], const PanelProduc
   }
 }
 
-/// A tile that overhangs repeats the last row.
-template <int kRows, int kVectors>
+/// A tile that overhangs repeats the last row. One that `kIsPlain` does not, has whole vectors, is not lanewise, and
+/// has no addend or gate. That spares a shallow product much of its overhead.
+template <int kRows, int kVectors, bool kIsPlain = false>
 HWY_INLINE void indexed_tile(const PanelProduct& p, int64_t top) {
+  const auto row = [&](int i) HWY_ATTR { return kIsPlain ? top + i : std::min(top + i, p.rows - 1); };
   const float* rows[kRows];
   BACKFLOW_UNROLL
-  for (int i = 0; i < kRows; ++i) rows[i] = p.a + p.row_offsets[std::min(top + i, p.rows - 1)];
+  for (int i = 0; i < kRows; ++i) rows[i] = p.a + p.row_offsets[row(i)];
   Vector sums[kRows][kVectors];
   for_cells(sums, [](Vector& sum, int, int) HWY_ATTR { sum = zero(); });
-  if (p.is_lanewise) {
+  if (!kIsPlain && p.is_lanewise) {
     multiply_lanes(rows, p, sums);
   } else {
     multiply_tile(rows, p.depth_offsets, {p.panel, kPanelWidth, 0}, p.depth, sums);
@@ -60,16 +62,17 @@ HWY_INLINE void indexed_tile(const PanelProduct& p, int64_t top) {
   const int64_t first = p.first_column, in_last = p.columns - (kVectors - 1) * kLanes;
   int64_t starts[kRows];
   BACKFLOW_UNROLL
-  for (int i = 0; i < kRows; ++i) starts[i] = p.c_offsets[std::min(top + i, p.rows - 1)] + first;
+  for (int i = 0; i < kRows; ++i) starts[i] = p.c_offsets[row(i)];
   const auto cells = [&](const auto& f) HWY_ATTR {
     for_cells(sums, [&](Vector& sum, int i, int j) HWY_ATTR {
-      f(sum, first + j * kLanes, starts[i] + j * kLanes, j == kVectors - 1 ? in_last : kLanes);
+      f(sum, first + j * kLanes, starts[i] + j * kLanes, !kIsPlain && j == kVectors - 1 ? in_last : kLanes);
     });
   };
-  float* const c = p.c;
+  float* const c = p.c + first;
   if (p.accumulates)
     cells([=](Vector& sum, int64_t, int64_t at, int64_t left) HWY_ATTR { sum += load_up_to(c + at, left); });
-  apply_epilogue(p.epilogue, cells);
+  const auto like_c = [=](const float* tensor) { return kIsPlain || tensor == nullptr ? nullptr : tensor + first; };
+  apply_epilogue({p.epilogue.bias, like_c(p.epilogue.addend), p.epilogue.relu, like_c(p.epilogue.gate)}, cells);
   cells([=](Vector& sum, int64_t, int64_t at, int64_t left) HWY_ATTR { store_up_to(sum, c + at, left); });
 }
 
@@ -80,11 +83,16 @@ BACKFLOW_KERNEL void indexed_column(const PanelProduct& p) {
   const float* ahead = p.panel + p.depth * kPanelWidth;
   int64_t wanted = p.panels_end == nullptr ? 0 : std::min(p.panels_end - ahead, p.depth * kPanelWidth);
   const int64_t share = round_up(divide_up(wanted * kTall, std::max<int64_t>(p.rows, kTall)), kLineFloats);
+  const bool is_plain =
+      p.columns == kVectors * kLanes && !p.is_lanewise && p.epilogue.addend == nullptr && p.epilogue.gate == nullptr;
   for_register_tiles<kTall>(p.rows, [&](int64_t top, auto height) HWY_ATTR {
     const int64_t fetched = std::min(share, wanted);
     prefetch_floats(ahead, fetched);
     ahead += fetched;
     wanted -= fetched;
+    if constexpr (height == kTall) {
+      if (is_plain && top + kTall <= p.rows) return indexed_tile<kTall, kVectors, true>(p, top);
+    }
     indexed_tile<height, kVectors>(p, top);
   });
 }

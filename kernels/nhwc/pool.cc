@@ -33,6 +33,18 @@ struct Taps {
     }
   }
 
+  /// Calls `f(offset, place)`, from the last to the first.
+  template <class F>
+  HWY_INLINE void backwards(const F& f) const {
+    constexpr int kCommonest = 4;
+    if (count == kCommonest) {
+      BACKFLOW_UNROLL
+      for (int t = kCommonest - 1; t >= 0; --t) f(offsets[t], places[t]);
+    } else {
+      for (int64_t t = count - 1; t >= 0; --t) f(offsets[t], places[t]);
+    }
+  }
+
   Range columns{-1, -1};
   int64_t count = 0;
   int64_t offsets[kLargestNhwcWindow];
@@ -87,16 +99,18 @@ void for_pooled(const NhwcPool& pool, bool count_padding, const F& f) {
 /// Adds `shares_of(cell)(place)` to dx at each tap.
 template <class Share>
 void spread_pooled(const NhwcPool& pool, bool count_padding, float* dx, const Share& shares_of) {
+  // Where each element of dx lies in just one window, it is written once, and need not be cleared.
+  const bool is_tiled = tiles_input(pool.height) && tiles_input(pool.width);
   const auto add = [=](const Taps& taps, const PoolCell& cell) HWY_ATTR {
     const auto share = shares_of(cell);
-    for (int64_t t = 0, count = taps.count; t < count; ++t) {
-      float* const total = dx + cell.input + taps.offsets[t];
-      store_up_to(load_up_to(total, cell.left) + share(taps.places[t]), total, cell.left);
-    }
+    taps.backwards([&](int64_t offset, int32_t place) HWY_ATTR {
+      float* const total = dx + cell.input + offset;
+      store_up_to((is_tiled ? zero() : load_up_to(total, cell.left)) + share(place), total, cell.left);
+    });
   };
   for_ranges(pool.batch * pool.height.input, pooling_work(pool), 1, [&](Range rows) HWY_ATTR {
     const Reach* const reaches = reaches_of(pool.width);
-    OwnedRows owned(pool.height, rows, pool.width.input * pool.channels, dx);
+    OwnedRows owned(pool.height, rows, is_tiled ? 0 : pool.width.input * pool.channels, dx);
     const Range sources = owned.sources();
     for (int64_t row = sources.begin; row < sources.end; ++row)
       walk_pooled_row(pool, count_padding, row, owned.reached_by(row), reaches, add);
@@ -109,12 +123,12 @@ void nhwc_maxima(const NhwcPool& pool, const float* x, float* y, uint8_t* winner
     Vector best = splat(-std::numeric_limits<float>::infinity());
     auto winner = hn::Zero(kPlaces);
     // Backwards, so that of equal taps, and of NaNs, the first stays.
-    for (int64_t t = taps.count - 1; t >= 0; --t) {
-      const Vector tap = load_up_to(x + cell.input + taps.offsets[t], cell.left);
+    taps.backwards([&](int64_t offset, int32_t place) HWY_ATTR {
+      const Vector tap = load_up_to(x + cell.input + offset, cell.left);
       const auto wins = hn::Or(hn::Ge(tap, best), hn::IsNaN(tap));
       best = hn::IfThenElse(wins, tap, best);
-      winner = hn::IfThenElse(hn::RebindMask(kPlaces, wins), hn::Set(kPlaces, taps.places[t]), winner);
-    }
+      winner = hn::IfThenElse(hn::RebindMask(kPlaces, wins), hn::Set(kPlaces, place), winner);
+    });
     store_up_to(best, y + cell.output, cell.left);
     if (winners != nullptr) hn::StoreU(hn::DemoteTo(kPlaceBytes, winner), kPlaceBytes, winners + cell.winners);
   });

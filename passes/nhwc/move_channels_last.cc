@@ -9,6 +9,7 @@
 #include <optional>
 #include <unordered_set>
 
+#include "kernels/reach.h"
 #include "ops/channels.h"
 #include "ops/normalization.h"
 #include "ops/reduction_kernels.h"
@@ -26,11 +27,7 @@ constexpr int64_t kFewestChannels = 4;
 
 // Whether each element of x lies in just one window, and meets every filter.
 bool cuts_into_patches(const kernels::Conv& conv) {
-  const auto cuts = [](const kernels::WindowAxis& axis) {
-    return axis.kernel == axis.stride && axis.dilation == 1 && axis.pad_begin == 0 &&
-           axis.output * axis.kernel == axis.input;
-  };
-  return conv.groups == 1 && cuts(conv.height) && cuts(conv.width);
+  return conv.groups == 1 && kernels::tiles_input(conv.height) && kernels::tiles_input(conv.width);
 }
 
 bool is_pointwise(const kernels::Conv& conv) { return cuts_into_patches(conv) && kernels::filter_of(conv).window == 1; }

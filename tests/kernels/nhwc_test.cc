@@ -235,9 +235,10 @@ std::vector<double> with_channels_last(const NhwcPool& pool, const Floats& plane
 
 TEST(NhwcPool, GivesWhatThePlanarKernelsGive) {
   for (int i = 0; i < 60; ++i) {
-    const NhwcPool pool = i == 0 ? NhwcPool{3, 40, axis(33, 3, 2, 1), axis(30, 3, 2, 1)}
-                                 : NhwcPool{random_between(1, 3), random_between(1, 35),
-                                            i % 5 == 0 ? WindowAxis{} : filled_axis(true), filled_axis(true)};
+    const NhwcPool pool = i == 1   ? NhwcPool{3, 19, axis(24, 2, 2), axis(22, 2, 2)}
+                          : i == 0 ? NhwcPool{3, 40, axis(33, 3, 2, 1), axis(30, 3, 2, 1)}
+                                   : NhwcPool{random_between(1, 3), random_between(1, 35),
+                                              i % 5 == 0 ? WindowAxis{} : filled_axis(true), filled_axis(true)};
     SCOPED_TRACE(describe(pool.height) << "; " << describe(pool.width));
     const Pool planar{pool.batch * pool.channels, pool.height, pool.width};
     const int64_t pixels = pool.batch * pool.height.output * pool.width.output;
