@@ -20,12 +20,16 @@ std::optional<size_t> typing_input(std::string_view type) {
                       "NonZero", "OptionalHasElement", "QuantizeLinear", "SequenceLength", "Shape", "Size"})) {
     return {};
   }
-  return type == "OneHot" ? 2 : is_among(type, {"CastLike", "DequantizeLinear", "Where"}) ? 1 : 0;
+  if (is_among(type, {"EmbedLayerNormalization", "MatMulIntegerToFloat", "OneHot", "QAttention"})) return 2;
+  return is_among(type, {"CastLike", "DequantizeLinear", "Where"}) ? 1 : 0;
 }
 
-// The others are indices, masks or statistics.
-bool types_only_first_output(std::string_view type) {
-  return is_among(type, {"BatchNormalization", "Dropout", "LayerNormalization", "MaxPool", "TopK", "Unique"});
+// Such an output has a type of its own.
+bool is_index_mask_or_statistic(std::string_view type, size_t output) {
+  if (type == "EmbedLayerNormalization") return output == 1;
+  if (is_among(type, {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"})) return output == 1 || output == 2;
+  return output > 0 && is_among(type, {"BatchNormalization", "Dropout", "LayerNormalization", "MaxPool",
+                                       "SimplifiedLayerNormalization", "TopK", "Unique"});
 }
 
 }  // namespace
@@ -54,8 +58,9 @@ void ForeignValues::follow(const Call& call) {
   }
   const std::optional<size_t> input = typing_input(type);
   if (!input || *input >= call.inputs.size()) return;
-  const size_t count = types_only_first_output(type) ? 1 : call.outputs.size();
-  for (size_t i = 0; i < count; ++i) note_like(call.outputs[i], call.inputs[*input]);
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    if (!is_index_mask_or_statistic(type, i)) note_like(call.outputs[i], call.inputs[*input]);
+  }
 }
 
 void ForeignValues::refuse(const std::string& blob) const {

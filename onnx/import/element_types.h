@@ -18,7 +18,7 @@ class ForeignValues {
   /// Notes a TensorProto.DataType.
   void note(const std::string& blob, int64_t data_type);
   void note_like(const std::string& blob, const std::string& like);
-  /// Notes the types of a standard operator's outputs. Throws if it cannot be given its inputs.
+  /// Notes the types of the outputs of an operator without subgraphs. Throws if it cannot be given its inputs.
   void follow(const Call& call);
   /// Throws if the value has no blob.
   void refuse(const std::string& blob) const;

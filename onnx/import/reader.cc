@@ -369,7 +369,10 @@ void Reader::read_node(const pb::NodeProto& node, const Frame& frame, Net& net) 
     if (!is_readable(*type)) return;
   }
   if (node.domain() == kClassicalDomain) return add_classical(*this, call, operator_of(call), net);
-  if (is_microsofts(node)) return net.operators.push_back(operator_of(call));
+  if (is_microsofts(node)) {
+    foreign_.follow(call);
+    return net.operators.push_back(operator_of(call));
+  }
   if (call.opset == 0) fail("the model imports no opset of the standard operators");
   if (std::ranges::find(kControlTypes, node.op_type()) != kControlTypes.end()) return read_control(*this, call, net);
   if (node.op_type() == kLinearAttention) return expand(built_in_.emplace_back(linear_attention(call)), call, net);
