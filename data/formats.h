@@ -19,6 +19,8 @@ inline constexpr size_t kSignatureSize = 32;
 struct NamedTensors {
   TensorMap tensors;
   Halves halves;
+  /// The "format" among a safetensors file's metadata, such as "pt". Some readers refuse a file without it.
+  std::string framework;
 };
 
 bool is_idx(std::string_view start);
@@ -46,6 +48,10 @@ using Metadata = std::map<std::string, std::string, std::less<>>;
 TensorMap read_safetensors(Stream& stream, Metadata* metadata = nullptr, Halves* halves = nullptr);
 void write_safetensors_with(const Metadata& metadata, const TensorMap& tensors, OutputFile& file,
                             const Halves& halves = {});
+
+/// Of the metadata only the format is kept, since the rest may describe values that training changes.
+NamedTensors read_named_safetensors(Stream& stream);
+void write_named_safetensors(const NamedTensors& named, OutputFile& file);
 
 /// Whether JSON that starts so may be the index of sharded safetensors.
 bool is_shard_index(std::string_view start);

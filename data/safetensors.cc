@@ -13,6 +13,7 @@ using Json = nlohmann::json;
 
 constexpr size_t kLengthSize = 8;
 constexpr std::string_view kMetadataKey = "__metadata__";
+constexpr const char* kFrameworkKey = "format";
 // In the order of DType.
 constexpr std::array<std::string_view, 11> kTypeCodes{"F32", "F64", "I8",  "I16", "I32", "I64",
                                                       "U8",  "U16", "U32", "U64", "BOOL"};
@@ -56,9 +57,9 @@ std::vector<Entry> parse_header(const std::string& text, Metadata* metadata) {
   std::vector<Entry> entries;
   try {
     const Json header = Json::parse(text);
-    if (metadata != nullptr && header.contains(kMetadataKey) && !header.at(kMetadataKey).is_null()) {
+    if (metadata != nullptr && header.contains(kMetadataKey) && header.at(kMetadataKey).is_object()) {
       for (const auto& [key, value] : header.at(kMetadataKey).get_ref<const Json::object_t&>()) {
-        (*metadata)[key] = value.get_ref<const std::string&>();
+        if (value.is_string()) (*metadata)[key] = value.get_ref<const std::string&>();
       }
     }
     for (const auto& [name, json] : header.get_ref<const Json::object_t&>()) {
@@ -129,6 +130,20 @@ void write_safetensors_with(const Metadata& metadata, const TensorMap& tensors, 
   file.write(bytes_of(Tensor::scalar<uint64_t>(text.size())));
   file.write(text);
   for (const auto* named : order) file.write(stored_bytes(named->second, half_for(*named)));
+}
+
+NamedTensors read_named_safetensors(Stream& stream) {
+  NamedTensors named;
+  Metadata metadata;
+  named.tensors = read_safetensors(stream, &metadata, &named.halves);
+  named.framework = metadata[kFrameworkKey];
+  return named;
+}
+
+void write_named_safetensors(const NamedTensors& named, OutputFile& file) {
+  Metadata metadata;
+  if (!named.framework.empty()) metadata[kFrameworkKey] = named.framework;
+  write_safetensors_with(metadata, named.tensors, file, named.halves);
 }
 
 }  // namespace backflow::data

@@ -31,10 +31,10 @@ ShardOfTensor parse_index(const std::string& text) {
   return shards;
 }
 
-TensorMap read_shard(const std::string& name, const std::string& path, Halves& halves) {
+NamedTensors read_shard(const std::string& name, const std::string& path) {
   try {
     FileStream stream(path);
-    if (is_safetensors(stream.peek(kSignatureSize))) return read_safetensors(stream, nullptr, &halves);
+    if (is_safetensors(stream.peek(kSignatureSize))) return read_named_safetensors(stream);
     const std::string_view kind = recognise_file(stream.peek(kBytesToRecognise));
     fail("a safetensors file is needed, but it is {}", kind.empty() ? "something else" : kind);
   } catch (const Error& error) {
@@ -59,14 +59,16 @@ NamedTensors read_shards(const std::string& text, const std::string& path) {
   }
   NamedTensors named;
   for (const auto& [shard, file] : files) {
-    TensorMap tensors = read_shard(shard, file, named.halves);
-    for (const auto& [name, tensor] : tensors) {
+    NamedTensors part = read_shard(shard, file);
+    for (const auto& [name, tensor] : part.tensors) {
       const auto listed = index.find(name);
       if (listed != index.end() && listed->second == shard) continue;
       fail("the shard {} holds {}, which the index {}", quote(shard), quote(name),
            listed == index.end() ? "does not list" : "puts in " + quote(listed->second));
     }
-    named.tensors.merge(tensors);
+    named.tensors.merge(part.tensors);
+    named.halves.merge(part.halves);
+    if (named.framework.empty()) named.framework = part.framework;
   }
   for (const auto& [name, shard] : index) {
     if (!named.tensors.contains(name))

@@ -89,9 +89,7 @@ data::NamedTensors data::load_named(const std::string& path) {
     if (is_npz(start)) return read_archive(path, stream, kWanted);
     if (is_shard_index(start)) return read_shards(to_utf8(stream.read_rest()), path);
     if (!is_safetensors(start)) wrong_format(kWanted, kind_of_file(stream));
-    NamedTensors named;
-    named.tensors = read_safetensors(stream, nullptr, &named.halves);
-    return named;
+    return read_named_safetensors(stream);
   });
 }
 
@@ -105,7 +103,7 @@ void data::save_named(const NamedTensors& named, const std::string& path) {
     fail("{}: the name of a file of named arrays must end in .npz or .safetensors", path);
   }
   OutputFile file(path);
-  ending == ".npz" ? write_npz(named, file) : write_safetensors_with({}, named.tensors, file, named.halves);
+  (ending == ".npz" ? write_npz : write_named_safetensors)(named, file);
   file.commit();
 }
 

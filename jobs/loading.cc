@@ -6,6 +6,7 @@
 #include <set>
 
 #include "controlflow/constructs.h"
+#include "controlflow/dataflow.h"
 #include "data/formats.h"
 #include "jobs/job.h"
 #include "runtime/fail.h"
@@ -43,13 +44,16 @@ void load_parameters(detail::Job& job) {
   job.workspace.set(job.net.initializers);
   job.halves = provenance_of(job.net).halves;
   if (data::holds_named_tensors(path)) {
-    const auto [weights, halves] = data::load_named(path);
-    check_weights_are_read(job, weights);
-    job.workspace.set(weights);
-    for (const auto& [name, tensor] : weights) job.halves.erase(name);
-    job.halves.insert(halves.begin(), halves.end());
+    data::NamedTensors weights = data::load_named(path);
+    check_weights_are_read(job, weights.tensors);
+    job.workspace.set(weights.tensors);
+    for (const auto& [name, tensor] : weights.tensors) job.halves.erase(name);
+    job.halves.merge(weights.halves);
   } else if (!path.empty()) {
-    run(load_net(path), job.workspace);
+    const Net init = load_net(path);
+    run(init, job.workspace);
+    // An init net has no 16-bit floats.
+    for (const std::string& name : written_blobs(init)) job.halves.erase(name);
   }
   job.parameters = tensors_named(job.workspace.names(), job.workspace);
   job.encodings = job.known_encodings = stored_encodings(job.parameters);

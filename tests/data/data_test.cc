@@ -71,7 +71,8 @@ TEST(Arrays, ReadsOtherProgramsFiles) {
   }
   const TensorMap expected{{"a/b", Tensor::from<int16_t>({3}, {0, 1, 2})}};
   EXPECT_EQ(load_tensors(scratch.write("packed", kPackedNpz)), expected);
-  const std::string header = R"({"__metadata__":{"k":"v"},"a/b":{"dtype":"I16","shape":[3],"data_offsets":[0,6]}})";
+  const std::string header =
+      R"({"__metadata__":{"k":"v","n":1},"a/b":{"dtype":"I16","shape":[3],"data_offsets":[0,6]}})";
   EXPECT_EQ(load_tensors(scratch.write("weights", safetensors(header, "\0\0\1\0\2\0"s))), expected);
 }
 

@@ -65,7 +65,8 @@ TEST(Shards, LoadThroughTheirIndexOrNameTheFault) {
   const Scratch scratch;
   std::filesystem::create_directory(scratch.path("in"));
   const TensorMap all{{"a", floats({1}, {1})}, {"b", floats({1}, {2})}, {"c", ints({3})}};
-  data::save_named({{*all.find("a"), *all.find("b")}, {{"b", Half::kBfloat16}}}, scratch.path("in/1.safetensors"));
+  data::save_named({{*all.find("a"), *all.find("b")}, {{"b", Half::kBfloat16}}, "pt"},
+                   scratch.path("in/1.safetensors"));
   for (const char* name : {"in/2.safetensors", "2.safetensors"}) save_tensors({*all.find("c")}, scratch.path(name));
   std::filesystem::create_symlink("../2.safetensors", scratch.path("in/link"));
   scratch.write("in/pointer", "version https://git-lfs.github.com/spec/v1\n");
@@ -77,6 +78,7 @@ TEST(Shards, LoadThroughTheirIndexOrNameTheFault) {
   const data::NamedTensors read = data::load_named(index(b + R"("c": "2.safetensors")"));
   EXPECT_EQ(read.tensors, all);
   EXPECT_EQ(read.halves, (Halves{{"b", Half::kBfloat16}}));
+  EXPECT_EQ(read.framework, "pt");
 
   const std::pair<std::string, const char*> cases[] = {
       {b + R"("c": "3.safetensors")", R"(cannot open the shard "3.safetensors")"},

@@ -13,6 +13,7 @@
 #include "tests/support/errors.h"
 #include "tests/support/nets.h"
 #include "tests/support/scratch.h"
+#include "train/model.h"
 
 namespace backflow::test {
 namespace {
@@ -84,6 +85,9 @@ TEST(HalfModels, CastLikeKnowsTheTypeOfEveryValue) {
       {integer("n", 1) + node("Loop", "n - x", "- like", pass), 2049},
       {node("Scan", "h", "like", subgraph("body", "a", "", "a") + attribute("num_scan_inputs", "i: 1")), 2048},
       {call("Same", "h", "like"), 2048},
+      {node("Gelu", "h", "like", "domain: 'com.microsoft'"), 2048},
+      {node("SkipLayerNormalization", "h h h", "n - - like", "domain: 'com.microsoft'"), 2048},
+      {node("SkipLayerNormalization", "h h h", "n like", "domain: 'com.microsoft'"), 2049},
   };
   const Tensor x = floats({1}, {2049});
   for (const auto& [nodes, y] : cases) {
@@ -147,6 +151,9 @@ TEST(HalfModels, WeightsAndResultsAreSavedInTheirOwnTypesOrWithAWarning) {
     data::save_named({{{"w", floats({1}, {3})}}, halves}, options.init);
     EXPECT_EQ(saved(LoadedModel(path, options)).halves, halves);
   }
+  options.init = scratch.path("init.pb");
+  save_net(init_net({{"w", floats({1}, {2049})}}), options.init);
+  EXPECT_EQ(saved(LoadedModel(path, options)).tensors.at("w"), floats({1}, {2049}));
 }
 
 }  // namespace
