@@ -42,6 +42,7 @@ constexpr size_t kLeastLarge = SIZE_MAX;
 constexpr size_t kLeastLarge = size_t{256} << 10;
 #endif
 constexpr int kLargeClass = -1;
+constexpr int64_t kCachedBytes = int64_t{24} << 20;  // About what a processor's caches hold.
 
 // It lies before the header of a large buffer.
 struct alignas(Header) Lease {
@@ -158,7 +159,7 @@ void BufferPool::expect_tasks(int64_t count) {
 
 Header* BufferPool::allocate_large(size_t bytes) {
   BufferPool* const pool = current_pool;
-  if (pool != nullptr && pool->heap_ == nullptr) pool->heap_ = std::make_shared<PageHeap>();
+  if (pool != nullptr && pool->heap_ == nullptr) pool->heap_ = std::make_shared<PageHeap>(kCachedBytes);
   const std::shared_ptr<PageHeap>& heap = pool != nullptr ? pool->heap_ : common_heap();
   const size_t size = sizeof(Lease) + sizeof(Header) + bytes;
   PageHeap::Taken taken = heap->take(size, room_left());

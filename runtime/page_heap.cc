@@ -41,13 +41,25 @@ PageHeap::Taken PageHeap::take(size_t bytes, int64_t room) {
   const size_t size = rounded_up(bytes, page);
   const std::lock_guard lock(mutex_);
   // Each hole ends at a block or with a region. With room for all, giving back cannot fail.
-  if (const size_t most = blocks_ + regions_.size() + 2; holes_.capacity() < most) holes_.reserve(2 * most);
+  if (const size_t most = blocks_ + whole_.size() + regions_.size() + 2; holes_.capacity() < most) {
+    whole_.reserve(2 * most);
+    holes_.reserve(2 * most);
+  }
+
+  const auto wanted = static_cast<int64_t>(size);
+  if (const auto same = std::ranges::find(whole_.rbegin(), whole_.rend(), size, &Block::size); same != whole_.rend()) {
+    const Taken taken{.block = *same};
+    whole_.erase(same.base() - 1);
+    ++blocks_;
+    idle_ -= wanted;
+    return taken;
+  }
+  if (size_ + wanted > cached_bytes_) join_whole_blocks();
 
   auto best = holes_.end();
   for (auto hole = holes_.begin(); hole != holes_.end(); ++hole) {
     if (hole->size() >= size && (best == holes_.end() || hole->size() < best->size())) best = hole;
   }
-  const auto wanted = static_cast<int64_t>(size);
   const bool fits_region = !regions_.empty() && wanted <= end_of(regions_.back()) - top_;
   const int64_t reused = best != holes_.end() ? wanted : fits_region ? std::min<int64_t>(wanted, reached_ - top_) : 0;
   Taken taken{.charged = wanted - reused + std::min(reused, unheld_), .is_fresh = reused < wanted};
@@ -64,6 +76,7 @@ PageHeap::Taken PageHeap::take(size_t bytes, int64_t room) {
     reached_ = std::max(reached_, top_);
   }
   ++blocks_;
+  size_ += wanted - reused;
   idle_ -= reused;
   unheld_ -= std::min(reused, unheld_);
   spare_ -= std::min(reused, spare_);
@@ -146,13 +159,19 @@ int64_t PageHeap::give_back(Block block, bool keeps) noexcept {
   }
   --blocks_;
   idle_ += size;
-  add_hole(block);
+  keeps&& size_ <= cached_bytes_ ? whole_.push_back(block) : add_hole(block);
   return keeps ? 0 : size;
+}
+
+void PageHeap::join_whole_blocks() noexcept {
+  for (const Block block : whole_) add_hole(block);
+  whole_.clear();
 }
 
 int64_t PageHeap::drop_idle_pages() noexcept {
   const int64_t held = idle_ - unheld_;
   if (held == 0 && spare_ == 0) return 0;
+  join_whole_blocks();
   for (const Block hole : holes_) drop_pages(hole);
   drop_pages({top_, reached_});
   unheld_ = idle_;

@@ -23,7 +23,9 @@ class PageHeap {
     bool is_fresh = false;  ///< It reaches higher than any block before.
   };
 
-  PageHeap() = default;
+  /// Until it outgrows `cached_bytes`, idle blocks stay whole, for the next request of their size. Each thread then
+  /// meets the part that it had before, which its core may still hold.
+  explicit PageHeap(int64_t cached_bytes = 0) : cached_bytes_(cached_bytes) {}
   PageHeap(const PageHeap&) = delete;
   PageHeap& operator=(const PageHeap&) = delete;
   ~PageHeap();
@@ -45,17 +47,21 @@ class PageHeap {
   bool start_region(size_t size);
   void end_region() noexcept;
   void add_hole(Block block) noexcept;
+  void join_whole_blocks() noexcept;
   int64_t drop_idle_pages() noexcept;
 
+  const int64_t cached_bytes_;
   std::mutex mutex_;
   std::vector<Block> regions_;  // of address space; the top lies in the last
   std::vector<Block> holes_;    // by address
+  std::vector<Block> whole_;    // idle, but no holes yet; the newest last
   // In rising order: the end of the blocks, the highest that it has been, and the end of what may be written.
   std::byte* top_ = nullptr;
   std::byte* reached_ = nullptr;
   std::byte* writable_ = nullptr;
   size_t blocks_ = 0;
-  int64_t idle_ = 0;    // in holes, and between top_ and reached_
+  int64_t size_ = 0;    // of all that was ever reached
+  int64_t idle_ = 0;    // in holes and whole blocks, and between top_ and reached_
   int64_t unheld_ = 0;  // of those, the bytes that do not count as held
   int64_t spare_ = 0;   // of those, the bytes that the system has not got back
   bool wants_huge_pages_ = false;

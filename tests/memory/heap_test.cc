@@ -78,10 +78,24 @@ TEST(PageHeap, TheSameRequestsGetTheSamePlacesAndNoMoreMemory) {
 }
 
 TEST(PageHeap, CountsWhatItHoldsAndDropsOnlyIdlePages) {
-  PageHeap heap;
-  int64_t held = 0;
-  churn(heap, held, false);
-  EXPECT_EQ(held - heap.close(), 0);
+  for (const int64_t cached : {0, 4, 1000}) {
+    PageHeap heap(cached * kMegabyte);
+    int64_t held = 0;
+    churn(heap, held, false);
+    EXPECT_EQ(held - heap.close(), 0);
+  }
+}
+
+TEST(PageHeap, BlocksStayWholeUntilItOutgrowsTheCaches) {
+  PageHeap heap(4 * kMegabyte);
+  const PageHeap::Block first = heap.take(kMegabyte, INT64_MAX).block, second = heap.take(kMegabyte, INT64_MAX).block;
+  heap.give_back(first, true);
+  heap.give_back(second, true);
+  EXPECT_EQ(heap.take(kMegabyte, 0).block.data(), second.data());
+  heap.give_back(second, true);
+  const PageHeap::Taken large = heap.take(3 * kMegabyte, INT64_MAX);
+  EXPECT_EQ(large.block.data(), first.data());
+  EXPECT_EQ(large.charged, kMegabyte);
 }
 
 TEST(PageHeap, GoesOnInAnotherRegion) {
@@ -105,11 +119,11 @@ TEST(LargeBuffers, NeedThePeakOfTheirSum) {
   const int64_t before = bytes_held();
   BufferPool pool;
   const BufferPool::Use use(pool);
-  for (const int64_t size : {1, 2, 3, 6}) {
+  for (const int64_t size : {8, 16, 24, 48}) {
     std::vector<Tensor> tensors;
-    for (int64_t total = 0; total < 6; total += size) tensors.push_back(megabytes(size));
+    for (int64_t total = 0; total < 48; total += size) tensors.push_back(megabytes(size));
   }
-  EXPECT_LT(bytes_held() - before, 7 * kMegabyte);
+  EXPECT_LT(bytes_held() - before, 49 * kMegabyte);
 }
 
 TEST(LargeBuffers, OutliveTheirPoolAndGoOnAnyThread) {
