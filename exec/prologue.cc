@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "ops/primitives.h"
+#include "passes/fused.h"
 #include "passes/passes.h"
 
 namespace backflow {
@@ -147,7 +148,10 @@ class Prologue::Run {
 
   // Lets go of each value at its last read, so that the peak is one weight above what stays.
   void run(const Node& node) {
-    const Launch launch = prepare_launch(node, types_);
+    // A few numbers get the bits that folding or the small tier would give them.
+    const auto is_small = [&](Value value) { return types_[value].shape.size() <= kMostUnrolled; };
+    const bool is_plain = node.primitive->reference != never_called && std::ranges::all_of(node.outputs, is_small);
+    const Launch launch = is_plain ? Launch() : prepare_launch(node, types_);
     std::vector<Tensor> outputs = evaluate(node, launch);
     if (const bool is_view = node.primitive->has(kView);
         is_view || (node.primitive->has(kRearranges) && launch.kernel)) {
