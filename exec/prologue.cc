@@ -52,6 +52,7 @@ class Prologue::Run {
     std::rotate(nodes.begin(), nodes.begin() + old_count, nodes.end());
     for_each_read([&](Value& value) { value = constants[value->id] ? constants[value->id] : value; });
     remove_dead_code(graph_);
+    types_.infer_all();
   }
 
  private:
