@@ -7,6 +7,7 @@
 #include "controlflow/map.h"
 #include "graph/clone.h"
 #include "graph/places.h"
+#include "ops/half.h"
 #include "ops/primitives.h"
 #include "ops/regions.h"
 #include "runtime/fail.h"
@@ -19,7 +20,14 @@ Squashing squashing_by(const Node& node) {
   return node.is(kSoftmax) ? Squashing::kSoftmax : node.is(kSigmoid) ? Squashing::kSigmoid : Squashing::kNone;
 }
 
-bool only_rearranges(const Node& node) { return node.primitive->has(kView) || passes_on(node) || node.is(kTranspose); }
+// Models in mixed precision often end in a cast.
+bool changes_precision(const Node& node) {
+  return node.is(kRoundToHalf) || node.is(kCastLike) || (node.is(kCast) && is_float(node.args().dtype("to")));
+}
+
+bool keeps_values(const Node& node) {
+  return node.primitive->has(kView) || passes_on(node) || node.is(kTranspose) || changes_precision(node);
+}
 
 }  // namespace
 
@@ -37,7 +45,7 @@ Ending::Ending(Graph& graph, const Net& net, const std::string& output)
     } else if (value->node == nullptr) {
       // A blob that the net writes has its first value only after a loop of no trips, or an untaken branch.
       if (std::ranges::count(written, value->name) == 0) kinds.insert(Squashing::kNone);
-    } else if (only_rearranges(*value->node)) {
+    } else if (keeps_values(*value->node)) {
       pending.push_back(value->node->inputs[0]);
     } else if (value->node->is(kMap)) {
       const Net& function = row_function(value->node->args());
@@ -74,7 +82,9 @@ void Ending::repeat(Block& block) {
     if (node->is(kIf) || node->is(kLoop)) repeat_through(*node);
     block.nodes.push_back(node);
     if (!is_part || !node->regions.empty()) continue;
-    if (only_rearranges(*node)) {
+    if (node->is(kRoundToHalf)) {
+      logits_[node->output()->id] = logits_of(node->inputs[0]);  // The model does not round these.
+    } else if (keeps_values(*node)) {
       Cloner cloner(graph_, Cloner::Serving::kCurrent);
       cloner.map(node->inputs[0], logits_of(node->inputs[0]));
       cloner.clone({&node, 1});

@@ -1,4 +1,4 @@
-// The end of a model: the softmax or sigmoid that it may apply to its scores, and what only rearranges them afterwards.
+// The end of a model: the softmax or sigmoid that it may apply to its scores, and what then rearranges or casts them.
 #pragma once
 
 #include <vector>

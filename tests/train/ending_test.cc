@@ -1,6 +1,7 @@
 // Criteria find the logits behind a model's last softmax, wherever that is.
 #include <backflow/model.h>
 
+#include "tests/onnx_import/models.h"
 #include "tests/support/errors.h"
 #include "tests/support/nets.h"
 
@@ -39,6 +40,19 @@ TEST(Endings, AreSeenThroughWhateverOnlyPassesThemOn) {
     net.add(type, {"p"}, {"y"});
     const Net judged = with_criterion(net, Criterion::kCrossEntropy, "t");
     EXPECT_EQ(compiled(judged, kMostWrong, {"loss"}).at("loss").item<double>(), 250) << type;
+  }
+}
+
+TEST(Endings, AreSeenThroughCastsBetweenFloats) {
+  const auto to = [](const Text& type) { return node("Cast", "p", "y", attribute("to", "i: " + type)); };
+  // Neither float16 nor bfloat16 holds these logits.
+  const TensorMap inputs{{"x", floats({1, 2}, {-2049, 70000})}, {"t", ints({0})}};
+  for (const Text& ending : {to("1"), to("10"), to("11"), to("16"), node("CastLike", "p x", "y")}) {
+    const Net net = load_model(graph("x", node("Softmax", "x", "p") + ending, "y"));
+    const Net judged = with_criterion(net, Criterion::kCrossEntropy, "t");
+    EXPECT_EQ(compiled(judged, inputs, {"loss"}).at("loss").item<double>(), 72049) << ending;
+    const Tensor probabilities = floats({1, 2}, {0.25, 0.75});
+    EXPECT_EQ(class_probabilities(net, "y", probabilities), probabilities) << ending;
   }
 }
 
