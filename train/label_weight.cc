@@ -6,6 +6,7 @@
 #include "controlflow/constructs.h"
 #include "controlflow/extender.h"
 #include "controlflow/inline_do.h"
+#include "ops/onnx/shorthand.h"
 #include "ops/registry.h"
 #include "ops/shorthand.h"
 #include "runtime/reserved.h"
@@ -46,13 +47,20 @@ bool is_mean_over_some_labels(const Operator& op) {
          args.text("reduction", "mean") == "mean" && (args.has("ignore_index") || op.inputs.size() > 2);
 }
 
-// Such an operator, if the blob is its loss or a copy of that, and its inputs last to the end of the net.
+bool is_cast_to_float(const Operator& op) {
+  if (op.domain != kOnnxDomain || op.type != "Cast" || op.inputs.size() != 1) return false;
+  const std::optional<DType> dtype = onnx::element_type(Args(op.arguments), "to");
+  return dtype && is_float(*dtype);
+}
+
+// Such an operator, if the blob is its loss or a copy or cast of that, and its inputs last to the end of the net.
 const Operator* own_mean_over_labels(const Net& net, const LastWriters& writer, const std::string& blob) {
   for (const std::string* name = &blob; writer(*name) >= 0;) {
     const int index = writer(*name);
     const Operator& op = net.operators[index];
     if (std::ranges::any_of(op.inputs, [&](const std::string& input) { return writer(input) >= index; })) break;
-    if (!is_copy(op)) return is_mean_over_some_labels(op) && op.outputs[0] == *name ? &op : nullptr;
+    if (!is_copy(op) && !is_cast_to_float(op))
+      return is_mean_over_some_labels(op) && op.outputs[0] == *name ? &op : nullptr;
     name = op.inputs.data();
   }
   return nullptr;

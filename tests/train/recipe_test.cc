@@ -32,7 +32,7 @@ Net tagger(bool has_own_loss) {
   if (has_own_loss) {
     nodes += node("Transpose", "y", "t", attribute("perm", "ints: [0, 2, 1]")) +
              node("SoftmaxCrossEntropyLoss", "t label classes", "mean", attribute("ignore_index", "i: -100")) +
-             node("Identity", "mean", "loss");
+             node("Cast", "mean", "wide", attribute("to", "i: 1")) + node("Identity", "wide", "loss");
   }
   Net net = load_model(has_own_loss ? graph("x w b label classes", nodes, "loss") : graph("x w b", nodes, "y"));
   net.initializers = tagger_weights();
