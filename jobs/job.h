@@ -69,6 +69,7 @@ struct detail::Job {
   Workspace workspace;
   TensorMap parameters;              ///< The initializers and what `init` made, as they were or were trained.
   Halves halves;                     ///< The parameters that had 16 bits in the file that they came from.
+  std::string framework;             ///< The format that the metadata of `init` names, if any.
   TensorMap fed;                     ///< By `archives` and `inputs`.
   TensorMap rows;                    ///< The latest data, which shows an export the types of the inputs.
   std::vector<std::string> updated;  ///< By train().

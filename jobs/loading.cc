@@ -49,6 +49,7 @@ void load_parameters(detail::Job& job) {
     job.workspace.set(weights.tensors);
     for (const auto& [name, tensor] : weights.tensors) job.halves.erase(name);
     job.halves.merge(weights.halves);
+    job.framework = weights.framework;
   } else if (!path.empty()) {
     const Net init = load_net(path);
     run(init, job.workspace);

@@ -76,7 +76,7 @@ void tell_of_rounding(const detail::Job& job, const Halves& halves, const std::s
 
 // Each goes back to the type that it came in, unless that would make a part of it infinite.
 void save_weights(const detail::Job& job, const TensorMap& weights, const std::string& path) {
-  data::NamedTensors named{weights};
+  data::NamedTensors named{.tensors = weights, .framework = job.framework};
   for (const auto& [name, tensor] : weights) {
     const std::optional<Half> half = half_of(job.halves, name, tensor.dtype());
     if (!half) continue;

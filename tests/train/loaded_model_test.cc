@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "data/formats.h"
 #include "runtime/file.h"
 #include "tests/onnx_import/models.h"
 #include "tests/support/nets.h"
@@ -51,6 +52,16 @@ TEST(FromMemory, ReadsEachFormatOfAFile) {
 TEST(FromMemory, ReadsNoFileForExternalData) {
   const std::string bytes = scaling_onnx("data_location: 1 external_data { key: 'location' value: 'w.bin' }");
   EXPECT_TRUE(is_refused([&] { load_net_from_memory(bytes); }, "\"w\" is in an external file"));
+}
+
+TEST(SavedWeights, KeepTheFormatOfTheirMetadataAndNothingElse) {
+  const Scratch scratch;
+  const std::string path = scratch.path("w.safetensors");
+  OutputFile file(path);
+  data::write_safetensors_with({{"format", "pt"}, {"checksum", "1"}}, squares_net().initializers, file);
+  file.commit();
+  LoadedModel(squares_net(), {.init = path}).save(path);
+  EXPECT_NE(read_file(path).find(R"("__metadata__":{"format":"pt"})"), std::string::npos);
 }
 
 TEST(EvaluationMode, IsANetWithoutDropout) {
