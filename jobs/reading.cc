@@ -83,6 +83,11 @@ Tensor detail::Job::read(const Source& source, EncodingOptions asked) {
     fail("cross-entropy needs a column of classes: feed {} as {}", quote(source.blob),
          quote(fmt::format("{}:{}@class", source.path, encoding.columns[0])));
   }
+  if (source.blob == options.target && !encodings.contains(source.blob) &&
+      std::ranges::count(encoding.classes, "-100") > 0) {
+    warn(fmt::format("in {}, -100 is the name of a class like any other. To ignore those labels, feed {} as an array.",
+                     source.path, quote(source.blob)));
+  }
   Tensor cells = encode(*source.table(), encodings[source.blob] = std::move(encoding));
   const auto declared = net.types.find(source.blob);
   if (declared == net.types.end()) return cells;

@@ -64,6 +64,19 @@ TEST(SavedWeights, KeepTheFormatOfTheirMetadataAndNothingElse) {
   EXPECT_NE(read_file(path).find(R"("__metadata__":{"format":"pt"})"), std::string::npos);
 }
 
+TEST(ClassColumns, WarnThatTheyIgnoreNoLabel) {
+  const Scratch scratch;
+  for (const std::string label : {"-100", "-1"}) {
+    const std::string path = scratch.write("rows.csv", "x,t\n1,0\n2," + label + "\n");
+    std::string warnings;
+    LoadedModel::Options options{.criterion = Criterion::kCrossEntropy, .target = "t"};
+    options.training.on_warning = [&](const std::string& text) { warnings += text; };
+    LoadedModel(load_net_from_memory(scaling_onnx()), options)
+        .read_data({.data = {{"x", path, "x"}, {"t", path, "t@class"}}});
+    EXPECT_EQ(warnings.find("-100 is the name of a class") != std::string::npos, label == "-100") << warnings;
+  }
+}
+
 TEST(EvaluationMode, IsANetWithoutDropout) {
   Net net;
   net.add("Dropout", {"x"}, {"y", "mask"}, {{"ratio", 0.5}, {"is_test", 0}});
