@@ -24,6 +24,7 @@ add_library(backflow_kernels OBJECT
   pool.cc
   recurrent.cc
   reduce.cc
+  rotary.cc
   rows.cc
   schedule.cc
   small_gemm.cc

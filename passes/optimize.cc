@@ -31,6 +31,7 @@ void optimize(Graph& graph, Types& types, void (*after_pass)(const Graph&), cons
   simplify(graph, types);
   tidy();
   if (changes(fuse_attention)) tidy();
+  if (changes(fuse_rotary)) tidy();
   if (cheapen(graph, types)) tidy();
   if (changes(fuse_norms)) tidy();
   if (changes(fuse_integer_products)) tidy();

@@ -1,5 +1,6 @@
 target_sources(backflow PRIVATE
   fuse_attention.cc
+  fuse_rotary.cc
   layout.cc
   pattern.cc
   pieces.cc

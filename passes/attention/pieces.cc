@@ -48,14 +48,6 @@ std::optional<Piece> indexed_piece(const Types& types, const Node& node, const S
   return piece.start >= 0 && piece.start < whole[piece.axis] ? std::optional(piece) : std::nullopt;
 }
 
-// Where a node puts its first input among zeros.
-std::optional<Piece> piece_spread(const Types& types, const Node& node) {
-  if (!types.is_static(node) || !(node.is(kUnslice) || node.is(kScatterAdd))) return {};
-  if (types.constant(node.inputs[node.primitive->shape_input]) == nullptr) return {};
-  const Shape& whole = types[node.output()].shape;
-  return node.is(kUnslice) ? bounded_piece(types, node, whole, 2) : indexed_piece(types, node, whole);
-}
-
 // The number of terms of a sum, if they are pieces that fill it exactly, and else 0.
 size_t pieces_filling(const Types& types, const Readers& readers, Value sum) {
   std::vector<Piece> pieces;
@@ -82,6 +74,13 @@ size_t pieces_filling(const Types& types, const Readers& readers, Value sum) {
 }
 
 }  // namespace
+
+std::optional<Piece> piece_spread(const Types& types, const Node& node) {
+  if (!types.is_static(node) || !(node.is(kUnslice) || node.is(kScatterAdd))) return {};
+  if (types.constant(node.inputs[node.primitive->shape_input]) == nullptr) return {};
+  const Shape& whole = types[node.output()].shape;
+  return node.is(kUnslice) ? bounded_piece(types, node, whole, 2) : indexed_piece(types, node, whole);
+}
 
 std::optional<Piece> piece_taken(const Types& types, Value value) {
   const Node& node = *value->node;

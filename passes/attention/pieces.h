@@ -25,6 +25,9 @@ struct Piece {
 /// Where the result of a static node lies in its first input, if it is a piece of that.
 std::optional<Piece> piece_taken(const Types& types, Value value);
 
+/// Where a node puts its first input among zeros.
+std::optional<Piece> piece_spread(const Types& types, const Node& node);
+
 struct Join {
   Value whole;
   Piece piece;
