@@ -6,10 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "controlflow/lift.h"
 #include "passes/memory/lifetimes.h"
-#include "passes/passes.h"
 #include "tests/support/nets.h"
+#include "tests/support/optimized.h"
 
 namespace backflow::test {
 
@@ -39,18 +38,10 @@ struct Planned {
 };
 
 inline Planned planned(const Net& net, const TensorMap& inputs, const std::vector<std::string>& results) {
-  std::vector<std::string> names;
-  std::vector<Type> types;
-  for (const auto& [name, tensor] : inputs) {
-    names.push_back(name);
-    types.push_back(Type::of(tensor));
-  }
-  Lifted lifted(net, names, results);
-  Types known(lifted.graph, types);
-  optimize(lifted.graph, known, verify);
-  const Lifetimes lifetimes(lifted.graph, known);
+  const Optimized optimized(net, inputs, results);
+  const Lifetimes lifetimes(optimized.graph(), optimized.types());
   Planned plan{.peak = std::ranges::max(lifetimes.held(true))};
-  for (const Node* node : lifted.graph.top().nodes) {
+  for (const Node* node : optimized.graph().top().nodes) {
     ++plan.steps[std::string(node->primitive->name)];
     for (const Value output : node->outputs) plan.made += lifetimes.is_view(*node) ? 0 : lifetimes[output].bytes;
   }

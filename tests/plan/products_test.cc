@@ -6,9 +6,8 @@
 #include <numeric>
 #include <random>
 
-#include "controlflow/lift.h"
-#include "passes/passes.h"
 #include "tests/support/nets.h"
+#include "tests/support/optimized.h"
 
 namespace backflow::test {
 namespace {
@@ -25,17 +24,9 @@ void reshape(Net& net, const std::string& blob, const std::vector<int64_t>& shap
 
 // The primitives that are left, other than constants and reshapes.
 std::string planned(const Net& net, const TensorMap& inputs, const std::vector<std::string>& results) {
-  std::vector<std::string> names;
-  std::vector<Type> types;
-  for (const auto& [name, tensor] : inputs) {
-    names.push_back(name);
-    types.push_back(Type::of(tensor));
-  }
-  Lifted lifted(net, names, results);
-  Types known(lifted.graph, types);
-  optimize(lifted.graph, known, verify);
+  const Optimized optimized(net, inputs, results);
   std::string text;
-  for (const Node* node : lifted.graph.top().nodes) {
+  for (const Node* node : optimized.graph().top().nodes) {
     if (node->primitive->name != "Constant" && node->primitive->name != "Reshape")
       text.append(node->primitive->name) += ' ';
   }
