@@ -3,10 +3,12 @@
 //   x / 4                            =>   x * 0.25
 //   Pow(x, 2), Pow(x, 1)             =>   x * x, x
 //   Select(a, b, And(false, c))      =>   b                    as in the gradient of such a power
+//   Select(c, x, x < c)              =>   Max(x, c)            and likewise Min, for a number c, as in Clip
 //   Sum(g * x, g * x)                =>   Sum(g, g) * x        where g is the smaller, as in the gradient of x * x
 //   LuSolve(a, b, factors, pivots)   =>   LuSolve(factors, b, factors, pivots), so that no tape holds `a`
 //
-// All keep every bit, the sum but for products that underflow or a g that is about to overflow.
+// All keep every bit, Max but for the sign of a zero, and the sum but for products that underflow or a g that is about
+// to overflow.
 #include <cmath>
 
 #include "ops/linalg/factors.h"
@@ -46,6 +48,15 @@ bool drop_decided_select(Rewriter& edit, const Node& select) {
   return is_number(edit, both->inputs[0], 0) && edit.replace(select, select.inputs[1]);
 }
 
+bool take_extreme(Rewriter& edit, const Node& select) {
+  const Value bound = select.inputs[0], x = select.inputs[1];
+  const Node* test = select.inputs[2].made_by(kLess);
+  const Tensor* number = edit.types.constant(bound);
+  if (test == nullptr || number == nullptr || number->size() != 1 || std::isnan(number->item<double>())) return false;
+  if (test->inputs[0] == x && test->inputs[1] == bound) return edit.replace(select, emit(kMax, {x, bound}));
+  return test->inputs[0] == bound && test->inputs[1] == x && edit.replace(select, emit(kMin, {x, bound}));
+}
+
 bool double_smaller_factor(Rewriter& edit, const Node& sum) {
   const Value term = sum.inputs[0];
   const Node* product = term.made_by(kMul);
@@ -77,7 +88,7 @@ bool cheapen_node(Rewriter& edit, Node& node) {
   if (!result.is_tensor() || !is_float(result.dtype) || result.shape.size() < kCostlyPass) return false;
   if (node.is(kDiv)) return multiply_by_reciprocal(edit, node);
   if (node.is(kPow)) return multiply_for_power(edit, node);
-  if (node.is(kSelect)) return drop_decided_select(edit, node);
+  if (node.is(kSelect)) return drop_decided_select(edit, node) || take_extreme(edit, node);
   return node.is(kSum) && double_smaller_factor(edit, node);
 }
 

@@ -13,6 +13,7 @@
 #include "ops/calls.h"
 #include "ops/fitting.h"
 #include "ops/linalg/factors.h"
+#include "ops/placing.h"
 #include "ops/settings.h"
 #include "passes/adding_scatters.h"
 #include "passes/passes.h"
@@ -102,6 +103,8 @@ bool only_reshapes(Rewriter& edit, const Node& node) {
   const auto is_partial = [&](Value other) { return edit.type(other).partial; };
   if (!edit.types.is_static(node) || std::any_of(node.inputs.begin() + 1, node.inputs.end(), is_partial)) return false;
   if (node.primitive->has(kView) || (node.is(kConcat) && node.inputs.size() == 1)) return true;
+  if (const Tensor* pads = node.is(kPad) ? edit.types.constant(node.inputs[1]) : nullptr)
+    return *pads == Tensor::zeros(pads->dtype(), pads->shape());
   return node.primitive->has(kKeepsOrder) && input.dtype == output.dtype && input.shape.size() == output.shape.size();
 }
 

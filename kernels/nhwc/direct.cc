@@ -47,9 +47,9 @@ void direct_forward(const Conv& conv, const float* x, const float* filter, const
   const FilterShape shape = filter_of(conv);
   const FilterPanels panels(shape, FilterOrder::kForward);
   const int64_t panel_size = panels.depth() * kPanelWidth, rows = output_rows(conv);
-  // Threads share the larger operand, and each reads all of the smaller.
-  const bool by_rows =
-      (output_pixels(conv) >= conv.out_channels && is_even_split(rows)) || !is_even_split(panels.size());
+  // Threads share the larger operand, and each reads all of the smaller, which a depthwise filter always is.
+  const bool by_rows = shape.is_depthwise() || (output_pixels(conv) >= conv.out_channels && is_even_split(rows)) ||
+                       !is_even_split(panels.size());
   for_ranges(rows, by_rows ? work_of(conv) : 0, 1, [&](Range range) HWY_ATTR {
     Band band(conv, x);
     for_bands(conv, band, range, chosen, panels.size(), [&](int64_t index) HWY_ATTR {

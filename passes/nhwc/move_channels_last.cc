@@ -7,11 +7,13 @@
 // reader gets what it did before, and the ChannelsFirst that nothing reads are dead code.
 #include <algorithm>
 #include <optional>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "kernels/reach.h"
 #include "ops/channels.h"
 #include "ops/normalization.h"
+#include "ops/placing.h"
 #include "ops/reduction_kernels.h"
 #include "ops/type_rules.h"
 #include "ops/window.h"
@@ -64,6 +66,7 @@ class ChannelMover {
     if (node.is(kStandardizeGradient)) return move_standardize_gradient(node);
     if (node.is(kConcat)) return move_along_axis(node, node.inputs.size());
     if (!is_moved(node.inputs[0])) return false;
+    if (node.is(kPad)) return move_pad(node);
     if (node.is(kSplit)) return move_along_axis(node, 1);
     if (node.is(kStandardize)) return move_standardize(node);
     if (node.is(kSumTo) || node.is(kReduceSum) || node.is(kReduceMean) || node.is(kReduceMax))
@@ -84,9 +87,10 @@ class ChannelMover {
            std::ranges::count(moved_shapes_, shape(value)) > 0;
   }
   Value last(Value value) { return channels_last(*edit_, value); }
-  bool give(Value old, Value moved) {
+  bool give(Value old, Value moved) { return give_as(old, emit(kChannelsFirst, {moved})); }
+  bool give_as(Value old, Value moved_back) {
     if (std::ranges::count(moved_shapes_, shape(old)) == 0) moved_shapes_.push_back(shape(old));
-    return edit_->replace(old, emit(kChannelsFirst, {moved}));
+    return edit_->replace(old, moved_back);
   }
   Shape moved_result(const Node& node) { return moved_shape(shape(node.output())); }
 
@@ -119,10 +123,43 @@ class ChannelMover {
     return !kernels::is_narrow(conv) || kernels::filter_of(conv).is_depthwise() ? std::optional(conv) : std::nullopt;
   }
 
+  // Models from TensorFlow pad before each convolution, which can do that itself.
+  Value without_zeros_around(Value x, kernels::Conv& conv) {
+    const auto found = zeros_around_.find(x->id);
+    if (found == zeros_around_.end()) return x;
+    const auto& [inner, pads] = found->second;
+    const int rank = shape(x).rank();
+    for (int axis = 2; axis < rank; ++axis) {
+      kernels::WindowAxis& window = axis == rank - 1 ? conv.width : conv.height;
+      window.input -= pads[axis] + pads[rank + axis];
+      window.pad_begin += pads[axis];
+      window.pad_end += pads[rank + axis];
+    }
+    return inner;
+  }
+
+  bool move_pad(const Node& node) {
+    const Tensor *given = edit_->types.constant(node.inputs[1]), *filler = edit_->types.constant(node.inputs[2]);
+    if (given == nullptr) return false;
+    const std::vector<int64_t> pads = given->to_vector<int64_t>();
+    const int rank = shape(node.output()).rank();
+    std::vector<int64_t> moved(pads.size());
+    for (int i = 0; i < 2 * rank; ++i) moved[i / rank * rank + moved_axis(i % rank, rank)] = pads[i];
+    const Value padded =
+        emit(kChannelsFirst,
+             {emit(kPad, {last(node.inputs[0]), integers(edit_->graph, moved), node.inputs[2]}, node.arguments)});
+    const bool adds_zeros = node.args().text("mode", "constant") == "constant" && filler != nullptr &&
+                            filler->item<double>() == 0 && std::ranges::min(pads) >= 0;
+    if (adds_zeros && rank <= 4 && pads[0] + pads[1] + pads[rank] + pads[rank + 1] == 0)
+      zeros_around_[padded->id] = {node.inputs[0], pads};
+    return give_as(node.output(), padded);
+  }
+
   bool move_conv(const Node& node) {
-    const Value x = node.inputs[0], w = node.inputs[1], bias = node.inputs.size() == 3 ? node.inputs[2] : Value();
-    const auto conv = conv_sizes(node, shape(x), shape(w));
+    const Value w = node.inputs[1], bias = node.inputs.size() == 3 ? node.inputs[2] : Value();
+    auto conv = conv_sizes(node, shape(node.inputs[0]), shape(w));
     if (!conv) return false;
+    const Value x = without_zeros_around(node.inputs[0], *conv);
     if (is_product(*conv, x)) {
       const Value product = matmul(as_patches(*conv, x), as_matrix(w), false, true);
       return give(node.output(), edit_->reshaped(bias ? product + bias : product, moved_result(node)));
@@ -143,10 +180,10 @@ class ChannelMover {
   }
 
   bool move_weight_gradient(const Node& node) {
-    const Value x = node.inputs[0], dy = node.inputs[1];
     const Shape w = shape(node.output());
-    const auto conv = conv_sizes(node, shape(x), w);
+    auto conv = conv_sizes(node, shape(node.inputs[0]), w);
     if (!conv) return false;
+    const Value x = without_zeros_around(node.inputs[0], *conv), dy = node.inputs[1];
     // The sums of dy alone would be there when x is absent.
     if (is_product(*conv, x) && (node.outputs.size() == 1 || !edit_->type(x).partial)) {
       const Value rows = as_rows(dy);
@@ -272,6 +309,7 @@ class ChannelMover {
   std::unordered_set<int> pooled_with_gradient_;
   std::unordered_set<const Node*> keeps_winners_;
   std::vector<Shape> moved_shapes_;
+  std::unordered_map<int, std::pair<Value, std::vector<int64_t>>> zeros_around_;  // by value: what was padded, and how
   Rewriter* edit_ = nullptr;
 };
 

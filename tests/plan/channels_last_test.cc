@@ -3,9 +3,8 @@
 #include <map>
 #include <random>
 
-#include "controlflow/lift.h"
-#include "passes/passes.h"
 #include "tests/support/nets.h"
+#include "tests/support/optimized.h"
 
 namespace backflow::test {
 namespace {
@@ -48,17 +47,9 @@ class ChannelsLast : public testing::Test {
     for (const auto& [name, gradient] : gradients) fetch.push_back(gradient);
     EXPECT_TRUE(plan_agrees(training, inputs, fetch, 2e-4));
 
-    std::vector<std::string> names;
-    std::vector<Type> given;
-    for (const auto& [name, tensor] : inputs) {
-      names.push_back(name);
-      given.push_back(Type::of(tensor));
-    }
-    Lifted lifted(training, names, fetch);
-    Types types(lifted.graph, given);
-    optimize(lifted.graph, types, verify);
-    for_each_node(lifted.graph.top(), [&](const Node& node) { ++counts[node.primitive->name]; });
-    listing = to_string(lifted.graph);
+    const Optimized optimized(training, inputs, fetch);
+    for_each_node(optimized.graph().top(), [&](const Node& node) { ++counts[node.primitive->name]; });
+    listing = to_string(optimized.graph());
   }
   int conversions() { return counts["ChannelsFirst"] + counts["ChannelsLast"] + counts["Transpose"]; }
 
@@ -97,6 +88,26 @@ TEST_F(ChannelsLast, ItPassesJoinsGatesAndMeans) {
   const std::string placed = apply("Add", {apply("AveragePool", {gated}, {{"kernel", {2, 2}}}), weight({11, 1})});
   check(apply("Transpose", {apply("Reshape", {placed, list({2, 8, 99})})}, {{"axes", {0, 2, 1}}}));
   EXPECT_EQ(conversions(), 1) << listing;
+}
+
+TEST_F(ChannelsLast, ConvolutionsDoThePaddingBeforeThem) {
+  const std::string zero = apply("Constant", {}, {{"value", Tensor::scalar(0.0F)}});
+  const std::string same = apply("Pad", {conv("x", 3, 16, 3), list({0, 0, 0, 0, 0, 0, 0, 0}), zero});
+  const std::string uneven = apply("Pad", {conv(same, 16, 16, 1), list({0, 0, 0, 2, 0, 0, 1, 4}), zero});
+  const std::string wide = apply("Pad", {conv(uneven, 16, 16, 3, 2, 16), list({0, 0, 1, 1, 0, 0, 1, 0}), zero});
+  check(apply("ReduceMean", {conv(conv(wide, 16, 16, 3), 16, 4, 1), list({2, 3})}));
+  EXPECT_EQ(conversions(), 1) << listing;
+  EXPECT_EQ(counts["Pad"], 2) << listing;  // They crop the gradients.
+}
+
+TEST_F(ChannelsLast, OtherPaddingMovesAsItIs) {
+  const auto number = [&](float value) { return apply("Constant", {}, {{"value", Tensor::scalar(value)}}); };
+  std::string h = apply("Pad", {conv("x", 3, 6, 3), list({0, 0, 1, 2, 0, 0, 0, 1}), number(2)});
+  h = apply("Pad", {conv(h, 6, 6, 3), list({0, 0, -1, 2, 0, 0, 1, -2}), number(0)});
+  h = apply("Pad", {conv(h, 6, 6, 3), list({0, 1, 0, 1, 0, 1, 0, 0}), number(0)});
+  h = apply("Pad", {conv(h, 8, 6, 3), list({0, 0, 1, 1, 0, 0, 2, 1}), number(0)}, {{"mode", "reflect"}});
+  h = apply("Pad", {conv(h, 6, 6, 3), list({0, 0, 1, 0, 0, 0, 0, 2}), number(0)});
+  check(conv(h, 6, 4, 1));
 }
 
 TEST_F(ChannelsLast, PatchesAreOneProduct) {

@@ -1,4 +1,8 @@
 // What exporters and lowerings spell in many nodes, and a plan runs as one.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
 #include "tests/support/nets.h"
 
 namespace backflow::test {
@@ -57,6 +61,19 @@ TEST(Spelled, ASquareAndItsGradientNeedNoPower) {
   const Differentiated training = differentiate(net, {.losses = {{"y"}}, .wrt = {"x"}});
   EXPECT_TRUE(plan_agrees(training.net, {{"x", x}}, {"y", "x_grad"}, 0));
   EXPECT_FALSE(runs_kernel(training.net, {{"x", x}}, {"y", "x_grad"}, "Select"));
+}
+
+TEST(Spelled, AClipIsAMaximumAndAMinimum) {
+  Net net;
+  spell(net, "Constant", {}, "low", {{"value", Tensor::scalar(-0.25F)}});
+  spell(net, "Constant", {}, "high", {{"value", Tensor::scalar(0.5F)}});
+  Operator& clip = net.add("Clip", {"x", "low", "high"}, {"y"});
+  clip.domain = "onnx";
+  clip.version = 13;
+  Tensor x = random_tensor({2000}, 1);
+  std::ranges::copy(std::array{NAN, INFINITY, -INFINITY, -0.25F, 0.5F}, x.mutable_data<float>());
+  EXPECT_FALSE(runs_kernel(net, {{"x", x}}, {"y"}, "Select"));
+  EXPECT_TRUE(plan_agrees(differentiate(net, {.losses = {{"y"}}, .wrt = {"x"}}).net, {{"x", x}}, {"y", "x_grad"}, 0));
 }
 
 // The cast saturates, so many are extremes.
