@@ -46,7 +46,12 @@ LoadedModel::Timing time_forward(detail::Job& job, int64_t steps, const std::vec
   const TensorMap inputs = overwritten_inputs(job, {});
   const std::vector<std::string> outputs = fetch.empty() ? job.default_fetch() : fetch;
   LoadedModel::Transformed model = job.transformed(std::move(job.net), outputs, detail::Job::Use::kRun);
-  const Program program = compile(job.hand_over(std::move(model.net)), {.fetch = model.fetch});
+  // If nothing is fed, the data is among the parameters. As weights they would leave no work for the steps.
+  const bool is_fed =
+      std::ranges::any_of(free_inputs(model.net), [&](const std::string& name) { return job.fed.contains(name); });
+  if (!is_fed) model.net.initializers.clear();
+  const Program program =
+      compile(is_fed ? job.hand_over(std::move(model.net)) : std::move(model.net), {.fetch = model.fetch});
   return {.step_seconds = time_steps(steps, job.workspace, inputs, [&] { program.run(job.workspace); })};
 }
 

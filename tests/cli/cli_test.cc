@@ -150,6 +150,12 @@ TEST_F(Cli, BenchTakesExactlyTheStepsAskedFor) {
   EXPECT_TRUE(Json::parse(output_of("bench model.pbtxt --inputs in.npz --json")).at("last_loss").is_null());
 }
 
+TEST_F(Cli, BenchRunsAModelWhoseDataIsAParameter) {
+  scratch.write("sine.pbtxt", R"(op { type: "Sin" input: "data" output: "y" })");
+  scratch.write("data.pbtxt", R"(op { type: "UniformFill" output: "data" arg { name: "shape" ints: 5000 } })");
+  EXPECT_TRUE(has(backflow("bench sine.pbtxt --init data.pbtxt --steps 3 --profile").err, "Sin"));
+}
+
 TEST_F(Cli, BenchFeedsAnOverwrittenInputAgain) {
   scratch.write("spoil.pbtxt", R"(op { type: "Add" input: ["x", "w"] output: "x" })");
   const Json report =
