@@ -12,11 +12,12 @@ namespace {
 
 std::vector<Tensor> run_once(const Launch& launch, std::span<const Tensor> inputs) {
   std::vector<Tensor> outputs;
-  std::vector<const void*> in;
-  std::vector<void*> out;
-  for (const Tensor& input : inputs) in.push_back(input.bytes());
-  for (const Type& type : launch.types)
-    out.push_back(outputs.emplace_back(Tensor::uninitialized(type.dtype, type.shape)).mutable_bytes());
+  outputs.reserve(launch.types.size());
+  for (const Type& type : launch.types) outputs.push_back(Tensor::uninitialized(type.dtype, type.shape));
+  std::vector<const void*> in(inputs.size());
+  std::vector<void*> out(outputs.size());
+  std::ranges::transform(inputs, in.begin(), &Tensor::bytes);
+  std::ranges::transform(outputs, out.begin(), &Tensor::mutable_bytes);
   launch.kernel({in.data(), out.data()});
   return outputs;
 }

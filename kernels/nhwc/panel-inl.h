@@ -23,8 +23,8 @@ constexpr int kLowTile = std::min(4, kTileRows);
 template <int kTall = kTileRows, class F>
 HWY_INLINE void for_register_tiles(int64_t rows, const F& f) {
   int64_t top = 0;
-  for (; rows - top > 2 * kLowTile || (rows - top > kLowTile && rows - top <= kTall); top += kTall)
-    f(top, std::integral_constant<int, kTall>());
+  const auto suits_tall = [](int64_t left) { return left > kLowTile && (left <= kTall || left > 2 * kLowTile); };
+  for (; suits_tall(rows - top); top += kTall) f(top, std::integral_constant<int, kTall>());
   for (; top < rows; top += kLowTile) f(top, std::integral_constant<int, kLowTile>());
 }
 
