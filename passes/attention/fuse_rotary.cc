@@ -87,7 +87,7 @@ class RotaryMatcher {
     const size_t side = maker(node_.inputs[0], kSum) != nullptr ? 0 : 1;
     const Node* inner = maker(node_.inputs[side], kSum);
     if (inner == nullptr || inner->inputs.size() != 2) return false;
-    const Node *straight = nullptr, *crossed = nullptr;
+    const Node* straight = nullptr;
     Value low, high;
     for (const Value term : {inner->inputs[0], inner->inputs[1], node_.inputs[1 - side]}) {
       const Node* spread = maker(term, kUnslice);
@@ -97,7 +97,8 @@ class RotaryMatcher {
       if (spread != nullptr && is_half(attention::piece_spread(types_, *spread), 1))
         high = half_of(negated(spread->inputs[0]), 0);
     }
-    if (straight == nullptr || !low || low != high || (crossed = maker(low, kMul)) == nullptr) return false;
+    const Node* crossed = low && low == high ? maker(low, kMul) : nullptr;
+    if (straight == nullptr || crossed == nullptr) return false;
     const auto rotates = [&](Value g) { return rotate(g, cofactor(*straight, g), cofactor(*crossed, g), true); };
     return rotates(straight->inputs[0]) || rotates(straight->inputs[1]);
   }
