@@ -1,6 +1,9 @@
 #pragma once
 
+#include <backflow/workspace.h>
+
 #include <span>
+#include <string>
 #include <vector>
 
 #include "graph/graph.h"
