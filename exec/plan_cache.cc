@@ -1,7 +1,5 @@
 #include "exec/plan_cache.h"
 
-#include <set>
-
 #include "controlflow/declared_types.h"
 
 namespace backflow {
@@ -27,9 +25,7 @@ size_t plans_kept(const Plan& plan) {
 }
 
 PlanCache::PlanCache(PlanSource& source, std::span<const std::string> data) : source_(source), weights_(source, data) {
-  std::set<std::string_view> changing(data.begin(), data.end());
-  changing.insert(source.stores.begin(), source.stores.end());
-  for (const std::string& input : source.inputs) histories_.push_back({.is_steady = !changing.contains(input)});
+  for (size_t i = 0; i < source.inputs.size(); ++i) histories_.push_back({.is_steady = weights_.is_steady(i)});
 }
 
 std::shared_ptr<const Plan> PlanCache::plan_for(std::span<const Blob* const> inputs) {

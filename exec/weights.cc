@@ -53,6 +53,7 @@ Weights::Weights(PlanSource& source, std::span<const std::string> data)
     : initials_(source.inputs.size()), weights_(source.inputs.size()) {
   std::set<std::string_view> changing(data.begin(), data.end());
   changing.insert(source.stores.begin(), source.stores.end());
+  for (size_t i = 0; i < source.inputs.size(); ++i) weights_[i].is_steady = !changing.contains(source.inputs[i]);
   TensorMap& initializers = source.net.initializers;
   for (size_t i = 0; i < source.inputs.size(); ++i) {
     const auto found = initializers.find(source.inputs[i]);
@@ -60,8 +61,9 @@ Weights::Weights(PlanSource& source, std::span<const std::string> data)
     const Tensor& tensor = found->second;
     initials_[i] = tensor;
     // Its lender may change borrowed memory between runs.
-    if (changing.contains(found->first) || Access::is_borrowed(tensor)) continue;
-    weights_[i] = {.value = tensor, .has_stand_in = tensor.size() >= kLeastWithStandIn};
+    if (!is_steady(i) || Access::is_borrowed(tensor)) continue;
+    weights_[i].value = tensor;
+    weights_[i].has_stand_in = tensor.size() >= kLeastWithStandIn;
     if (has_stand_in(i)) initials_[i] = Access::layout(tensor.dtype(), tensor.shape());
   }
   for (auto& [name, tensor] : initializers) {
@@ -72,7 +74,8 @@ Weights::Weights(PlanSource& source, std::span<const std::string> data)
 std::vector<Holding> Weights::holdings(std::span<const Blob* const> inputs) {
   std::vector<Holding> result(inputs.size(), Holding::kNone);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    auto& [value, has_stand_in, holding, rearranged, moves] = weights_[i];
+    const Blob& value = weights_[i].value;
+    std::optional<Holding>& holding = weights_[i].holding;
     // The first plan settles it, since plans hold weights too, and none should depend on which came before.
     if (!holding) {
       holding = !value.is_set()                       ? Holding::kNone

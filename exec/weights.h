@@ -35,6 +35,9 @@ class Weights {
   const Blob& initial(size_t input) const { return initials_[input]; }
   bool has_stand_in(size_t input) const { return weights_[input].has_stand_in; }
 
+  /// Whether the input is neither data nor stored by the program.
+  bool is_steady(size_t input) const { return weights_[input].is_steady; }
+
   /// For a new plan.
   std::vector<FixedInputs::Holding> holdings(std::span<const Blob* const> inputs);
   Reliance reliance(size_t input, bool is_initial) const;
@@ -48,6 +51,7 @@ class Weights {
  private:
   struct Weight {
     Blob value;  ///< Unset for another input, and while only `rearranged` has it.
+    bool is_steady = false;
     bool has_stand_in = false;
     std::optional<FixedInputs::Holding> holding;
     std::shared_ptr<const Tensor> rearranged;

@@ -29,30 +29,24 @@ bool multiply_by_reciprocal(Rewriter& edit, const Node& quotient) {
   return edit.replace(quotient, quotient.inputs[0] * factor);
 }
 
-bool is_number(Rewriter& edit, Value value, double number) {
-  const Tensor* known = edit.types.constant(value);
-  return known != nullptr && known->size() == 1 && known->item<double>() == number;
-}
-
 bool multiply_for_power(Rewriter& edit, const Node& power) {
   const Value base = power.inputs[0];
   if (edit.type(base).shape != edit.type(power.output()).shape || edit.type(base).partial) return false;
-  if (is_number(edit, power.inputs[1], 1)) return edit.replace(power, base);
-  return is_number(edit, power.inputs[1], 2) && edit.replace(power, base * base);
+  if (edit.types.number(power.inputs[1]) == 1) return edit.replace(power, base);
+  return edit.types.number(power.inputs[1]) == 2 && edit.replace(power, base * base);
 }
 
 bool drop_decided_select(Rewriter& edit, const Node& select) {
   const Node* both = select.inputs[2].made_by(kAnd);
   const Type& result = edit.type(select.output());
   if (both == nullptr || result.partial || edit.type(select.inputs[1]).shape != result.shape) return false;
-  return is_number(edit, both->inputs[0], 0) && edit.replace(select, select.inputs[1]);
+  return edit.types.number(both->inputs[0]) == 0 && edit.replace(select, select.inputs[1]);
 }
 
 bool take_extreme(Rewriter& edit, const Node& select) {
   const Value bound = select.inputs[0], x = select.inputs[1];
   const Node* test = select.inputs[2].made_by(kLess);
-  const Tensor* number = edit.types.constant(bound);
-  if (test == nullptr || number == nullptr || number->size() != 1 || std::isnan(number->item<double>())) return false;
+  if (test == nullptr || std::isnan(edit.types.number(bound).value_or(NAN))) return false;
   if (test->inputs[0] == x && test->inputs[1] == bound) return edit.replace(select, emit(kMax, {x, bound}));
   return test->inputs[0] == bound && test->inputs[1] == x && edit.replace(select, emit(kMin, {x, bound}));
 }

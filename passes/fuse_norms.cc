@@ -73,8 +73,7 @@ class NormMatcher {
   }
 
   std::optional<double> number(Value value) const {
-    const Tensor* known = edit_.types.constant(value);
-    return known != nullptr && known->rank() == 0 ? std::optional(known->item<double>()) : std::nullopt;
+    return edit_.type(value).shape.rank() == 0 ? edit_.types.number(value) : std::nullopt;
   }
 
   Value divisor_of_one(Value value) const {

@@ -259,9 +259,8 @@ std::optional<Scaling> as_scaling(const Types& types, const Node& node) {
     if (shift == 0 && std::signbit(shift)) scaling = {node.inputs[0], scale};
   }
   for (size_t i = node.is(kDiv) ? 1 : 0; (node.is(kMul) || node.is(kDiv)) && i < 2; ++i) {
-    const Tensor* number = types.constant(node.inputs[i]);
-    if (number == nullptr || number->size() != 1) continue;
-    scaling = {node.inputs[1 - i], node.is(kMul) ? number->item<double>() : 1 / number->item<double>()};
+    if (const std::optional<double> number = types.number(node.inputs[i]))
+      scaling = {node.inputs[1 - i], node.is(kMul) ? *number : 1 / *number};
   }
   const bool fits = scaling && std::abs(scaling->factor) <= kLargest && std::abs(scaling->factor) >= 1 / kLargest &&
                     types[scaling->x].shape == types[node.output()].shape;

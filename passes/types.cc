@@ -210,6 +210,11 @@ const Tensor* Types::constant(Value value) const {
   return type.value && !type.partial ? &*type.value : nullptr;
 }
 
+std::optional<double> Types::number(Value value) const {
+  const Tensor* known = constant(value);
+  return known != nullptr && known->size() == 1 ? std::optional(known->item<double>()) : std::nullopt;
+}
+
 bool Types::cannot_fail(const Node& node) const {
   // Float arithmetic gives infinities where integer arithmetic fails.
   const bool is_float_arithmetic = node.primitive->has(kElementwise) && is_float((*this)[node.output()].dtype);

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,6 +28,8 @@ class Types {
   const Type& operator[](Value value) const { return entry(value).type; }
   /// The value, if it is certain.
   const Tensor* constant(Value value) const;
+  /// The same, if it has one element.
+  std::optional<double> number(Value value) const;
   /// Whether all of a node's inputs and outputs have static types, and its type rule has nothing left to check.
   bool is_static(const Node& node) const { return !node.outputs.empty() && entry(node.output()).is_settled; }
   /// Why the type rule refused the node's inputs, or null.

@@ -92,10 +92,7 @@ class Matcher {
     return value;
   }
 
-  bool is_zero(Value value) const {
-    const Tensor* number = types_.constant(value);
-    return number != nullptr && number->size() == 1 && number->item<double>() == 0;
-  }
+  bool is_zero(Value value) const { return types_.number(value) == 0; }
 
   // Calls `visit(node, input)` for each read of the value, or of a reshape of it. The node is null if it cannot belong.
   template <class Visit>

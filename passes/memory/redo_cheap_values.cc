@@ -31,9 +31,8 @@ bool is_quick(const Node& node, const Types& types) {
                                      &kMax,      &kMin,   &kSqrt,   &kExp,       &kErf,       &kRelu,     &kTanh,
                                      &kSigmoid,  &kEqual, &kLess,   &kLessEqual, &kNot,       &kAnd,      &kOr,
                                      &kSaturate, &kCast,  &kSelect, &kNormalCdf, &kBroadcast, &kLayerNorm};
-  const Tensor* exponent = node.is(kPow) ? types.constant(node.inputs[1]) : nullptr;
-  const bool is_small_power =
-      exponent != nullptr && exponent->size() == 1 && (exponent->item<double>() == 2 || exponent->item<double>() == 3);
+  const std::optional<double> exponent = node.is(kPow) ? types.number(node.inputs[1]) : std::nullopt;
+  const bool is_small_power = exponent == 2 || exponent == 3;
   return (is_small_power || std::ranges::count(kQuick, node.primitive) > 0) && is_movable(node, types);
 }
 

@@ -4,6 +4,7 @@
 
 #include "ops/channels.h"
 #include "ops/type_rules.h"
+#include "passes/strided_products.h"
 
 namespace backflow {
 namespace {
@@ -41,12 +42,8 @@ Shape permutation_of(Rewriter& edit, Value value) {
   Shape axes;
   if (node == nullptr || !(node->is(kChannelsFirst) || node->is(kTranspose)) || !edit.types.is_static(*node))
     return axes;
-  const std::span<const int64_t> given = node->args().integers("axes");
-  for (int i = 0; i < rank; ++i) {
-    axes.push_back(node->is(kChannelsFirst) ? moved_axis(i, rank)
-                   : given.empty()          ? rank - 1 - i
-                                            : checked_axis(given[i], rank));
-  }
+  if (node->is(kTranspose)) return order_of(*node, rank);
+  for (int i = 0; i < rank; ++i) axes.push_back(moved_axis(i, rank));
   return axes;
 }
 

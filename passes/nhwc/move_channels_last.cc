@@ -139,7 +139,7 @@ class ChannelMover {
   }
 
   bool move_pad(const Node& node) {
-    const Tensor *given = edit_->types.constant(node.inputs[1]), *filler = edit_->types.constant(node.inputs[2]);
+    const Tensor* given = edit_->types.constant(node.inputs[1]);
     if (given == nullptr) return false;
     const std::vector<int64_t> pads = given->to_vector<int64_t>();
     const int rank = shape(node.output()).rank();
@@ -148,8 +148,8 @@ class ChannelMover {
     const Value padded =
         emit(kChannelsFirst,
              {emit(kPad, {last(node.inputs[0]), integers(edit_->graph, moved), node.inputs[2]}, node.arguments)});
-    const bool adds_zeros = node.args().text("mode", "constant") == "constant" && filler != nullptr &&
-                            filler->item<double>() == 0 && std::ranges::min(pads) >= 0;
+    const bool adds_zeros = node.args().text("mode", "constant") == "constant" &&
+                            edit_->types.number(node.inputs[2]) == 0 && std::ranges::min(pads) >= 0;
     if (adds_zeros && rank <= 4 && pads[0] + pads[1] + pads[rank] + pads[rank + 1] == 0)
       zeros_around_[padded->id] = {node.inputs[0], pads};
     return give_as(node.output(), padded);
